@@ -1,0 +1,1 @@
+"""The workloads that padc is measured on, and the measuring."""

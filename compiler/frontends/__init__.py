@@ -1,0 +1,1 @@
+"""Importers from torch, ONNX and MLIR files to linalg on tensors."""

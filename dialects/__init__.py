@@ -1,0 +1,1 @@
+"""Op definitions and their verifiers."""
