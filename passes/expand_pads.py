@@ -1,0 +1,87 @@
+"""The pads that no kernel took, in a form that stock IREE compiles."""
+
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, tensor
+
+from padc.dialects import dma
+from padc.passes.support import edit, index, maps, pads
+from padc.passes.support.index import Int
+
+Fill = Callable[[Sequence[Int]], ir.Value]
+
+
+def expand_pads(module: ir.Operation) -> None:
+    """Rewrite `dma` pads and copies, and each `tensor.pad` that IREE refuses, as gathers.
+
+    %r = pad(%x)   ->   %r = linalg.generic { inside(i) ? %x[fold(i - low)] : fill(i) }
+    """
+    with module.context:
+        for op in edit.find(module, pads.PAD_OPS, host_only=True):
+            with ir.InsertionPoint(op), op.location:
+                expand(op)
+        edit.erase_unused(module)
+
+
+def expand(op: ir.OpView) -> None:
+    element = op.result.type.element_type
+    pad = pads.read_pad(op)
+    if pad is None:
+        low, high = edit.mixed(op.static_low, op.low), edit.mixed(op.static_high, op.high)
+        pad = pads.Pad(op.source, dma.Padding(low, high, dma.Mode.CONSTANT))
+        result = gather(pad, lambda at: move_region(op, at))
+    else:
+        padding = pad.padding
+        grows = min(pads.static([*padding.low, *padding.high]), default=0) >= 0
+        if isinstance(op, tensor.PadOp) and grows and padding.mode == dma.Mode.CONSTANT:
+            return
+        result = gather(pad, lambda _: edit.zero(element) if padding.fill is None else padding.fill)
+    edit.replace(op, edit.cast_to(result, op.result.type))
+
+
+def move_region(pad: tensor.PadOp, at: Sequence[Int]) -> ir.Value:
+    """Move the computation of the pad's value to the end of the current block."""
+    body = pad.region.blocks[0]
+    for argument, coordinate in zip(body.arguments, at):
+        argument.replace_all_uses_with(coordinate.value)
+    *computation, _ = body.operations
+    for op in computation:
+        ir.InsertionPoint.current.block.append(op)
+    return edit.yielded(body)
+
+
+def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
+    source, padding = pad.source, pad.padding
+    rank, element = source.type.rank, source.type.element_type
+    low, high = ([Int.of(n) for n in side] for side in (padding.low, padding.high))
+    extents = [
+        Int.of(tensor.dim(source, index.constant(axis)) if n == dma.DYNAMIC else n)
+        for axis, n in enumerate(source.type.shape)
+    ]
+    padded = [a + n + b for a, n, b in zip(low, extents, high)]
+    whole = [(n + padding.tail_of(axis)).mixed for axis, n in enumerate(padded)]
+    window = pad.window or dma.Window([0] * rank, whole, [1] * rank)
+
+    def cell(*_: ir.Value) -> ir.Value:
+        at = [
+            Int.of(linalg.index(axis)) * window.strides[axis] + Int.of(window.offsets[axis])
+            for axis in range(rank)
+        ]
+        before_tail = index.all_of(*(i < n for i, n, t in zip(at, padded, padding.tail) if t))
+        return index.branch(
+            before_tail, [element], lambda: [padded_cell(at)], lambda: [edit.zero(element)]
+        )[0]
+
+    def padded_cell(at: list[Int]) -> ir.Value:
+        inner = [i - n for i, n in zip(at, low)]
+        if padding.mode.reads_source:
+            return read([index.fold_into_source(i, n, padding.mode) for i, n in zip(inner, extents)])
+        inside = index.all_of(*(c for i, n in zip(inner, extents) for c in (i >= 0, i < n)))
+        return index.branch(inside, [element], lambda: [read(inner)], lambda: [fill(at)])[0]
+
+    def read(at: list[Int]) -> ir.Value:
+        return tensor.extract(source, [i.value for i in at])
+
+    result = tensor.empty(list(window.sizes), element)
+    return maps.generic(list(range(rank)), [], (result, maps.identity(range(rank))), cell).result

@@ -1,0 +1,165 @@
+"""Finding, copying and erasing ops.
+
+The bindings let an op be erased while it has uses, and crash later. All erasing goes through here.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, tensor, vector
+from iree.compiler.passmanager import PassManager
+
+from padc.dialects import dma
+
+Kinds = type | tuple[type, ...]
+
+# The ops whose regions hold device code, where no further kernel can be formed.
+DEVICE_CODE = ("flow.executable", "flow.dispatch.", "stream.executable", "hal.executable")
+
+
+def find(root: ir.Operation | ir.OpView, kinds: Kinds, *, host_only: bool = False) -> list[Any]:
+    """The ops of `kinds` in `root`, in program order."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if isinstance(op.opview, kinds):
+            found.append(op.opview)
+        skip = host_only and (op.name.startswith(DEVICE_CODE) or "padc.kernel" in op.attributes)
+        return ir.WalkResult.SKIP if skip else ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def users(value: ir.Value) -> list[Any]:
+    """The ops that use `value`, each once."""
+    return list({use.owner.operation: use.owner.operation.opview for use in value.uses}.values())
+
+
+def is_used(op: ir.OpView) -> bool:
+    return any(True for result in op.results for _ in result.uses)
+
+
+def erase(op: ir.OpView) -> None:
+    assert not is_used(op), f"erasing {op.operation.name}, which still has uses"
+    op.operation.erase()
+
+
+def replace(op: ir.OpView, value: ir.Value) -> None:
+    op.results[0].replace_all_uses_with(value)
+    erase(op)
+
+
+def erase_unused(root: ir.Operation | ir.OpView) -> None:
+    """Erase unused tensor values. MLIR cannot: to it, a `dma` op may have any effect."""
+    for op in reversed(find(root, ir.OpView)):
+        pure = op.operation.name.startswith(("tensor.", "linalg.", "dma.", "arith.", "ub."))
+        values = [result.type for result in op.results]
+        if pure and values and isinstance(values[0], ir.RankedTensorType) and not is_used(op):
+            erase(op)
+
+
+def run_upstream(op: ir.Operation | ir.OpView, pipeline: str) -> None:
+    PassManager.parse(f"any({pipeline})").run(op.operation)
+
+
+def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:
+    return value if value.type == wanted else tensor.cast(wanted, value)
+
+
+def is_constant(value: ir.Value) -> bool:
+    owner = value.owner
+    return isinstance(owner, ir.OpView) and owner.name in ("arith.constant", "ub.poison")
+
+
+def is_zero(value: ir.Value | None) -> bool:
+    """Whether `value` is the constant whose bits are all zero; -0.0 is not."""
+    owner = None if value is None else value.owner
+    return isinstance(owner, arith.ConstantOp) and owner.value == zero_attribute(owner.type)
+
+
+def zero_attribute(element: ir.Type) -> ir.Attribute | None:
+    if isinstance(element, ir.FloatType):
+        return ir.FloatAttr.get(element, 0.0)
+    if isinstance(element, ir.IntegerType | ir.IndexType):
+        return ir.IntegerAttr.get(element, 0)
+    return None
+
+
+def zero(element: ir.Type) -> ir.Value:
+    if isinstance(element, ir.ComplexType):
+        parts = ir.ArrayAttr.get([zero_attribute(element.element_type)] * 2)
+        return ir.Operation.create("complex.constant", [element], attributes={"value": parts}).result
+    return arith.ConstantOp(element, zero_attribute(element)).result
+
+
+def poison(element: ir.Type) -> ir.Value:
+    return ir.Operation.create("ub.poison", [element]).result
+
+
+def splat(value: ir.Value, width: int) -> ir.Value:
+    """`value` as a vector of `width` lanes. A width of 1 is a scalar."""
+    if width == 1 or isinstance(value.type, ir.VectorType):
+        return value
+    return vector.broadcast(ir.VectorType.get([width], value.type), value)
+
+
+def copy_op(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:
+    """Clone `op` onto `operands`. If any is a vector, so are the others and the results."""
+    widths = [value.type.shape[0] for value in operands if isinstance(value.type, ir.VectorType)]
+    operands = [splat(value, max(widths, default=1)) for value in operands]
+    clone = op.operation.clone()
+    for number, value in enumerate(operands):
+        clone.operands[number] = value
+    for result in clone.results if widths else ():
+        result.set_type(ir.VectorType.get(widths[:1], result.type))
+    return clone
+
+
+def inline(
+    body: ir.Block,
+    arguments: Iterable[ir.Value | None],
+    result: ir.Value | None = None,
+    copy: Callable[[ir.OpView, Sequence[ir.Value]], ir.OpView] = copy_op,
+) -> ir.Value:
+    """Compute what a body of scalar ops yields, or its value `result`, from `arguments`."""
+    values = dict(zip(body.arguments, arguments))
+
+    def compute(value: ir.Value) -> ir.Value:
+        if value not in values:
+            op = value.owner
+            clone = copy(op, [compute(operand) for operand in op.operands])
+            values.update(zip(op.results, clone.results))
+        return values[value]
+
+    return compute(yielded(body) if result is None else result)
+
+
+def yielded(body: ir.Block) -> ir.Value:
+    return body.operations[-1].operands[0]
+
+
+def is_scalar_code(body: ir.Block) -> bool:
+    """Whether `inline` takes `body`: arithmetic on its arguments and on constants."""
+    ops = list(body.operations)
+    known = {*body.arguments, *(result for op in ops for result in op.results)}
+    return all(op.name.startswith(("arith.", "math.")) for op in ops[:-1]) and all(
+        value in known or is_constant(value) for op in ops for value in op.operands
+    )
+
+
+def element_bytes(element: ir.Type) -> int:
+    if isinstance(element, ir.ComplexType):
+        return 2 * element_bytes(element.element_type)
+    return -(-getattr(element, "width", 64) // 8)
+
+
+def mixed(static: Iterable[int], dynamic: Iterable[ir.Value]) -> list[dma.Index]:
+    return dma.merge(list(static), iter(dynamic))
+
+
+def split(indices: Sequence[dma.Index]) -> tuple[list[ir.Value], list[int]]:
+    """Undo `mixed`."""
+    dynamic = [index for index in indices if isinstance(index, ir.Value)]
+    return dynamic, [index if isinstance(index, int) else dma.DYNAMIC for index in indices]

@@ -1,0 +1,231 @@
+"""The form of a kernel, and the record of how it is to be tiled.
+
+A kernel is a function marked `padc.kernel` that computes
+
+    out[p.., g, k] = epilogue(reduce(image[p*S + r*D.., g, c], filter[g, k, r.., c]), sides..)
+
+A loop's name tells its role: `p0`, `p1`.. are pixels (the batch among them), `g` is the group,
+`k` the output channel, `r0`, `r1`.. are filter taps, and `c` is the input channel. A loop of
+extent 1 is absent. A pooling has no filter, and a pad has no reduction either.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from math import gcd, prod
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, func, linalg
+
+from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
+from padc.passes.support import edit, maps, pads
+from padc.passes.support.maps import Terms
+
+KERNEL = "padc.kernel"  # on a function: the kernel's kind
+TILING = "padc.tiling"  # on a kernel: its `Tiling`
+CONSTANT = "padc.constant"  # on a kernel: its filter is known at compile time
+OPERAND = "padc.operand"  # on a slice, then on its copy: "image", "filter", "side" or "output"
+WORKERS = "padc.workers"  # on a loop: its trips are independent, and dealt to so many workers
+
+Sizes = Mapping[str, int]
+
+
+def loop_order(loop: str) -> tuple[int, int]:
+    """Sorts loops into p.., g, k, r.., c."""
+    return "pgkrc".index(loop[0]), int(loop[1:] or 0)
+
+
+def is_reduction(loop: str) -> bool:
+    return loop[0] in "rc"
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def footprint(terms: Terms, covered: Sizes) -> tuple[int, int]:
+    """The size and stride of the smallest window of an axis that holds `covered` loop trips."""
+    stride = gcd(*(scale for loop, scale in terms.items() if covered.get(loop, 1) > 1)) or 1
+    return (maps.span(terms, covered) - 1) // stride + 1, stride
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor in main memory, and the loops that run along each axis of its padded form."""
+
+    source: ir.Value
+    axes: Sequence[Terms]
+    padding: dma.Padding
+
+    @staticmethod
+    def read(value: ir.Value, axes: Sequence[Terms]) -> "Operand":
+        if pad := pads.read_pad(value.owner):
+            return Operand(pad.source, axes, pad.padding)
+        return Operand(value, axes, dma.Padding([0] * len(axes), [0] * len(axes), dma.Mode.POISON))
+
+    @property
+    def element(self) -> ir.Type:
+        return self.source.type.element_type
+
+    @property
+    def itemsize(self) -> int:
+        return edit.element_bytes(self.element)
+
+    @property
+    def is_padded(self) -> bool:
+        return any([*self.padding.low, *self.padding.high])
+
+    def has(self, loop: str) -> bool:
+        return any(loop in terms for terms in self.axes)
+
+    def stride(self, loop: str) -> int:
+        """How many elements apart two successive trips of `loop` are in main memory."""
+        shape = self.source.type.shape
+        return sum(t.get(loop, 0) * prod(shape[axis + 1 :]) for axis, t in enumerate(self.axes))
+
+    def cells(self, covered: Sizes) -> int:
+        """The size of the window that holds `covered` trips of each loop."""
+        return prod(footprint(terms, covered)[0] for terms in self.axes)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel that is not tiled yet."""
+
+    extents: Sizes
+    image: Operand
+    filter: Operand | None
+    sides: Sequence[Operand]
+    output: Operand
+    reduction: linalg.GenericOp
+    epilogue: linalg.GenericOp
+    constant_filter: bool
+
+    @staticmethod
+    def read(function: func.FuncOp) -> "Kernel":
+        generics = edit.find(function, linalg.GenericOp)
+        if len(generics) != 2 or any(maps.LOOPS not in op.attributes for op in generics):
+            raise IRError(function, "is no kernel: it needs one reduction and one epilogue")
+        reduction, epilogue = generics
+        image, second, _ = (Operand.read(*access) for access in maps.accesses(reduction))
+        _, *sides, output = (Operand.read(*access) for access in maps.accesses(epilogue))
+        extents = maps.extents_of(epilogue) | {
+            loop: n for loop, n in maps.extents_of(reduction).items() if is_reduction(loop)
+        }
+        weights = second if isinstance(second.source.owner, ir.Block) else None
+        constant = CONSTANT in function.attributes
+        return Kernel(extents, image, weights, sides, output, reduction, epilogue, constant)
+
+    def extent(self, loop: str) -> int:
+        return self.extents.get(loop, 1)
+
+    @property
+    def pixels(self) -> list[str]:
+        return [loop for loop in self.extents if loop[0] == "p"]
+
+    @property
+    def taps(self) -> list[str]:
+        return [loop for loop in self.extents if loop[0] == "r"]
+
+    @property
+    def parallel(self) -> list[str]:
+        return [loop for loop in self.extents if not is_reduction(loop)]
+
+    @property
+    def accumulator(self) -> ir.Type:
+        return self.reduction.result.type.element_type
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a sum of plain products, to which a tail of zeros adds nothing."""
+        *casts, product, total, _ = [None, None, *self.reduction.regions[0].blocks[0].operations]
+        widening = (arith.ExtFOp, arith.ExtSIOp, arith.ExtUIOp, type(None))
+        return (
+            isinstance(total, arith.AddFOp | arith.AddIOp)
+            and isinstance(product, arith.MulFOp | arith.MulIOp)
+            and product.lhs != product.rhs
+            and all(isinstance(op, widening) for op in casts)
+        )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a kernel is tiled. A loop that a field does not name has size 1 there."""
+
+    # The trips of each loop in one tile product.
+    tile: Sizes
+    # The loop that is innermost in every L1 buffer, along which vectors run.
+    lanes: str
+    # The trips of each loop that one thread holds in registers, or unrolls.
+    block: Sizes = field(default_factory=dict)
+    # The lanes of a vector.
+    width: int = 1
+    # The name of the target's tile product.
+    product: str = "fma"
+    # The taps that one copy of the image serves, although a product takes them one at a time.
+    halo: Sequence[str] = ()
+    # Whether a worker keeps one block of filters, copied once, for all its tiles.
+    resident: bool = False
+    # Whether the filter is laid out tile by tile in main memory.
+    packed: bool = False
+    # Whether successive tiles share their filters; if not, they share their pixels.
+    filters_outer: bool = False
+    # At most so many workers share the tiles. With 0, each tile has its own.
+    workers: int = 0
+    # The slots of the ring of each operand.
+    depth: Sizes = field(default_factory=dict)
+    # The operands that are read or written where they are, with no copy to L1.
+    in_place: Sequence[str] = ()
+    # Where the sums are kept.
+    accumulator: str = dma.Space.L1
+
+    def size(self, loop: str) -> int:
+        return self.tile.get(loop, 1)
+
+    def attribute(self) -> ir.Attribute:
+        return to_attribute({entry.name: getattr(self, entry.name) for entry in fields(self)})
+
+    @staticmethod
+    def read(function: func.FuncOp) -> "Tiling":
+        if TILING not in function.attributes:
+            raise IRError(function, f"has no '{TILING}': run --choose-tiles first")
+        try:
+            return Tiling(**from_attribute(function.attributes[TILING]))
+        except (TypeError, AttributeError) as error:
+            raise IRError(function, f"has a malformed '{TILING}': {error}") from None
+
+
+def to_attribute(value: object) -> ir.Attribute:
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    if isinstance(value, int):
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    if isinstance(value, Mapping):
+        return ir.DictAttr.get({key: to_attribute(item) for key, item in value.items()})
+    assert isinstance(value, Sequence)
+    return ir.ArrayAttr.get([to_attribute(item) for item in value])
+
+
+def from_attribute(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.DictAttr):
+        named = (attribute[number] for number in range(len(attribute)))
+        return {entry.name: from_attribute(entry.attr) for entry in named}
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(from_attribute(item) for item in attribute)
+    return attribute.value
+
+
+def kernels(module: ir.Operation, *, bufferized: bool) -> list[func.FuncOp]:
+    """The kernel functions that work on buffers, or those that still return a tensor."""
+    return [
+        function
+        for function in edit.find(module, func.FuncOp)
+        if KERNEL in function.attributes and bufferized != bool(function.type.results)
+    ]
+
+
+def operand_name(op: ir.OpView) -> str | None:
+    return op.attributes[OPERAND].value if OPERAND in op.attributes else None

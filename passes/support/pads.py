@@ -1,0 +1,79 @@
+"""One reading of the three ops that pad: `tensor.pad`, `dma.pad` and a waited-for copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import tensor
+
+from padc.dialects import dma
+from padc.passes.support import edit
+
+PAD_OPS = (tensor.PadOp, dma.PadOp, dma.WaitForTensorCopyOp)
+
+
+@dataclass(frozen=True)
+class Pad:
+    source: ir.Value
+    padding: dma.Padding
+    window: dma.Window | None = None
+
+
+def depends_on_indices(pad: tensor.PadOp) -> bool:
+    body = pad.region.blocks[0]
+    return any(True for index in body.arguments for _ in index.uses)
+
+
+def read_pad(op: ir.OpView | ir.Block) -> Pad | None:
+    """What `op` pads and how, unless it is no pad or its value depends on its indices.
+
+    A fill that a `tensor.pad` computes in its region is moved in front of it.
+    """
+    if isinstance(op, dma.WaitForTensorCopyOp):
+        op = op.start
+    if isinstance(op, dma.PadOp | dma.StartTensorCopyOp):
+        return Pad(op.source, op.padding, op.window)
+    if not isinstance(op, tensor.PadOp) or depends_on_indices(op):
+        return None
+    *computation, _ = op.region.blocks[0].operations
+    for step in computation:
+        step.move_before(op)
+    fill = edit.yielded(op.region.blocks[0])
+    low, high = edit.mixed(op.static_low, op.low), edit.mixed(op.static_high, op.high)
+    if getattr(fill.owner, "name", None) == "ub.poison":
+        return Pad(op.source, dma.Padding(low, high, dma.Mode.POISON))
+    return Pad(op.source, dma.Padding(low, high, dma.Mode.CONSTANT, fill))
+
+
+def static(indices: Sequence[dma.Index]) -> list[int]:
+    """`indices`, with `dma.DYNAMIC` for each that is a value."""
+    return edit.split(indices)[1]
+
+
+def build_pad(source: ir.Value, padding: dma.Padding) -> ir.Value:
+    """Pad a static `source` by static amounts."""
+    low, high, element = static(padding.low), static(padding.high), source.type.element_type
+    if not any(low + high):
+        return source
+    result = ir.RankedTensorType.get(list(map(sum, zip(low, source.type.shape, high))), element)
+    if padding.mode.reads_source:
+        return dma.PadOp(result, source, padding).result
+    fill = edit.poison(element) if padding.fill is None else padding.fill
+    pad = tensor.PadOp(result, source, [], [], low, high)
+    with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * len(low))):
+        tensor.yield_(fill)
+    return pad.result
+
+
+def read_window(op: tensor.ExtractSliceOp | tensor.InsertSliceOp) -> dma.Window:
+    offsets, sizes = edit.mixed(op.static_offsets, op.offsets), edit.mixed(op.static_sizes, op.sizes)
+    return dma.Window(offsets, sizes, list(op.static_strides))
+
+
+def build_slice(source: ir.Value, window: dma.Window, drop: int = 0) -> tensor.ExtractSliceOp:
+    """The window of `source`, without its first `drop` axes, which must have size 1."""
+    offsets, static_offsets = edit.split(window.offsets)
+    sizes, shape = edit.split(window.sizes)
+    result = ir.RankedTensorType.get(shape[drop:], source.type.element_type)
+    strides = list(window.strides)
+    return tensor.ExtractSliceOp(result, source, offsets, sizes, [], static_offsets, shape, strides)
