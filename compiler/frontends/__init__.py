@@ -1,1 +1,75 @@
 """Importers from torch, ONNX and MLIR files to linalg on tensors."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+import numpy as np
+
+from padc.errors import Error
+from padc.frontends.program import Program
+
+KINDS = "a .mlir, .mlirbc, .pt2 or .onnx file, or file.py:function"
+
+
+class Source(Protocol):
+    """A model that has been read, in the form of its own framework."""
+
+    def examples(self) -> Sequence[Any] | None:
+        """The inputs that came with the model, if any."""
+
+    def to_program(self, inputs: Sequence[Any] | None) -> Program:
+        """Import the model, for the shapes of `inputs` where it leaves them open."""
+
+    def reference(self, inputs: Sequence[Any], precise: bool) -> list[np.ndarray] | None:
+        """What the framework computes, flattened; if `precise`, in f64, or None if it cannot."""
+
+
+def read(model: Any) -> Source:
+    """Read a MODEL path ("-" is MLIR on stdin), or wrap a torch module or exported program."""
+    from padc.frontends.mlir import MlirSource
+
+    if hasattr(model, "to_program"):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        return front_end("torch").TorchSource(model)
+    name = os.fspath(model)
+    if name == "-":
+        return MlirSource(sys.stdin.buffer.read(), "<stdin>")
+    script, colon, function = name.rpartition(":")
+    if colon and script.endswith(".py"):
+        return front_end("torch").from_script(existing(script), function)
+    match Path(name).suffix:
+        case ".mlir" | ".mlirbc":
+            return MlirSource(existing(name).read_bytes(), name)
+        case ".pt2":
+            return front_end("torch").from_archive(existing(name))
+        case ".onnx":
+            return front_end("onnx").OnnxSource(existing(name))
+    raise Error(f"cannot tell what {name} is: a model is {KINDS}")
+
+
+def import_model(model: Any, inputs: Sequence[Any] | None = None) -> Program:
+    if inputs is not None and not isinstance(inputs, list | tuple):
+        inputs = [inputs]
+    return read(model).to_program(inputs)
+
+
+def existing(name: str) -> Path:
+    try:
+        Path(name).open("rb").close()
+    except OSError as error:
+        raise Error(f"cannot read {name}: {error.strerror}") from error
+    return Path(name)
+
+
+def front_end(extra: str) -> ModuleType:
+    """Import the front end that needs the optional dependency `extra`."""
+    try:
+        return importlib.import_module(f"padc.frontends.{extra}")
+    except ModuleNotFoundError as error:
+        raise Error(f"this model needs {error.name}: install padc[{extra}]") from error

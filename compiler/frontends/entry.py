@@ -1,0 +1,117 @@
+"""A module's entry point: choosing it, fixing its shapes and reading its signature."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import func, tensor
+
+from padc.errors import Error
+from padc.frontends.program import run_passes
+from padc.runtime.signature import MAIN, Signature, Value, describe, flat_tree
+
+DTYPES = {
+    "i1": "bool",
+    "index": "int64",
+    "bf16": "bfloat16",
+    "f8E4M3FN": "float8_e4m3fn",
+    "f8E5M2": "float8_e5m2",
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "s") for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def choose(module: ir.Module) -> ir.OpView:
+    """The function `main`, or else the only public one."""
+    functions = {
+        op.attributes["sym_name"].value: op
+        for op in module.body.operations
+        if op.operation.name in ("func.func", "util.func") and op.regions[0].blocks
+    }
+    public = [n for n, op in functions.items() if n == MAIN or visibility(op) == "public"]
+    if MAIN not in public and len(public) != 1:
+        found = ", ".join(public) or "none"
+        raise Error(f"expected a function named main, or one public function, but found {found}")
+    return functions[MAIN if MAIN in public else public[0]]
+
+
+def visibility(op: ir.OpView) -> str:
+    return op.attributes["sym_visibility"].value if "sym_visibility" in op.attributes else "public"
+
+
+def make_main(module: ir.Module) -> func.FuncOp:
+    """Make the entry point a plain `func.func @main`, and drop the functions it does not call."""
+    entry = choose(module)
+    with ir.InsertionPoint(entry), entry.location:
+        main = func.FuncOp(MAIN, entry.attributes["function_type"].value)
+    for block in list(entry.regions[0].blocks):
+        block.append_to(main.body)
+        end = block.operations[-1]
+        if end.operation.name == "util.return":
+            func.ReturnOp(list(end.operands), loc=end.location, ip=ir.InsertionPoint(end))
+            end.erase()
+    entry.erase()
+    for op in module.body.operations:
+        if op != main and op.operation.name in ("func.func", "util.func"):
+            op.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    run_passes(module, "symbol-dce")
+    return main
+
+
+def signature_of(main: func.FuncOp) -> Signature:
+    inputs, results = (
+        tuple(map(value_of, kinds)) for kinds in (main.type.inputs, main.type.results)
+    )
+    return Signature(inputs, results, flat_tree(len(results)))
+
+
+def value_of(kind: ir.Type) -> Value:
+    ranked = isinstance(kind, ir.RankedTensorType)
+    dtype = DTYPES.get(str(kind.element_type if ranked else kind))
+    if dtype is None:
+        raise Error(f"the entry point must take and return tensors and numbers, but has a {kind}")
+    if not ranked:
+        return Value(dtype, scalar=True)
+    shape = tuple(None if kind.is_dynamic_size(size) else size for size in kind.shape)
+    return Value(dtype, shape, tuple(range(kind.rank)))
+
+
+def require_shapes(signature: Signature, inputs: Sequence[Any]) -> None:
+    signature.require_count(len(inputs))
+    for number, (value, given) in enumerate(zip(signature.inputs, inputs)):
+        if not value.admits(np.shape(given)):
+            kind = getattr(given, "dtype", type(given).__name__)
+            raise signature.mismatch(number, describe(kind, np.shape(given)))
+
+
+def specialise(module: ir.Module, main: func.FuncOp, inputs: Sequence[Any]) -> None:
+    """Give the tensor arguments the shapes of `inputs`, and carry those through to the results."""
+    require_shapes(signature_of(main), inputs)
+    body = main.entry_block
+    for argument, given in zip(body.arguments, inputs):
+        declared = argument.type
+        if isinstance(declared, ir.RankedTensorType) and not declared.has_static_shape:
+            argument.set_type(ir.RankedTensorType.get(list(np.shape(given)), declared.element_type))
+            with ir.InsertionPoint.at_block_begin(body):
+                cast = tensor.CastOp(declared, argument)
+            argument.replace_all_uses_except(cast.result, cast.operation)
+    if body.arguments.types == main.type.inputs:
+        return
+    set_type(main, main.type.results)
+    run_passes(module, "canonicalize,resolve-shaped-type-result-dims,canonicalize,cse")
+    if len(main.body.blocks) == 1:
+        end = main.entry_block.operations[-1]
+        for number, result in enumerate(list(end.operands)):
+            if isinstance(result.owner, tensor.CastOp) and not result.type.has_static_shape:
+                end.operands[number] = result.owner.source
+        set_type(main, [result.type for result in end.operands])
+        run_passes(module, "canonicalize")
+
+
+def set_type(main: func.FuncOp, results: Sequence[ir.Type]) -> None:
+    kind = ir.FunctionType.get(main.entry_block.arguments.types, results)
+    main.attributes["function_type"] = ir.TypeAttr.get(kind)

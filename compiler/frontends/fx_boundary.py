@@ -1,0 +1,96 @@
+"""The boundary of an exported graph: layouts, mutated inputs and the nesting of results."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from padc.errors import Error
+from padc.runtime.signature import Signature, Tree, Value
+
+
+def signature_of(
+    exported: ExportedProgram, functional: ExportedProgram, inputs: Sequence[torch.Tensor]
+) -> Signature:
+    """Results take the layouts that they have before any op is decomposed, as in eager torch."""
+    returned = outputs(exported, OutputKind.USER_OUTPUT)
+    leaves = [node.meta["val"] if isinstance(node, fx.Node) else node for node in returned]
+    for leaf in leaves:
+        if leaf is not None and not isinstance(leaf, torch.Tensor):
+            raise Error(f"the model must return tensors, but returns a {type(leaf).__name__}")
+    tree = tree_of(exported.call_spec.out_spec.unflatten(leaves), itertools.count())
+
+    names = list(functional.graph_signature.user_inputs)
+    mutated = []
+    for spec in functional.graph_signature.output_specs:
+        if spec.kind == OutputKind.USER_INPUT_MUTATION:
+            mutated.append(names.index(spec.target))
+        elif spec.kind != OutputKind.USER_OUTPUT:
+            raise Error(f"the model changes its own {spec.target!r} as it runs: call .eval() first")
+    arguments = [value_of(x) for x in inputs]
+    results = [value_of(y) for y in leaves if y is not None] + [arguments[i] for i in mutated]
+    return Signature(tuple(arguments), tuple(results), tree, tuple(mutated))
+
+
+def outputs(program: ExportedProgram, kind: OutputKind) -> list[Any]:
+    nodes: Any = program.graph.output_node().args[0]
+    return [n for n, spec in zip(nodes, program.graph_signature.output_specs) if spec.kind == kind]
+
+
+def value_of(tensor: torch.Tensor) -> Value:
+    if not all(isinstance(size, int) for size in tensor.shape):
+        raise Error(f"a result's shape depends on the data: {list(tensor.shape)}")
+    plain = tensor.is_contiguous() or 0 in tensor.stride()
+    order = range(tensor.ndim) if plain else tensor.dim_order()
+    return Value(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tuple(order))
+
+
+def tree_of(result: Any, numbers: Iterator[int]) -> Tree:
+    match result:
+        case None:
+            return None
+        case torch.Tensor():
+            return next(numbers)
+        case Mapping():
+            return {"dict": {str(key): tree_of(child, numbers) for key, child in result.items()}}
+        case list():
+            return {"list": [tree_of(child, numbers) for child in result]}
+        case tuple():
+            return {"tuple": [tree_of(child, numbers) for child in result]}
+    leaves = torch.utils._pytree.tree_leaves(result)
+    return tree_of(tuple(leaves), numbers)
+
+
+def use_physical_order(graph: fx.Graph, program: ExportedProgram, signature: Signature) -> None:
+    """Take and return tensors with their axes in memory order, and return mutated inputs last.
+
+    f(x: NCHW) = g(x)    becomes    f(x: NHWC) = to_nhwc(g(to_nchw(x)))
+    """
+    placeholders = graph.find_nodes(op="placeholder")
+    for node, value in zip(placeholders, signature.inputs):
+        if not value.row_major:
+            node.meta = {"val": node.meta["val"].permute(value.order)}
+            users = set(node.users)
+            with graph.inserting_after(placeholders[-1]):
+                logical = permute(node, value.inverse_order)
+            node.replace_all_uses_with(logical, users.__contains__)
+
+    nodes = outputs(program, OutputKind.USER_OUTPUT)
+    nodes += outputs(program, OutputKind.USER_INPUT_MUTATION)
+    end = graph.output_node()
+    with graph.inserting_before(end):
+        results = [
+            node if value.row_major else permute(node, value.order)
+            for node, value in zip(filter(None, nodes), signature.results)
+        ]
+    end.args = (tuple(results),)
+
+
+def permute(source: fx.Node, order: Sequence[int]) -> fx.Node:
+    node = source.graph.call_function(torch.ops.aten.permute.default, (source, list(order)))
+    node.meta["val"] = source.meta["val"].permute(order)
+    return node

@@ -1,0 +1,52 @@
+"""IREE's devices. Each is opened once, and shared by every model in the process."""
+
+import functools
+import threading
+
+import iree.runtime as rt
+from iree.runtime import _binding
+
+from padc.errors import Error
+
+WORKER_LOCAL_BYTES = 4 << 20  # bounds the L1 of a cpu kernel
+WORKER_SPIN_US = 200  # bridges the gap between calls, where waking a worker would cost more
+
+# A driver reads IREE's global flags as it is created.
+_flags_lock = threading.Lock()
+
+
+@functools.cache
+def instance() -> rt.VmInstance:
+    return rt.VmInstance()
+
+
+@functools.cache
+def cpu(threads: int | None) -> rt.HalDevice:
+    """`threads` workers, or one for each physical core. One thread is the caller's own."""
+    if threads == 1:
+        return open_device("local-sync")
+    return open_device(
+        "local-task",
+        f"--task_topology_group_count={threads or 0}",
+        f"--task_worker_local_memory={WORKER_LOCAL_BYTES}",
+        f"--task_worker_spin_us={WORKER_SPIN_US}",
+    )
+
+
+@functools.cache
+def cuda(index: int) -> rt.HalDevice:
+    return open_device(f"cuda://{index}", "--cuda_async_allocations=false")
+
+
+def open_device(uri: str, *flags: str) -> rt.HalDevice:
+    try:
+        with _flags_lock:
+            rt.flags.parse_flags(*flags)
+            return _binding.create_hal_driver(uri).create_device_by_uri(uri)
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"cannot open the device {uri}: {reason(error)}") from error
+
+
+def reason(error: Exception) -> str:
+    """The first line of an IREE status."""
+    return str(error).partition("\n")[0]

@@ -1,0 +1,106 @@
+"""A compiled model, as a Python callable."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import iree.runtime as rt
+
+from padc.errors import Error
+from padc.runtime import arrays, artifact, devices
+from padc.runtime.session import Session
+from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, nest
+
+Call = Callable[[Sequence[Any]], list[Any]]
+
+
+class Model:
+    """Call it with torch tensors or NumPy arrays, and it returns the same kind.
+
+    The device is opened at the first call, so a cuda model can be held and saved without a GPU.
+    """
+
+    def __init__(self, module: bytes, threads: int | None = None) -> None:
+        require_threads(threads)
+        self._threads = threads
+        self._bytes = module
+        self._module = rt.VmModule.copy_buffer(devices.instance(), module)
+        main: Any = self._module.lookup_function(MAIN)
+        manifest = Manifest.from_reflection(main.reflection)
+        self.target = manifest.target
+        self.signature = manifest.signature
+        self.kernels: list[Kernel] = manifest.kernels
+        self._takes_buffers = self._module.lookup_function(MAIN_INTO) is not None
+        self._sessions: dict[int, Session] = {}
+        self._calls: dict[Any, Call] = {}  # by torch device, or None for NumPy
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        artifact.write(path, self._bytes)
+
+    def __call__(self, *inputs: Any) -> Any:
+        signature = self.signature
+        signature.require_count(len(inputs))
+        device = torch_device(inputs)
+        call = self._calls.get(device) or self._calls.setdefault(device, self._prepare(device))
+        results = call(inputs)
+        for number, result in zip(reversed(signature.mutated), reversed(results)):
+            (inputs[number] if device is None else inputs[number].detach())[...] = result
+        return nest(signature.tree, results)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(map(str, self.signature.inputs))
+        return f"<padc.Model ({inputs}) for {self.target}, {len(self.kernels)} kernel(s)>"
+
+    def _prepare(self, device: Any) -> Call:
+        """Choose how to call with inputs that are on torch's `device`."""
+        if device is None:
+            return self._call_with_arrays
+        from padc.runtime import tensors
+
+        if device.type not in ("cpu", self.target):
+            raise Error(f"the model is compiled for {self.target}, but got inputs on {device}")
+        index = device.index or 0
+        if device.type == self.target and self._takes_buffers:
+            return tensors.InPlaceCall(self._session(index), self.signature, device)
+
+        def call_through_arrays(inputs: Sequence[Any]) -> list[Any]:
+            host = [tensors.to_numpy(x) if is_tensor(x) else x for x in inputs]
+            return [tensors.from_numpy(y).to(device) for y in self._call_with_arrays(host, index)]
+
+        return call_through_arrays
+
+    def _call_with_arrays(self, inputs: Sequence[Any], index: int = 0) -> list[Any]:
+        inputs = [arrays.checked(self.signature, *given) for given in enumerate(inputs)]
+        in_place = self.target == "cpu" and self._takes_buffers
+        call = arrays.call_in_place if in_place else arrays.call_by_copy
+        return call(self._session(index), self.signature, inputs)
+
+    def _session(self, index: int) -> Session:
+        if index not in self._sessions:
+            device = devices.cuda(index) if self.target == "cuda" else devices.cpu(self._threads)
+            self._sessions[index] = Session(self._module, device)
+        return self._sessions[index]
+
+
+def require_threads(threads: int | None) -> None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 64):
+        raise Error(f"threads must be a number from 1 to 64, but is {threads!r}")
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def torch_device(inputs: Sequence[Any]) -> Any:
+    """The device of the first torch tensor, if there is one."""
+    for given in inputs:
+        if is_tensor(given):
+            return given.device
+    return None
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Load what `Model.save` or `padc-compile` wrote. On cpu it runs on `threads` threads."""
+    return Model(artifact.read(path), threads)

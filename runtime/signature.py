@@ -1,0 +1,129 @@
+"""What an artifact says about itself: its arguments, results and kernels."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from padc.errors import Error
+
+FORMAT_VERSION = 1
+
+# `main` allocates its results. `main_into` takes the arguments, then a buffer for each result,
+# then one for scratch; it exists where every size is static.
+MAIN, MAIN_INTO = "main", "main_into"
+
+# How results nest: an index into them, None, or {"tuple": [...]}, {"list": [...]}, {"dict": {...}}.
+Tree = int | None | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One dispatch, and who generated its code."""
+
+    name: str
+    by: Literal["padc", "iree"]
+
+
+@dataclass(frozen=True)
+class Value:
+    """An argument or a result, as the caller sees it.
+
+    `dtype` is NumPy's name for it. `shape` is logical, with None for a dynamic size, and `order`
+    lists its axes from the outermost in memory: (0, 2, 3, 1) is channels last.
+    """
+
+    dtype: str
+    shape: tuple[int | None, ...] = ()
+    order: tuple[int, ...] = ()
+    scalar: bool = False
+
+    @property
+    def static(self) -> bool:
+        return not self.scalar and None not in self.shape
+
+    @property
+    def row_major(self) -> bool:
+        return list(self.order) == sorted(self.order)
+
+    @property
+    def inverse_order(self) -> tuple[int, ...]:
+        """The permutation that takes the physical axes back to the logical ones."""
+        return tuple(self.order.index(axis) for axis in range(len(self.order)))
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        same_rank = len(shape) == len(self.shape)
+        return same_rank and all(mine in (None, size) for mine, size in zip(self.shape, shape))
+
+    def __str__(self) -> str:
+        return f"a scalar {self.dtype}" if self.scalar else describe(self.dtype, self.shape)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The entry point's contract. Its last results are the new values of the `mutated` inputs."""
+
+    inputs: tuple[Value, ...]
+    results: tuple[Value, ...]
+    tree: Tree
+    mutated: tuple[int, ...] = ()
+
+    def require_count(self, count: int) -> None:
+        if count != len(self.inputs):
+            expected = ", ".join(map(str, self.inputs))
+            raise Error(f"expected {len(self.inputs)} input(s) ({expected}), but got {count}")
+
+    def mismatch(self, number: int, given: str) -> Error:
+        return Error(f"input {number}: expected {self.inputs[number]}, but got {given}")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that padc stores in the `iree.reflection` of `main`."""
+
+    target: str
+    signature: Signature
+    kernels: list[Kernel] = field(default_factory=list)
+
+    def to_reflection(self) -> dict[str, str]:
+        return {"padc.format": str(FORMAT_VERSION), "padc.manifest": json.dumps(asdict(self))}
+
+    @staticmethod
+    def from_reflection(reflection: dict[str, str]) -> "Manifest":
+        version = reflection["padc.format"]
+        if version != str(FORMAT_VERSION):
+            raise Error(
+                f"the artifact has format {version}, but this padc reads format "
+                f"{FORMAT_VERSION}: compile the model again"
+            )
+        manifest = json.loads(reflection["padc.manifest"])
+        stored = manifest["signature"]
+        inputs, results = (
+            tuple(Value(v["dtype"], tuple(v["shape"]), tuple(v["order"]), v["scalar"]) for v in vs)
+            for vs in (stored["inputs"], stored["results"])
+        )
+        signature = Signature(inputs, results, stored["tree"], tuple(stored["mutated"]))
+        return Manifest(manifest["target"], signature, [Kernel(**k) for k in manifest["kernels"]])
+
+
+def describe(dtype: object, shape: Sequence[int | None]) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in shape)
+    return f"{str(dtype).removeprefix('torch.')}[{sizes}]"
+
+
+def flat_tree(count: int) -> Tree:
+    """A single result comes bare, and any other number as a tuple."""
+    return 0 if count == 1 else {"tuple": list(range(count))}
+
+
+def nest(tree: Tree, results: Sequence[Any]) -> Any:
+    match tree:
+        case int():
+            return results[tree]
+        case {"tuple": children}:
+            return tuple(nest(child, results) for child in children)
+        case {"list": children}:
+            return [nest(child, results) for child in children]
+        case {"dict": children}:
+            return {key: nest(child, results) for key, child in children.items()}
+    return None

@@ -1,0 +1,95 @@
+"""Calls with torch tensors. This module is imported only once a caller has passed one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from padc.runtime.arrays import ALIGNMENT
+from padc.runtime.session import Session
+from padc.runtime.signature import Signature, Value, describe
+
+
+class Layout:
+    """A static `Value` in torch's terms, worked out once so that a call need not."""
+
+    def __init__(self, value: Value) -> None:
+        self.dtype: torch.dtype = getattr(torch, value.dtype)
+        self.shape: Any = value.shape
+        model = torch.empty_permuted(self.shape, value.order, device="meta")
+        self.strides = model.stride()
+        self.flat = (model.numel(),), (1,)
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def holds(self, x: torch.Tensor) -> bool:
+        """Whether a kernel can read the memory of `x` as it is."""
+        if x.data_ptr() % ALIGNMENT or x.is_neg() or x.is_conj():
+            return False
+        strides = x.stride()
+        return strides == self.strides or all(
+            size == 1 or given == wanted
+            for size, given, wanted in zip(self.shape, strides, self.strides)
+        )
+
+
+class InPlaceCall:
+    """Reads the inputs and writes the results where torch keeps them."""
+
+    def __init__(self, session: Session, signature: Signature, device: torch.device) -> None:
+        self.session, self.signature, self.device = session, signature, device
+        self.inputs = [Layout(value) for value in signature.inputs]
+        self.results = [Layout(value) for value in signature.results]
+        self.on_gpu = device.type == "cuda"
+
+    def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        device, capsules = self.device, []
+        for number, (x, layout) in enumerate(zip(inputs, self.inputs)):
+            if not (
+                isinstance(x, torch.Tensor)
+                and x.dtype is layout.dtype
+                and x.shape == layout.shape
+                and x.device == device
+                and x.layout is torch.strided
+            ):
+                raise self.signature.mismatch(number, describe_input(x, device))
+            if not layout.holds(x):
+                x = layout.empty(device).copy_(x.detach())
+            capsules.append(to_dlpack(x.as_strided(*layout.flat)))
+        results = [layout.empty(device) for layout in self.results]
+        capsules += [to_dlpack(y.as_strided(*r.flat)) for y, r in zip(results, self.results)]
+        if self.on_gpu:
+            # IREE has a stream of its own, and returns once that is done. Torch's must be done
+            # first: it writes the inputs, and may still use the memory it gave the results.
+            torch.cuda.current_stream(device).synchronize()
+        self.session.call_into(capsules)
+        return results
+
+
+def describe_input(given: Any, device: torch.device) -> str:
+    if not isinstance(given, torch.Tensor):
+        return f"a {type(given).__name__} among torch tensors"
+    if given.layout is not torch.strided:
+        return f"a {given.layout} tensor"
+    place = f" on {given.device}, not {device}" if given.device != device else ""
+    return describe(given.dtype, given.shape) + place
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """`Tensor.numpy`, for the types of `ml_dtypes` too."""
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    if dtype.isbuiltin == 1:
+        return tensor.numpy(force=True)
+    bits = tensor.detach().resolve_neg().view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    return bits.numpy(force=True).view(dtype)
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """A copy of `array` with its layout, for the types of `ml_dtypes` too."""
+    array = np.array(array)
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
