@@ -1,0 +1,59 @@
+"""Set up a virtual environment with padc in it, then run the demo, the tests or the linters.
+
+It needs nothing but Python 3.11 or later.
+"""
+
+import argparse
+import shlex
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TORCH = "torch==2.13.0"  # the release that the tests are run with; padc accepts others
+
+# For each task: the extra of pyproject.toml that it needs, and its commands.
+TASKS = {
+    "demo": ("torch", ["padc-run examples/cnn.py:build --check"]),
+    "test": ("dev", ["lit -sv test/lit", "pytest -n 2 test/e2e"]),
+    "lint": ("dev", ["ruff check .", "ruff format --check .", "mypy -p padc"]),
+}
+
+
+def run(environment: Path, command: str) -> None:
+    """Run one of the environment's programs in the repository. Exit if it fails."""
+    print(f"$ {command}", flush=True)
+    program, *arguments = shlex.split(command)
+    if status := subprocess.call([str(environment / "bin" / program), *arguments], cwd=ROOT):
+        sys.exit(status)
+
+
+def set_up(environment: Path, extra: str) -> None:
+    if not (environment / "bin" / "pip").exists():
+        print(f"Creating {environment}. The first install takes a few minutes.", flush=True)
+        venv.create(environment, symlinks=True, with_pip=True)
+    install = "pip install --quiet --disable-pip-version-check"
+    run(environment, f"{install} {TORCH}")
+    # mypy and editors can follow the folders' mapping to packages only in the strict mode.
+    run(environment, f"{install} --config-settings editable_mode=strict --editable '.[{extra}]'")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument(
+        "--venv", type=Path, default=ROOT / ".venv", help="the environment (default: .venv)"
+    )
+    flags = parser.parse_args()
+    if sys.version_info < (3, 11):  # noqa: UP036 (this runs before pip can say so)
+        parser.error(f"padc needs Python 3.11 or later, and this is {sys.version.split()[0]}")
+    extra, commands = TASKS[flags.task]
+    environment = flags.venv.resolve()
+    set_up(environment, extra)
+    for command in commands:
+        run(environment, command)
+
+
+if __name__ == "__main__":
+    main()
