@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import iree.runtime as rt
+import numpy as np
 
 from padc.errors import Error
 from padc.runtime import arrays, artifact, devices
@@ -66,7 +67,8 @@ class Model:
 
         def call_through_arrays(inputs: Sequence[Any]) -> list[Any]:
             host = [tensors.to_numpy(x) if is_tensor(x) else x for x in inputs]
-            return [tensors.from_numpy(y).to(device) for y in self._call_with_arrays(host, index)]
+            results = self._call_with_arrays(host, index)
+            return [tensors.from_numpy(np.asarray(y)).to(device) for y in results]
 
         return call_through_arrays
 

@@ -127,3 +127,12 @@ def nest(tree: Tree, results: Sequence[Any]) -> Any:
         case {"dict": children}:
             return {key: nest(child, results) for key, child in children.items()}
     return None
+
+
+def leaves(nested: Any) -> list[Any]:
+    """Undo `nest`."""
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    if isinstance(nested, list | tuple):
+        return [leaf for child in nested for leaf in leaves(child)]
+    return [] if nested is None else [nested]

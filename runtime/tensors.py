@@ -88,8 +88,9 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
-    """A copy of `array` with its layout, for the types of `ml_dtypes` too."""
-    array = np.array(array)
+    """`torch.from_numpy`, for the types of `ml_dtypes` too. It copies what torch cannot share."""
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = np.array(array)
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))

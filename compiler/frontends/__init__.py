@@ -6,34 +6,31 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from padc.errors import Error
+from padc.frontends.mlir import MlirSource
 from padc.frontends.program import Program
 
 KINDS = "a .mlir, .mlirbc, .pt2 or .onnx file, or file.py:function"
 
 
+@runtime_checkable
 class Source(Protocol):
     """A model that has been read, in the form of its own framework."""
 
-    def examples(self) -> Sequence[Any] | None:
+    def examples(self) -> list[np.ndarray] | None:
         """The inputs that came with the model, if any."""
 
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
         """Import the model, for the shapes of `inputs` where it leaves them open."""
 
-    def reference(self, inputs: Sequence[Any], precise: bool) -> list[np.ndarray] | None:
-        """What the framework computes, flattened; if `precise`, in f64, or None if it cannot."""
-
 
 def read(model: Any) -> Source:
     """Read a MODEL path ("-" is MLIR on stdin), or wrap a torch module or exported program."""
-    from padc.frontends.mlir import MlirSource
-
-    if hasattr(model, "to_program"):
+    if isinstance(model, Source):
         return model
     if not isinstance(model, str | os.PathLike):
         return front_end("torch").TorchSource(model)

@@ -39,6 +39,16 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return (product if bias is None else product + bias).view(*x.shape[:-1], *weight.shape[:-1])
 
 
+def adaptive_average(x: torch.Tensor, size: Sequence[int]) -> Any:
+    """A plain pooling, where all the windows have one size. Narrow floats are summed in f32."""
+    size = per_axis(size, 2)
+    if not all(size) or any(extent % count for extent, count in zip(x.shape[-2:], size)):
+        return NotImplemented
+    window = [extent // count for extent, count in zip(x.shape[-2:], size)]
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return aten.avg_pool2d(x.to(wide), window, window).to(x.dtype)
+
+
 def per_axis(values: Sequence[int], rank: int) -> list[int]:
     return list(values) * rank if len(values) == 1 else list(values)
 
@@ -46,6 +56,7 @@ def per_axis(values: Sequence[int], rank: int) -> list[int]:
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **get_decompositions([aten.gru.input, aten.lstm.input, aten.fill]),
     aten.linear.default: linear,
+    aten.adaptive_avg_pool2d.default: adaptive_average,
     **{
         overload: convolution
         for op in (aten.conv1d, aten.conv2d, aten.conv3d)

@@ -9,6 +9,7 @@ from iree.compiler.dialects import func, tensor
 
 from padc.errors import Error
 from padc.frontends.program import run_passes
+from padc.passes.support import edit
 from padc.runtime.signature import MAIN, Signature, Value, describe, flat_tree
 
 DTYPES = {
@@ -53,8 +54,8 @@ def make_main(module: ir.Module) -> func.FuncOp:
         end = block.operations[-1]
         if end.operation.name == "util.return":
             func.ReturnOp(list(end.operands), loc=end.location, ip=ir.InsertionPoint(end))
-            end.erase()
-    entry.erase()
+            edit.erase(end)
+    edit.erase(entry)
     for op in module.body.operations:
         if op != main and op.operation.name in ("func.func", "util.func"):
             op.attributes["sym_visibility"] = ir.StringAttr.get("private")

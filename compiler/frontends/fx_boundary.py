@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
+from torch._prims_common import suggest_memory_format
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from padc.errors import Error
 from padc.runtime.signature import Signature, Tree, Value
 
+aten = torch.ops.aten
+
 
 def signature_of(
     exported: ExportedProgram, functional: ExportedProgram, inputs: Sequence[torch.Tensor]
 ) -> Signature:
     """Results take the layouts that they have before any op is decomposed, as in eager torch."""
-    returned = outputs(exported, OutputKind.USER_OUTPUT)
-    leaves = [node.meta["val"] if isinstance(node, fx.Node) else node for node in returned]
+    leaves = EagerLayouts(exported).user_outputs()
     for leaf in leaves:
         if leaf is not None and not isinstance(leaf, torch.Tensor):
             raise Error(f"the model must return tensors, but returns a {type(leaf).__name__}")
@@ -34,6 +38,34 @@ def signature_of(
     arguments = [value_of(x) for x in inputs]
     results = [value_of(y) for y in leaves if y is not None] + [arguments[i] for i in mutated]
     return Signature(tuple(arguments), tuple(results), tree, tuple(mutated))
+
+
+class EagerLayouts(fx.Interpreter):
+    """Runs a graph on fake tensors, which lose channels-last in 3-D where real ones keep it."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__(program.graph_module, garbage_collect_values=False)
+        self.program = program
+
+    def user_outputs(self) -> list[Any]:
+        inputs = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
+        with detect_fake_mode(inputs) or FakeTensorMode(), torch.no_grad():
+            self.run(*inputs)
+        nodes = outputs(self.program, OutputKind.USER_OUTPUT)
+        return [self.env[node] if isinstance(node, fx.Node) else node for node in nodes]
+
+    def call_function(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        # Export checked each view against the layouts that this class corrects.
+        result = (aten.reshape if target is aten.view.default else target)(*args, **kwargs)
+        if getattr(target, "overloadpacket", None) in (
+            aten.conv3d,
+            aten.conv_transpose3d,
+            aten.pad,
+        ):
+            operands = [x for x in args[:2] if isinstance(x, torch.Tensor)]
+            if result.ndim == 5 and torch.channels_last_3d in map(suggest_memory_format, operands):
+                return result.contiguous(memory_format=torch.channels_last_3d)
+        return result
 
 
 def outputs(program: ExportedProgram, kind: OutputKind) -> list[Any]:
@@ -91,6 +123,6 @@ def use_physical_order(graph: fx.Graph, program: ExportedProgram, signature: Sig
 
 
 def permute(source: fx.Node, order: Sequence[int]) -> fx.Node:
-    node = source.graph.call_function(torch.ops.aten.permute.default, (source, list(order)))
+    node = source.graph.call_function(aten.permute.default, (source, list(order)))
     node.meta["val"] = source.meta["val"].permute(order)
     return node

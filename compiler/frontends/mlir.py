@@ -6,8 +6,10 @@ from typing import Any
 from iree.compiler import ir
 
 from padc.dialects import dma
+from padc.errors import Error
 from padc.frontends import entry, torch_dialect
-from padc.frontends.program import Program, find, reporting
+from padc.frontends.program import Program, find, one_line, reporting
+from padc.passes.support import edit
 
 BYTECODE_MAGIC = b"ML\xefR"
 
@@ -34,4 +36,15 @@ class MlirSource:
         source: str | bytes = self.contents
         if not self.contents.startswith(BYTECODE_MAGIC):
             source = self.contents.decode("utf-8-sig", errors="replace")
-        return ir.Module.parse(source)
+        # The parser takes no name for what it reads, and calls it "-".
+        try:
+            module = ir.Module.parse(source)
+        except ir.MLIRError as error:
+            place, _, message = one_line(error).partition(": ")
+            line = place[1:] if place.startswith("-:") else ""
+            raise Error(f"{self.name}{line}: {message}") from error
+        for op in edit.find(module.operation, ir.OpView):
+            at = op.location
+            if isinstance(at, ir.FileLineColLoc) and at.filename == "-":
+                op.operation.location = ir.Location.file(self.name, at.start_line, at.start_col)
+        return module

@@ -9,6 +9,7 @@ from iree.compiler.passmanager import PassManager
 
 from padc.dialects.diagnostics import source_line
 from padc.errors import Error
+from padc.passes.support import edit
 from padc.runtime.signature import Signature
 
 
@@ -27,11 +28,27 @@ def reporting(context: ir.Context) -> Iterator[ir.Context]:
         with context, ir.Location.unknown():
             yield context
     except ir.MLIRError as error:
-        first = next(iter(error.error_diagnostics), None)
-        if first is None:
-            raise Error(error.message) from error
-        message = first.message.partition("\n")[0]
-        raise Error(f"{source_line(first.location)}: {message}") from error
+        raise Error(one_line(error)) from error
+
+
+def one_line(error: ir.MLIRError) -> str:
+    """The place and text of the first diagnostic, less any op that it quotes."""
+    for first in error.error_diagnostics:
+        message = first.message.partition("\n")[0].partition(": %")[0]
+        return f"{source_line(first.location)}: {message}"
+    return f"<unknown>: {error.message}"
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Turn whatever a framework or the user's code raises into a one-line `Error`."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        first = str(error).strip().partition("\n")[0]
+        raise Error(f"{what}: {type(error).__name__}: {first}") from error
 
 
 def run_passes(module: ir.Module, pipeline: str) -> None:
@@ -40,12 +57,4 @@ def run_passes(module: ir.Module, pipeline: str) -> None:
 
 def find(root: ir.Operation | ir.OpView, *prefixes: str) -> list[ir.OpView]:
     """The ops in `root` whose names start with one of `prefixes`, in program order."""
-    found = []
-
-    def collect(op: ir.Operation) -> ir.WalkResult:
-        if op.name.startswith(prefixes):
-            found.append(op.opview)
-        return ir.WalkResult.ADVANCE
-
-    root.operation.walk(collect, ir.WalkOrder.PRE_ORDER)
-    return found
+    return [op for op in edit.find(root, ir.OpView) if op.operation.name.startswith(prefixes)]

@@ -5,6 +5,7 @@ import copy
 import runpy
 import sys
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,14 @@ from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends import fx_boundary, fx_weights, torch_dialect
 from padc.frontends.decompositions import DECOMPOSITIONS
-from padc.frontends.program import Program, reporting
+from padc.frontends.program import Program, blaming, reporting
 from padc.runtime import tensors
 from padc.runtime.signature import MAIN
 
 
 class TorchSource:
+    FRAMEWORK = "torch"
+
     def __init__(self, model: Any, inputs: Sequence[Any] | None = None) -> None:
         if isinstance(model, ExportedProgram):
             inputs, keywords = model.example_inputs or (None, None)
@@ -36,20 +39,22 @@ class TorchSource:
             raise Error(f"expected a torch module or a path, but got a {type(model).__name__}")
         self.module, self.inputs = model, inputs
 
-    def examples(self) -> Sequence[Any] | None:
-        return self.inputs
+    def examples(self) -> list[np.ndarray] | None:
+        if self.inputs is None:
+            return None
+        return [tensors.to_numpy(x) for x in as_tensors(self.inputs)]
 
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
         inputs = self.inputs if inputs is None else inputs
         if inputs is None:
             raise Error("a torch module needs example inputs")
         examples = as_tensors(inputs)
-        with blaming("torch cannot export the model"), torch.no_grad():
+        with blaming("torch cannot export the model"), quietly(), torch.no_grad():
             # Export would take two inputs that are one tensor to be the same in every call.
             exported = torch.export.export(self.module, tuple(x.detach() for x in examples))
             functional = exported.run_decompositions(DECOMPOSITIONS)
-        signature = fx_boundary.signature_of(exported, functional, examples)
-        graph_module = fx_weights.freeze(functional)
+            signature = fx_boundary.signature_of(exported, functional, examples)
+            graph_module = fx_weights.freeze(functional)
         fx_boundary.use_physical_order(graph_module.graph, functional, signature)
         with reporting(dma.new_context()) as context:
             importer = FxImporter(context=context)
@@ -58,18 +63,19 @@ class TorchSource:
             torch_dialect.lower(importer.module)
         return Program(importer.module, signature)
 
-    def reference(self, inputs: Sequence[Any], precise: bool) -> list[np.ndarray]:
-        module, arguments = self.module, [x.clone() for x in as_tensors(inputs)]
-        if precise:
-            module = copy.deepcopy(module).double()
-            arguments = [x.double() if x.is_floating_point() else x for x in arguments]
-        with blaming("torch cannot run the model"), torch.no_grad():
-            results = pytree.tree_leaves(module(*arguments))
-        return [tensors.to_numpy(y) for y in results if y is not None]
+    def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        return run_eagerly(self.module, inputs)
+
+    def run_in_f64(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        with blaming("torch cannot copy the model"), quietly():
+            module = copy.deepcopy(self.module).double()
+        return run_eagerly(module, inputs)
 
 
 def from_archive(path: Path) -> TorchSource:
-    with blaming(f"cannot read {path}"):
+    with blaming(f"cannot read {path}"), quietly():
+        if not zipfile.is_zipfile(path):  # torch would log a traceback
+            raise Error(f"{path} is not an archive that torch.export.save wrote")
         return TorchSource(torch.export.load(path))
 
 
@@ -102,16 +108,17 @@ def as_tensors(inputs: Sequence[Any]) -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
-    """Run the user's code or torch's, which may raise anything, and raise a one-line `Error`."""
-    try:
-        with warnings.catch_warnings():
-            # Both are about what torch itself does while it exports.
-            warnings.simplefilter("ignore", FutureWarning)
-            warnings.filterwarnings("ignore", "The tensor attribute.*_flat_weights")
-            yield
-    except Error:
-        raise
-    except Exception as error:
-        first = str(error).strip().partition("\n")[0]
-        raise Error(f"{what}: {type(error).__name__}: {first}") from error
+def quietly() -> Iterator[None]:
+    """Drop the warnings that are about what torch itself does while it exports."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", "The tensor attribute.*_flat_weights")
+        warnings.filterwarnings("ignore", "Using padding='same'")
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        yield
+
+
+def run_eagerly(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    with blaming("torch cannot run the model"), quietly(), torch.no_grad():
+        results = pytree.tree_leaves(module(*as_tensors(inputs)))
+    return [tensors.to_numpy(y) for y in results if y is not None]

@@ -1,17 +1,35 @@
-"""From the torch dialect to linalg: IREE's lowering, with the pads taken out of its hands."""
+"""From the torch dialect to linalg: IREE's lowering, less the ops that padc lowers itself."""
 
 from iree.compiler import ir
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.frontends import entry, torch_pads
+from padc.frontends import entry, torch_depthwise, torch_pads
 from padc.frontends.program import find, run_passes
+
+# Not decomposed on the way from ONNX: the pads, and the ops that IREE lowers whole.
+KEPT = (
+    "aten.pad",
+    "aten.flatten.using_ints",
+    "aten.unflatten.int",
+    "aten.adaptive_avg_pool1d",
+    "aten.adaptive_avg_pool2d",
+    "aten.adaptive_max_pool1d",
+)
 
 
 def lower(module: ir.Module) -> None:
+    """Leave linalg on tensors, with a `func.func @main`."""
+    operators = find(module.operation, "torch.operator")
+    if any(op.attributes["name"].value.startswith("onnx.") for op in operators):
+        kept = ",".join(KEPT)
+        run_passes(module, f"torch-onnx-to-torch-backend-pipeline{{backend-legal-ops={kept}}}")
+    for op in find(module.operation, "torch.operator"):
+        raise IRError(op, f"{op.attributes['name']} has no lowering to linalg")
     torch_pads.capture(module)
+    torch_depthwise.capture(module)
+    dma.verify(module.operation)
     run_passes(module, "torch-to-iree{emit-async-entry-points=false}")
-    for op in find(module.operation, "torch.aten.", "torch.operator"):
+    for op in find(module.operation, "torch.aten."):
         raise IRError(op, "has no lowering to linalg")
     entry.make_main(module)
-    dma.verify(module.operation)

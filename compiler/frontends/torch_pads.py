@@ -1,118 +1,87 @@
 """Lowers torch's pads before IREE can: it turns every mode but constant into slices and gathers."""
 
-import re
-from typing import Any
-
 from iree.compiler import ir
-from iree.compiler.dialects import tensor
 
 from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
+from padc.frontends import torch_values as values
 from padc.frontends.program import find
+from padc.passes.support import pads
 
+# The mode of each op, and of each spelling that `aten.pad` has in torch or in ONNX.
 MODES = {
     "torch.aten.constant_pad_nd": dma.Mode.CONSTANT,
-    "torch.aten.reflection_pad": dma.Mode.REFLECT,
-    "torch.aten.replication_pad": dma.Mode.REPLICATE,
+    **{f"torch.aten.reflection_pad{rank}d": dma.Mode.REFLECT for rank in (1, 2, 3)},
+    **{f"torch.aten.replication_pad{rank}d": dma.Mode.REPLICATE for rank in (1, 2, 3)},
 }
-# ONNX's names for the modes survive in `aten.pad`.
-SPELLINGS = {"edge": dma.Mode.REPLICATE, "wrap": dma.Mode.CIRCULAR}
+SPELLINGS = {
+    "constant": dma.Mode.CONSTANT,
+    "reflect": dma.Mode.REFLECT,
+    "replicate": dma.Mode.REPLICATE,
+    "edge": dma.Mode.REPLICATE,
+    "circular": dma.Mode.CIRCULAR,
+    "wrap": dma.Mode.CIRCULAR,
+}
 
 
 def capture(module: ir.Module) -> None:
-    """Rewrite each pad whose amounts and shapes are static."""
-    for op in find(module.operation, "torch.aten.pad", *MODES):
-        mode = mode_of(op)
-        amounts = constant_list(op.operands[1]) if mode else None
-        source = builtin_type(op.operands[0].type)
-        if mode and amounts is not None and source is not None:
-            with ir.InsertionPoint(op), op.location:
-                rewrite(op, source, mode, amounts)
+    """Rewrite each pad whose amounts are constants."""
+    for op in find(module.operation, "torch.aten."):
+        mode = MODES.get(op.name)
+        if op.name == "torch.aten.pad":
+            mode = SPELLINGS.get(values.constant(op.operands[2]))
+        if mode is None:
+            continue
+        kind, amounts = values.builtin_type(op.operands[0]), values.constant(op.operands[1])
+        if kind is None or amounts is None:
+            continue
+        if len(amounts) % 2 or len(amounts) > 2 * kind.rank:
+            raise IRError(op, f"has {len(amounts)} amounts for {kind.rank} axes")
+        # The amounts come in pairs, from the last axis back.
+        amounts += [0] * (2 * kind.rank - len(amounts))
+        crops = min(amounts, default=0) < 0
+        with ir.InsertionPoint(op), op.location:
+            if crops and not kind.has_static_shape:
+                continue
+            if mode.reads_source:
+                make_opaque(op, mode, amounts[-2::-2], amounts[::-2])
+            elif crops:
+                cropped = crop(
+                    op, values.to_builtin(op.operands[0]), amounts[-2::-2], amounts[::-2]
+                )
+                op.operands[0] = values.from_builtin(cropped, op.operands[0])
+                op.operands[1] = values.integer_list(positive(amounts))
 
 
-def rewrite(op: ir.OpView, kind: ir.RankedTensorType, mode: dma.Mode, amounts: list[int]) -> None:
-    """Crop by the negative amounts, then pad by the others.
+def make_opaque(op: ir.OpView, mode: dma.Mode, low: list[int], high: list[int]) -> None:
+    """torch.aten.pad %x, [-1, 2], "reflect"   ->   extract_slice (dma.pad %x, high = [2])
 
-    torch.aten.pad %x, [-1, 2], "reflect"    becomes    dma.pad (extract_slice %x), high = [2]
+    Torch wraps a circular pad around what is left after cropping. The other modes read the whole.
     """
-    # torch lists the amounts from the last axis back.
-    amounts = amounts + [0] * (2 * kind.rank - len(amounts))
-    low, high = amounts[-2::-2], amounts[::-2]
-    if mode == dma.Mode.CONSTANT and min(amounts, default=0) >= 0:
-        return
-    value = convert("torch_c.to_builtin_tensor", op.operands[0], kind)
-    value = crop(value, [max(-n, 0) for n in low], [max(-n, 0) for n in high])
-    low, high = [max(n, 0) for n in low], [max(n, 0) for n in high]
-    if mode == dma.Mode.CONSTANT:
-        op.operands[0] = convert("torch_c.from_builtin_tensor", value, with_shape(op, value.type))
-        op.operands[1] = integer_list([max(amount, 0) for amount in amounts])
-        return
-    shape = [sum(sizes) for sizes in zip(low, value.type.shape, high)]
-    padded = ir.RankedTensorType.get(shape, kind.element_type)
-    value = dma.PadOp(padded, value, dma.Padding(low, high, mode)).result
-    value = convert("torch_c.from_builtin_tensor", value, with_shape(op, padded))
-    op.result.replace_all_uses_with(convert("torch.tensor_static_info_cast", value, op.result.type))
-    op.erase()
-
-
-def crop(value: ir.Value, low: list[int], high: list[int]) -> ir.Value:
-    sizes = [size - before - after for size, before, after in zip(value.type.shape, low, high)]
-    if sizes == value.type.shape:
-        return value
-    kind = ir.RankedTensorType.get(sizes, value.type.element_type)
-    return tensor.extract_slice(kind, value, [], [], [], low, sizes, [1] * len(sizes))
-
-
-def mode_of(op: ir.OpView) -> dma.Mode | None:
-    name = op.operation.name
-    if name == "torch.aten.pad":
-        spelling = constant(op.operands[2])
-        return SPELLINGS.get(spelling) or next((m for m in dma.Mode if m == spelling), None)
-    return MODES.get(name.rstrip("123d") if name[-2].isdigit() else name)
-
-
-def producer(value: ir.Value) -> str:
-    return value.owner.operation.name if isinstance(value, ir.OpResult) else ""
-
-
-def constant(value: ir.Value) -> Any:
-    known = producer(value) in ("torch.constant.int", "torch.constant.str")
-    return value.owner.attributes["value"].value if known else None
-
-
-def constant_list(value: ir.Value) -> list[int] | None:
-    if producer(value) != "torch.prim.ListConstruct":
-        return None
-    items = [constant(item) for item in value.owner.operands]
-    return None if None in items else items
-
-
-def integer_list(numbers: list[int]) -> ir.Value:
-    integer, i64 = ir.Type.parse("!torch.int"), ir.IntegerType.get_signless(64)
-    items = [
-        ir.Operation.create("torch.constant.int", [integer], [], {"value": value}).result
-        for value in (ir.IntegerAttr.get(i64, number) for number in numbers)
+    value = values.to_builtin(op.operands[0])
+    if mode == dma.Mode.CIRCULAR:
+        value = crop(op, value, low, high)
+    padding = dma.Padding(positive(low), positive(high), mode)
+    shape = [
+        size if size == dma.DYNAMIC else before + size + after
+        for before, size, after in zip(positive(low), value.type.shape, positive(high))
     ]
-    kind = ir.Type.parse("!torch.list<int>")
-    return ir.Operation.create("torch.prim.ListConstruct", [kind], items).result
+    value = dma.PadOp(
+        ir.RankedTensorType.get(shape, value.type.element_type), value, padding
+    ).result
+    values.replace(op, value if mode == dma.Mode.CIRCULAR else crop(op, value, low, high))
 
 
-def convert(name: str, value: ir.Value, kind: ir.Type) -> ir.Value:
-    return ir.Operation.create(name, [kind], [value]).result
+def crop(op: ir.OpView, value: ir.Value, low: list[int], high: list[int]) -> ir.Value:
+    """Take the negative amounts off `value`."""
+    before, after = positive([-n for n in low]), positive([-n for n in high])
+    if not any(before + after):
+        return value
+    sizes = [size - first - last for size, first, last in zip(value.type.shape, before, after)]
+    if min(sizes) < 0:
+        raise IRError(op, f"cannot crop {value.type.shape} by {before} and {after}")
+    return pads.build_slice(value, dma.Window(before, sizes, [1] * len(sizes))).result
 
 
-# The bindings have no classes for torch's types, so these two read and write their syntax.
-VTENSOR = re.compile(r"!torch\.vtensor<\[([\d,]*)\],(.+)>")
-
-
-def builtin_type(kind: ir.Type) -> ir.RankedTensorType | None:
-    """The tensor type of a `!torch.vtensor` of static shape."""
-    match = VTENSOR.fullmatch(str(kind))
-    if not match:
-        return None
-    shape = [int(size) for size in match[1].split(",") if size]
-    return ir.RankedTensorType.get(shape, ir.Type.parse(re.sub("^[su]i", "i", match[2])))
-
-
-def with_shape(op: ir.OpView, like: ir.RankedTensorType) -> ir.Type:
-    """The type of the source of `op`, with the shape of `like`."""
-    return ir.Type.parse(re.sub(r"\[.*\]", str(like.shape), str(op.operands[0].type)))
+def positive(amounts: list[int]) -> list[int]:
+    return [max(amount, 0) for amount in amounts]

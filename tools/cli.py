@@ -1,0 +1,57 @@
+"""What padc-compile and padc-run share: their first arguments, and how they end."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from padc.errors import Error
+
+MODEL_HELP = "a .mlir, .mlirbc, .pt2 or .onnx file, file.py:function, or - for MLIR on stdin"
+
+
+def parser(name: str, description: str, model_help: str = MODEL_HELP) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(prog=name, description=description)
+    result.add_argument("model", metavar="MODEL", help=model_help)
+    result.add_argument("--target", metavar="T", help="cpu (the default) or cuda")
+    add_files(result, "--input", "the inputs, in order; they fix any size that MODEL leaves open")
+    return result
+
+
+def add_files(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
+    parser.add_argument(flag, metavar="FILE.npy", nargs="+", action="extend", help=help)
+
+
+def load_arrays(paths: Sequence[str] | None) -> list[np.ndarray] | None:
+    return None if paths is None else [load_array(path) for path in paths]
+
+
+def load_array(path: str) -> np.ndarray:
+    try:
+        with open(path, "rb") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise Error(f"cannot read {path} as a .npy file: {error}") from error
+    # The format has no name for bfloat16, so NumPy writes it as two opaque bytes.
+    return array.view("bfloat16") if array.dtype == "V2" else array
+
+
+def run(
+    parser: argparse.ArgumentParser,
+    command: Callable[[argparse.Namespace], int],
+    argv: Sequence[str] | None,
+) -> int:
+    """The exit status of `command`. An `Error` is printed as one line."""
+    try:
+        return command(parser.parse_args(argv))
+    except Error as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE

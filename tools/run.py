@@ -1,0 +1,99 @@
+"""padc-run: run a model once, and check it against its own framework."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import padc
+from padc.errors import Error
+from padc.runtime.signature import Signature, describe, leaves
+from padc.tools import cli
+
+DYNAMIC_SIZE = 8  # of a random input, along an axis whose size the model leaves open
+
+
+def command(flags: argparse.Namespace) -> int:
+    inputs = cli.load_arrays(flags.input)
+    if flags.model.endswith(".vmfb"):
+        model = load(flags)
+        report(model, inputs or random_inputs(model.signature), flags.output)
+        return 0
+
+    from padc import check, frontends  # running an artifact needs no compiler
+
+    source = frontends.read(flags.model)
+    inputs = inputs or source.examples() or random_inputs(source.to_program(None).signature)
+    model = padc.compile(source, inputs, flags.target or "cpu", flags.threads)
+    report(model, inputs, flags.output)
+    if not flags.check:
+        return 0
+    print_kernels(model.kernels)
+    verdict = check.check(model, source, inputs)
+    print(verdict)
+    return 1 if verdict.wrong else 0
+
+
+def load(flags: argparse.Namespace) -> padc.Model:
+    if flags.check:
+        raise Error("a .vmfb holds nothing to check against: give --check the model's source")
+    model = padc.load(flags.model, flags.threads)
+    if flags.target not in (None, model.target):
+        raise Error(f"{flags.model} is compiled for {model.target}, not {flags.target}")
+    return model
+
+
+def random_inputs(signature: Signature) -> list[np.ndarray]:
+    """Seeded: floats are normally distributed, and integers are 0 to 3."""
+    generator, inputs = np.random.default_rng(0), []
+    for value in signature.inputs:
+        shape = [DYNAMIC_SIZE if size is None else size for size in value.shape]
+        whole = np.dtype(value.dtype).kind in "biu"
+        numbers = generator.integers(0, 4, shape) if whole else generator.standard_normal(shape)
+        inputs.append(np.asarray(numbers).astype(value.dtype))
+    return inputs
+
+
+def report(model: padc.Model, inputs: Sequence[Any], paths: Sequence[str] | None) -> None:
+    """Run on copies of `inputs`, and save the results or print them."""
+    results = leaves(model(*[np.array(x) for x in inputs]))
+    if paths is None:
+        for number, result in enumerate(results):
+            print(f"result {number}: {describe(result.dtype, result.shape)} = {preview(result)}")
+        return
+    if len(paths) != len(results):
+        raise Error(f"the model has {len(results)} result(s), but --output names {len(paths)}")
+    for path, result in zip(paths, results):
+        try:
+            with open(path, "wb") as file:
+                np.save(file, result)
+        except OSError as error:
+            raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
+def preview(result: np.ndarray) -> str:
+    return np.array2string(result.ravel(), max_line_width=sys.maxsize, precision=4, threshold=16)
+
+
+def print_kernels(kernels: Sequence[padc.Kernel]) -> None:
+    ours = sum(kernel.by == "padc" for kernel in kernels)
+    print(f"{len(kernels)} kernel(s): {ours} by padc, {len(kernels) - ours} by iree")
+    for kernel, count in Counter(kernels).items():
+        print(f"  {kernel.by}  {kernel.name}" + f"  ({count} times)" * (count > 1))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.parser("padc-run", "Run a model once.", f"a .vmfb, {cli.MODEL_HELP}")
+    cli.add_files(parser, "--output", "where to save the results, in order")
+    parser.add_argument(
+        "--check", action="store_true", help="compare with torch, ONNX Runtime or stock IREE"
+    )
+    parser.add_argument("--threads", metavar="N", type=int, help="default: one for each core")
+    return cli.run(parser, command, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
