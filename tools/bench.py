@@ -1,0 +1,78 @@
+"""padc-bench: time a suite of workloads under padc and its peers."""
+
+import argparse
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from padc.benchmarks.report import Report
+from padc.benchmarks.table import Table
+from padc.errors import Error
+from padc.tools import cli
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="padc-bench",
+        description="Check each case of a suite against torch, then time padc beside its peers.",
+    )
+    add = parser.add_argument
+    add("suite", metavar="SUITE", help="convs, pad-backward, fills or models")
+    add("--target", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
+    add("--json", type=Path, metavar="FILE", help="write the results here too, after each row")
+    add("--threads", type=int, metavar="N", help="for every runtime on cpu (default: all cores)")
+    add("--only", nargs="+", action="extend", metavar="NAME", help="run only these cases")
+    add(
+        "--peers",
+        nargs="*",
+        metavar="PEER",
+        help="any of torch, onnxruntime and iree on cpu; torch and torch.compile on cuda",
+    )
+    return parser
+
+
+def bench(flags: argparse.Namespace) -> int:
+    try:
+        from padc.benchmarks import cpu, cuda
+        from padc.benchmarks.suites import SUITES
+    except ModuleNotFoundError as error:
+        raise Error(f"{error.name} is missing: install padc with its 'bench' extra") from error
+
+    target = cuda if flags.target == "cuda" else cpu
+    suite = SUITES[chosen("suite", [flags.suite], SUITES)[0]]
+    names = chosen("case", flags.only, suite.cases) if flags.only else suite.names(flags.target)
+    peers = flags.peers and chosen("peer", flags.peers, target.PEERS)
+
+    report = target.start(flags.suite, peers, flags.threads)
+    save(report, flags.json)
+    table = Table(report, names)
+    print(table.heading(), flush=True)
+    for row in target.rows(report, names):
+        report.rows.append(row)
+        save(report, flags.json)
+        print(table.row(row), flush=True)
+    print(table.summary())
+    return int(any(row.failed for row in report.rows))
+
+
+def chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str]:
+    for name in names:
+        if name not in known:
+            raise Error(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
+    return list(dict.fromkeys(names))
+
+
+def save(report: Report, path: Path | None) -> None:
+    try:
+        if path:
+            path.write_text(report.to_json())
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.run(make_parser(), bench, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
