@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as rt
-import ml_dtypes  # noqa: F401 (gives NumPy the names bfloat16 and float8_*)
 import numpy as np
 
 from padc.runtime.session import Session
@@ -49,7 +48,7 @@ def call_in_place(session: Session, signature: Signature, inputs: Sequence[Any])
     """Run on the cpu, reading the inputs and writing the results where NumPy keeps them."""
     arguments = [dense(x.transpose(value.order)) for x, value in zip(inputs, signature.inputs)]
     results = [empty([r.shape[axis] for axis in r.order], r.dtype) for r in signature.results]
-    session.call_into([x.reshape(-1).view(np.uint8).__dlpack__() for x in arguments + results])
+    session.call_into([x.ctypes.data for x in arguments + results])
     return [y.transpose(value.inverse_order) for y, value in zip(results, signature.results)]
 
 
@@ -67,8 +66,8 @@ def empty(shape: Sequence[Any], dtype: str | np.dtype) -> np.ndarray:
 
 
 def dense(array: np.ndarray) -> np.ndarray:
-    """`array`, or a copy if DLPack cannot hand it over as it is."""
-    if array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % ALIGNMENT == 0:
+    """`array`, or a copy if a kernel cannot read its memory as it is."""
+    if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
         return array
     copy = empty(array.shape, array.dtype)
     copy[...] = array

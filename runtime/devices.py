@@ -9,7 +9,6 @@ from iree.runtime import _binding
 from padc.errors import Error
 
 WORKER_LOCAL_BYTES = 4 << 20  # bounds the L1 of a cpu kernel
-WORKER_SPIN_US = 200  # bridges the gap between calls, where waking a worker would cost more
 
 # A driver reads IREE's global flags as it is created.
 _flags_lock = threading.Lock()
@@ -22,20 +21,22 @@ def instance() -> rt.VmInstance:
 
 @functools.cache
 def cpu(threads: int | None) -> rt.HalDevice:
-    """`threads` workers, or one for each physical core. One thread is the caller's own."""
+    """`threads` workers, or one for each physical core. One thread is the caller's own.
+
+    Workers do not spin between calls: that takes a core from the caller, and was measured slower.
+    """
     if threads == 1:
         return open_device("local-sync")
     return open_device(
         "local-task",
         f"--task_topology_group_count={threads or 0}",
         f"--task_worker_local_memory={WORKER_LOCAL_BYTES}",
-        f"--task_worker_spin_us={WORKER_SPIN_US}",
     )
 
 
 @functools.cache
 def cuda(index: int) -> rt.HalDevice:
-    return open_device(f"cuda://{index}", "--cuda_async_allocations=false")
+    return open_device(f"cuda://{index}")
 
 
 def open_device(uri: str, *flags: str) -> rt.HalDevice:

@@ -81,7 +81,7 @@ class Model:
     def _session(self, index: int) -> Session:
         if index not in self._sessions:
             device = devices.cuda(index) if self.target == "cuda" else devices.cpu(self._threads)
-            self._sessions[index] = Session(self._module, device)
+            self._sessions[index] = Session(self._module, self.signature, device)
         return self._sessions[index]
 
 

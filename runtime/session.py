@@ -8,13 +8,14 @@ import iree.runtime as rt
 
 from padc.errors import Error
 from padc.runtime import devices
-from padc.runtime.signature import MAIN, MAIN_INTO
+from padc.runtime.borrow import borrow
+from padc.runtime.signature import MAIN, MAIN_INTO, Signature
 
 
 class Session:
     """Calls take turns, since they share the context's state and the scratch buffer."""
 
-    def __init__(self, module: rt.VmModule, device: rt.HalDevice) -> None:
+    def __init__(self, module: rt.VmModule, signature: Signature, device: rt.HalDevice) -> None:
         self.device = device
         self.lock = threading.Lock()
         hal = rt.create_hal_module(devices.instance(), device)
@@ -25,6 +26,7 @@ class Session:
         self.main = module.lookup_function(MAIN)
         self.main_into = module.lookup_function(MAIN_INTO)
         if self.main_into:
+            self.sizes = [value.nbytes for value in signature.inputs + signature.results]
             size = int(self.main_into.reflection["iree.abi.transients.size.constant"])
             self.scratch = device.allocator.allocate_buffer(
                 rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, max(size, 1)
@@ -42,11 +44,11 @@ class Session:
                 packed.push_ref(argument)
         return self.invoke(self.main, packed)
 
-    def call_into(self, capsules: Sequence[Any]) -> None:
-        """Run `main_into` on DLPack capsules: the inputs, then storage for the results."""
-        packed = rt.VmVariantList(len(capsules) + 1)
-        for capsule in capsules:
-            packed.push_ref(self.device.from_dlpack_capsule(capsule).ref)
+    def call_into(self, addresses: Sequence[int]) -> None:
+        """Run `main_into` on the device's memory: the inputs, then storage for the results."""
+        packed = rt.VmVariantList(len(addresses) + 1)
+        for address, size in zip(addresses, self.sizes):
+            packed.push_ref(borrow(self.device, address, size))
         packed.push_ref(self.scratch)
         self.invoke(self.main_into, packed)
 

@@ -1,9 +1,13 @@
 """What an artifact says about itself: its arguments, results and kernels."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+
+import ml_dtypes  # noqa: F401 (gives NumPy the names bfloat16 and float8_*)
+import numpy as np
 
 from padc.errors import Error
 
@@ -41,6 +45,10 @@ class Value:
     @property
     def static(self) -> bool:
         return not self.scalar and None not in self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(size or 0 for size in self.shape) * np.dtype(self.dtype).itemsize
 
     @property
     def row_major(self) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from padc.runtime.arrays import ALIGNMENT
 from padc.runtime.session import Session
@@ -18,9 +17,7 @@ class Layout:
     def __init__(self, value: Value) -> None:
         self.dtype: torch.dtype = getattr(torch, value.dtype)
         self.shape: Any = value.shape
-        model = torch.empty_permuted(self.shape, value.order, device="meta")
-        self.strides = model.stride()
-        self.flat = (model.numel(),), (1,)
+        self.strides = torch.empty_permuted(self.shape, value.order, device="meta").stride()
 
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
@@ -46,7 +43,7 @@ class InPlaceCall:
         self.on_gpu = device.type == "cuda"
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        device, capsules = self.device, []
+        device, arguments = self.device, []
         for number, (x, layout) in enumerate(zip(inputs, self.inputs)):
             if not (
                 isinstance(x, torch.Tensor)
@@ -58,14 +55,13 @@ class InPlaceCall:
                 raise self.signature.mismatch(number, describe_input(x, device))
             if not layout.holds(x):
                 x = layout.empty(device).copy_(x.detach())
-            capsules.append(to_dlpack(x.as_strided(*layout.flat)))
+            arguments.append(x)
         results = [layout.empty(device) for layout in self.results]
-        capsules += [to_dlpack(y.as_strided(*r.flat)) for y, r in zip(results, self.results)]
         if self.on_gpu:
             # IREE has a stream of its own, and returns once that is done. Torch's must be done
             # first: it writes the inputs, and may still use the memory it gave the results.
             torch.cuda.current_stream(device).synchronize()
-        self.session.call_into(capsules)
+        self.session.call_into([x.data_ptr() for x in arguments + results])
         return results
 
 
