@@ -65,7 +65,8 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
 
     def cell(*_: ir.Value) -> ir.Value:
         at = [
-            Int.of(linalg.index(axis)) * window.strides[axis] + Int.of(window.offsets[axis])
+            Int.of(linalg.IndexOp(axis).result) * window.strides[axis]
+            + Int.of(window.offsets[axis])
             for axis in range(rank)
         ]
         before_tail = index.all_of(*(i < n for i, n, t in zip(at, padded, padding.tail) if t))
@@ -76,7 +77,9 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
     def padded_cell(at: list[Int]) -> ir.Value:
         inner = [i - n for i, n in zip(at, low)]
         if padding.mode.reads_source:
-            return read([index.fold_into_source(i, n, padding.mode) for i, n in zip(inner, extents)])
+            return read(
+                [index.fold_into_source(i, n, padding.mode) for i, n in zip(inner, extents)]
+            )
         inside = index.all_of(*(c for i, n in zip(inner, extents) for c in (i >= 0, i < n)))
         return index.branch(inside, [element], lambda: [read(inner)], lambda: [fill(at)])[0]
 

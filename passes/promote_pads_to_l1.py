@@ -9,7 +9,7 @@ from iree.compiler.dialects import tensor
 from padc.dialects import dma
 from padc.dialects.diagnostics import remark
 from padc.passes.support import edit, pads
-from padc.passes.support.kernel import OPERAND
+from padc.passes.support.kernel import name_of, named
 
 
 def promote_pads_to_l1(module: ir.Operation, *, l1_bytes: int | None = None) -> None:
@@ -27,7 +27,7 @@ def promote_pads_to_l1(module: ir.Operation, *, l1_bytes: int | None = None) -> 
     for op in reversed(edit.find(module, (tensor.PadOp, dma.PadOp))):
         promote_pad(op, l1_bytes)
     for op in edit.find(module, tensor.ExtractSliceOp):
-        if OPERAND in op.attributes:
+        if name_of(op):
             none = [0] * op.source.type.rank
             padding = dma.Padding(none, none, dma.Mode.POISON)
             promote(op, pads.Pad(op.source, padding, pads.read_window(op)), l1_bytes)
@@ -45,7 +45,8 @@ def promote_pad(op: tensor.PadOp | dma.PadOp, l1_bytes: int | None) -> None:
     declined = [
         user
         for user in edit.users(op.result)
-        if is_window(user) and not promote(user, replace(pad, window=pads.read_window(user)), l1_bytes)
+        if is_window(user)
+        and not promote(user, replace(pad, window=pads.read_window(user)), l1_bytes)
     ]
     if len(edit.users(op.result)) > len(declined):
         promote(op, pad, l1_bytes)
@@ -83,9 +84,7 @@ def promote(op: ir.OpView, pad: pads.Pad, l1_bytes: int | None) -> bool:
         return False
     with ir.InsertionPoint(op), op.location:
         start = dma.StartTensorCopyOp(op.result.type, pad.source, pad.padding, pad.window)
-        if OPERAND in op.attributes:
-            start.attributes[OPERAND] = op.attributes[OPERAND]
-        edit.replace(op, dma.WaitForTensorCopyOp(start).result)
+        edit.replace(op, dma.WaitForTensorCopyOp(named(start, name_of(op))).result)
     return True
 
 

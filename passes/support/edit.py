@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, tensor, vector
+from iree.compiler.dialects import arith, linalg, tensor, vector
 from iree.compiler.passmanager import PassManager
 
 from padc.dialects import dma
@@ -73,6 +73,11 @@ def is_constant(value: ir.Value) -> bool:
     return isinstance(owner, ir.OpView) and owner.name in ("arith.constant", "ub.poison")
 
 
+def same(first: ir.Value | None, second: ir.Value | None) -> bool:
+    """`==` for optional values: comparing a value with None raises."""
+    return first is second if first is None or second is None else first == second
+
+
 def is_zero(value: ir.Value | None) -> bool:
     """Whether `value` is the constant whose bits are all zero; -0.0 is not."""
     owner = None if value is None else value.owner
@@ -90,7 +95,9 @@ def zero_attribute(element: ir.Type) -> ir.Attribute | None:
 def zero(element: ir.Type) -> ir.Value:
     if isinstance(element, ir.ComplexType):
         parts = ir.ArrayAttr.get([zero_attribute(element.element_type)] * 2)
-        return ir.Operation.create("complex.constant", [element], attributes={"value": parts}).result
+        return ir.Operation.create(
+            "complex.constant", [element], attributes={"value": parts}
+        ).result
     return arith.ConstantOp(element, zero_attribute(element)).result
 
 
@@ -147,6 +154,18 @@ def is_scalar_code(body: ir.Block) -> bool:
     return all(op.name.startswith(("arith.", "math.")) for op in ops[:-1]) and all(
         value in known or is_constant(value) for op in ops for value in op.operands
     )
+
+
+def element_of(kind: ir.Type) -> ir.Type:
+    return kind.element_type if isinstance(kind, ir.ShapedType) else kind
+
+
+def constant_fill(value: ir.Value) -> ir.Value | None:
+    """The constant in every cell of the tensor `value`, if `linalg.fill` put one there."""
+    op = value.owner
+    if not isinstance(op, linalg.FillOp) or op.inputs[0].type != value.type.element_type:
+        return None
+    return op.inputs[0] if is_constant(op.inputs[0]) else None
 
 
 def element_bytes(element: ir.Type) -> int:

@@ -176,7 +176,11 @@ def loop_nest(
             return body(at, values)
         key, span = items[depth]
         return loop(
-            span.start, span.stop, span.step, values, lambda i, v: level(depth + 1, at | {key: i}, v)
+            span.start,
+            span.stop,
+            span.step,
+            values,
+            lambda i, v: level(depth + 1, at | {key: i}, v),
         )
 
     return list(level(0, {}, list(carried)))

@@ -11,8 +11,9 @@ extent 1 is absent. A pooling has no filter, and a pad has no reduction either.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from math import gcd, prod
-from typing import Any
+from typing import Any, TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, linalg
@@ -25,10 +26,25 @@ from padc.passes.support.maps import Terms
 KERNEL = "padc.kernel"  # on a function: the kernel's kind
 TILING = "padc.tiling"  # on a kernel: its `Tiling`
 CONSTANT = "padc.constant"  # on a kernel: its filter is known at compile time
-OPERAND = "padc.operand"  # on a slice, then on its copy: "image", "filter", "side" or "output"
+OPERAND = "padc.operand"  # on a tile, its copy or its buffer: a `Name`
+PART = "padc.part"  # on a generic in a tiled kernel: "product" or "epilogue"
+OFFSET = "padc.offset"  # on a ring or a buffer in L1: where it starts, in bytes
+L1_BYTES = "padc.l1_bytes"  # on a kernel: how much of L1 it takes
 WORKERS = "padc.workers"  # on a loop: its trips are independent, and dealt to so many workers
 
 Sizes = Mapping[str, int]
+Op = TypeVar("Op", bound=ir.OpView)
+
+
+class Name(StrEnum):
+    """The tiles of a kernel."""
+
+    IMAGE = "image"
+    FILTER = "filter"
+    SIDE = "side"  # an operand of the epilogue
+    OUTPUT = "output"
+    SUMS = "sums"
+    TAPS = "taps"  # never read: it gives a pooling's taps their extents
 
 
 def loop_order(loop: str) -> tuple[int, int]:
@@ -98,8 +114,8 @@ class Kernel:
     filter: Operand | None
     sides: Sequence[Operand]
     output: Operand
-    reduction: linalg.GenericOp
-    epilogue: linalg.GenericOp
+    reduction: maps.Structured
+    epilogue: maps.Structured
     constant_filter: bool
 
     @staticmethod
@@ -107,12 +123,10 @@ class Kernel:
         generics = edit.find(function, linalg.GenericOp)
         if len(generics) != 2 or any(maps.LOOPS not in op.attributes for op in generics):
             raise IRError(function, "is no kernel: it needs one reduction and one epilogue")
-        reduction, epilogue = generics
-        image, second, _ = (Operand.read(*access) for access in maps.accesses(reduction))
-        _, *sides, output = (Operand.read(*access) for access in maps.accesses(epilogue))
-        extents = maps.extents_of(epilogue) | {
-            loop: n for loop, n in maps.extents_of(reduction).items() if is_reduction(loop)
-        }
+        reduction, epilogue = map(maps.Structured.read, generics)
+        image, second = (Operand.read(*access) for access in reduction.inputs)
+        sides = [Operand.read(*access) for access in epilogue.inputs[1:]]
+        output, extents = Operand.read(*epilogue.output), reduction.extents
         weights = second if isinstance(second.source.owner, ir.Block) else None
         constant = CONSTANT in function.attributes
         return Kernel(extents, image, weights, sides, output, reduction, epilogue, constant)
@@ -134,12 +148,12 @@ class Kernel:
 
     @property
     def accumulator(self) -> ir.Type:
-        return self.reduction.result.type.element_type
+        return self.reduction.op.result.type.element_type
 
     @property
     def is_product(self) -> bool:
         """Whether it is a sum of plain products, to which a tail of zeros adds nothing."""
-        *casts, product, total, _ = [None, None, *self.reduction.regions[0].blocks[0].operations]
+        *casts, product, total, _ = [None, None, *self.reduction.body.operations]
         widening = (arith.ExtFOp, arith.ExtSIOp, arith.ExtUIOp, type(None))
         return (
             isinstance(total, arith.AddFOp | arith.AddIOp)
@@ -218,6 +232,10 @@ def from_attribute(attribute: ir.Attribute) -> Any:
     return attribute.value
 
 
+def is_tiled(function: func.FuncOp) -> bool:
+    return any(PART in op.attributes for op in edit.find(function, linalg.GenericOp))
+
+
 def kernels(module: ir.Operation, *, bufferized: bool) -> list[func.FuncOp]:
     """The kernel functions that work on buffers, or those that still return a tensor."""
     return [
@@ -227,5 +245,12 @@ def kernels(module: ir.Operation, *, bufferized: bool) -> list[func.FuncOp]:
     ]
 
 
-def operand_name(op: ir.OpView) -> str | None:
+def name_of(op: ir.OpView) -> str | None:
     return op.attributes[OPERAND].value if OPERAND in op.attributes else None
+
+
+def named(op: Op, name: str | None) -> Op:
+    """Mark `op` as making the tile `name`."""
+    if name is not None:
+        op.attributes[OPERAND] = ir.StringAttr.get(name)
+    return op

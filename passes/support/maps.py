@@ -1,11 +1,14 @@
 """Linear indexing maps as plain data, and `linalg.generic` built from them."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
+from padc.dialects.diagnostics import IRError
+from padc.passes.support import edit
 from padc.passes.support.index import Int
 
 # One axis of an operand, as a sum of loops times coefficients: {p: stride, r: dilation}.
@@ -47,40 +50,74 @@ def read_terms(expression: ir.AffineExpr, loops: Sequence[Hashable]) -> Terms | 
     return None if rest is None or left.keys() & rest.keys() else {**left, **rest}
 
 
-def loops_of(op: linalg.GenericOp) -> list[Any]:
-    """The names that padc gave the loops of `op`, or else their numbers."""
-    if LOOPS in op.attributes:
-        return [name.value for name in op.attributes[LOOPS]]
-    return list(range(len(op.iterator_types)))
+@dataclass(frozen=True)
+class Structured:
+    """A linalg op, named or generic, with one output and linear maps.
 
+    Its loops go by the names that padc gave them, or else by their numbers.
+    """
 
-def read_maps(op: linalg.GenericOp) -> list[list[Terms]] | None:
-    """The axes of each operand, if all are linear."""
-    loops, operands = loops_of(op), []
-    for attribute in op.indexing_maps:
-        axes = [read_terms(expression, loops) for expression in attribute.value.results]
-        if None in axes:
+    op: ir.OpView
+    loops: Sequence[Any]
+    inputs: Sequence[Access]
+    output: Access
+
+    @staticmethod
+    def match(op: ir.OpView | ir.Block) -> "Structured | None":
+        maps = None if isinstance(op, ir.Block) else linalg.get_indexing_maps(op)
+        if maps is None or len(op.regions[0].blocks[0].operations[-1].operands) != 1:
             return None
-        operands.append([terms for terms in axes if terms is not None])
-    return operands
+        loops: list[Any] = list(range(maps[0].value.n_dims))
+        if LOOPS in op.attributes:
+            loops = [name.value for name in op.attributes[LOOPS]]
+        accesses = []
+        for value, attribute in zip(op.operands, maps):
+            axes = [read_terms(expression, loops) for expression in attribute.value.results]
+            if None in axes:
+                return None
+            accesses.append((value, [terms for terms in axes if terms is not None]))
+        return Structured(op, loops, accesses[:-1], accesses[-1])
+
+    @staticmethod
+    def read(op: ir.OpView) -> "Structured":
+        structured = Structured.match(op)
+        if structured is None:
+            raise IRError(op, "must have one output and linear indexing maps")
+        return structured
+
+    @property
+    def body(self) -> ir.Block:
+        return self.op.regions[0].blocks[0]
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each cell of the output comes from one cell of each input."""
+        return (
+            is_projection(self.output[1])
+            and len(loops_in(self.output[1])) == len(self.loops)
+            and all(is_projection(axes) for _, axes in self.inputs)
+        )
+
+    @property
+    def extents(self) -> dict[Any, int]:
+        sizes = {
+            loop: size
+            for value, axes in [*self.inputs, self.output]
+            for terms, size in zip(axes, getattr(value.type, "shape", ()))
+            for loop in terms
+            if terms == {loop: 1}
+        }
+        return {loop: sizes[loop] for loop in self.loops}
 
 
-def accesses(op: linalg.GenericOp) -> list[Access]:
-    """Each operand of a generic whose maps are known to be linear, with its axes."""
-    operands = read_maps(op)
-    assert operands is not None
-    return list(zip(op.operands, operands))
+def loops_in(axes: Sequence[Terms]) -> list[Any]:
+    return [loop for terms in axes for loop in terms]
 
 
-def extents_of(op: linalg.GenericOp) -> dict[Any, int]:
-    sizes = {
-        loop: size
-        for value, axes in accesses(op)
-        for terms, size in zip(axes, getattr(value.type, "shape", ()))
-        for loop in terms
-        if terms == {loop: 1}
-    }
-    return {loop: sizes[loop] for loop in loops_of(op)}
+def is_projection(axes: Sequence[Terms]) -> bool:
+    """Whether each axis is a loop of its own, or stays at zero."""
+    loops = loops_in(axes)
+    return len(set(loops)) == len(loops) and all(sum(terms.values()) <= 1 for terms in axes)
 
 
 def affine_map(loops: Sequence[Hashable], axes: Sequence[Terms]) -> ir.AffineMap:
@@ -98,7 +135,7 @@ def generic(
     body: Callable[..., ir.Value],
 ) -> linalg.GenericOp:
     """A generic that reduces over the loops which its output lacks. Named loops are recorded."""
-    kept = {loop for terms in output[1] for loop in terms}
+    kept = loops_in(output[1])
     operands = [*inputs, output]
     op = linalg.GenericOp(
         [output[0].type],
@@ -109,7 +146,7 @@ def generic(
     )
     if any(isinstance(loop, str) for loop in loops):
         op.attributes[LOOPS] = ir.ArrayAttr.get([ir.StringAttr.get(loop) for loop in loops])
-    block = op.regions[0].blocks.append(*[value.type.element_type for value, _ in operands])
+    block = op.regions[0].blocks.append(*[edit.element_of(value.type) for value, _ in operands])
     with ir.InsertionPoint(block):
         linalg.yield_([body(*block.arguments)])
     return op

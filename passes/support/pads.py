@@ -66,14 +66,16 @@ def build_pad(source: ir.Value, padding: dma.Padding) -> ir.Value:
 
 
 def read_window(op: tensor.ExtractSliceOp | tensor.InsertSliceOp) -> dma.Window:
-    offsets, sizes = edit.mixed(op.static_offsets, op.offsets), edit.mixed(op.static_sizes, op.sizes)
+    offsets, sizes = (
+        edit.mixed(op.static_offsets, op.offsets),
+        edit.mixed(op.static_sizes, op.sizes),
+    )
     return dma.Window(offsets, sizes, list(op.static_strides))
 
 
-def build_slice(source: ir.Value, window: dma.Window, drop: int = 0) -> tensor.ExtractSliceOp:
-    """The window of `source`, without its first `drop` axes, which must have size 1."""
+def build_slice(source: ir.Value, window: dma.Window) -> tensor.ExtractSliceOp:
     offsets, static_offsets = edit.split(window.offsets)
     sizes, shape = edit.split(window.sizes)
-    result = ir.RankedTensorType.get(shape[drop:], source.type.element_type)
+    result = ir.RankedTensorType.get(shape, source.type.element_type)
     strides = list(window.strides)
     return tensor.ExtractSliceOp(result, source, offsets, sizes, [], static_offsets, shape, strides)

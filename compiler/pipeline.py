@@ -1,0 +1,77 @@
+"""The passes by name, and the order in which a target runs them."""
+
+from collections.abc import Callable
+
+from iree.compiler import ir
+
+from padc import targets
+from padc.passes.assign_ring_slots import assign_ring_slots
+from padc.passes.bufferize import bufferize
+from padc.passes.conv_to_implicit_gemm import conv_to_implicit_gemm
+from padc.passes.expand_pads import expand_pads
+from padc.passes.form_kernels import form_kernels
+from padc.passes.pack_constants import pack_constants
+from padc.passes.plan_l1 import plan_l1
+from padc.passes.promote_pads_to_l1 import promote_pads_to_l1
+from padc.passes.specialize import specialize
+from padc.passes.tile_for_l1 import tile_for_l1
+from padc.targets.choose_tiles import choose_tiles
+from padc.targets.cpu.lower import lower_to_cpu
+
+# A pass is a function of the module. Its keyword-only parameters are its options, and the first
+# line of its docstring is its help. It runs inside the module's context and a location.
+Pass = Callable[..., None]
+
+PASSES: dict[str, Pass] = {
+    "conv-to-implicit-gemm": conv_to_implicit_gemm,
+    "form-kernels": form_kernels,
+    "choose-tiles": choose_tiles,
+    "tile-for-l1": tile_for_l1,
+    "pack-constants": pack_constants,
+    "promote-pads-to-l1": promote_pads_to_l1,
+    "expand-pads": expand_pads,
+    "bufferize": bufferize,
+    "assign-ring-slots": assign_ring_slots,
+    "plan-l1": plan_l1,
+    "specialize": specialize,
+    "lower-to-cpu": lower_to_cpu,
+}
+
+
+def recipe(name: str) -> dict[str, dict[str, object]]:
+    """The passes for the target `name`, in order, each with its options."""
+    target = targets.get(name)
+    return {
+        # Host code: each convolution, product, pooling and pad becomes a dispatch of a kernel.
+        "conv-to-implicit-gemm": {},
+        "form-kernels": {},
+        # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.
+        "choose-tiles": {"target": name},
+        "tile-for-l1": {},
+        "pack-constants": {},
+        "promote-pads-to-l1": {},
+        # The host code holds only what stock IREE compiles.
+        "expand-pads": {},
+        # Kernels on buffers: every tile has its place in L1, and every copy its side.
+        "bufferize": {},
+        "assign-ring-slots": {},
+        "plan-l1": {"l1_bytes": target.l1_bytes, "alignment": target.l1_alignment},
+        **({"specialize": {}} if target.has_sides else {}),
+        # No op of padc's is left.
+        target.lowering: {},
+    }
+
+
+def steps(target: str) -> list[str]:
+    """The names of the steps that `run` takes for `target`, in order."""
+    return list(recipe(target))
+
+
+def run(module: ir.Module, target: str, until: str | None = None) -> None:
+    """Lower linalg on tensors to IR that stock IREE compiles, or stop after the step `until`."""
+    with module.context, ir.Location.unknown():
+        for name, options in recipe(target).items():
+            PASSES[name](module.operation, **options)
+            if name == until:
+                break
+        module.operation.verify()

@@ -1,0 +1,13 @@
+"""The host's processor: L1 is a packed buffer that stays in a core's cache."""
+
+from padc.targets.cpu import machine, tiling
+from padc.targets.target import Target
+
+TARGET = Target(
+    choose_tiling=lambda kernel: tiling.choose(kernel, machine.machine()),
+    l1_bytes=machine.Machine.l1_bytes,
+    l1_alignment=64,
+    has_sides=False,
+    lowering="lower-to-cpu",
+    iree_flags=machine.iree_flags(),
+)

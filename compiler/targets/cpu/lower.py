@@ -1,0 +1,159 @@
+"""The last step on a CPU: one thread copies a tile, multiplies it and stores the result."""
+
+from math import prod
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, memref
+
+from padc.dialects import dma
+from padc.passes.support import edit, index, maps
+from padc.passes.support.index import Int
+from padc.passes.support.kernel import Name, is_reduction, name_of
+from padc.targets import blocks, executable
+from padc.targets.blocks import At, Generic
+from padc.targets.lowering import Lowering
+from padc.targets.memory import Buffer, Lanes, Operand, Window
+
+COPY_BYTES = 256  # the most that one step of a copy moves
+EPILOGUE_LANES = 16
+
+
+def lower_to_cpu(module: ir.Operation) -> None:
+    """Lower each kernel to loops over vectors, in an executable that IREE hands to LLVM."""
+    executable.lower_kernels(module, CpuLowering)
+
+
+def widest(extent: int, most: int) -> int:
+    """The largest divisor of `extent` that is at most `most`."""
+    return next(width for width in range(min(extent, most), 0, -1) if extent % width == 0)
+
+
+class CpuLowering(Lowering):
+    MASKS = True
+
+    def attributes(self) -> dict[str, ir.Attribute]:
+        return {"translation_info": executable.no_pipeline()}
+
+    def start(self, scratch: ir.Value | None) -> None:
+        # A copy ends before the next op starts, so one slot of each ring is enough.
+        self.l1 = {op.result: allocate(op.slot) for op in edit.find(self.kernel, dma.RingOp)}
+        product = next(iter(edit.find(self.kernel, linalg.GenericOp)))
+        self.fused = self.fuses(product)
+        for op in edit.find(self.kernel, memref.AllocOp):
+            if name_of(op) != Name.TAPS and not (self.fused and name_of(op) == Name.SUMS):
+                self.l1[op.result] = allocate(op.result.type)
+
+    def fuses(self, product: linalg.GenericOp) -> bool:
+        """Whether sums can go from their start to the output without leaving the registers."""
+        *_, epilogue = edit.find(self.kernel, linalg.GenericOp)
+        along_lanes = maps.loops_in(maps.Structured.read(epilogue).output[1])[-1:] == [
+            self.tiling.lanes
+        ]
+        return along_lanes and product.operation.block == epilogue.operation.block
+
+    def lower(self, op: ir.OpView) -> Any:
+        match op:
+            case dma.RingOp() | memref.AllocOp():
+                return self.l1.get(op.result)
+            case dma.AcquireOp() | dma.WaitForSlotOp():
+                return self.values[op.ring.result]
+            case dma.PublishOp() | dma.ReleaseOp() | dma.WaitForTransferOp():
+                return None
+            case dma.StartTransferOp():
+                return copy(self.values[op.source], self.values[op.target])
+            case linalg.FillOp():
+                self.initial = self.values[op.inputs[0]]
+                return None if self.fused else fill(self.initial, self.values[op.outputs[0]])
+        return super().lower(op)
+
+    def product(self, op: linalg.GenericOp) -> None:
+        self.pending = product = self.generic(op)
+        if self.fused:
+            return
+        lanes, width = self.tiling.lanes, blocks.sums_width(self.tiling)
+
+        def block(origin: At, cells: list[dict[str, Int]]) -> None:
+            assert product.output
+            stored = product.output.shifted(origin)
+            sums = [stored.load(cell, lanes, width) for cell in cells]
+            for cell, total in zip(cells, blocks.accumulate(product, self.tiling, origin, sums)):
+                stored.store(total, cell, lanes, width)
+
+        self.for_each_block(product, block)
+
+    def epilogue(self, op: linalg.GenericOp) -> None:
+        epilogue = self.generic(op)
+        if not self.fused:
+            return separate_epilogue(epilogue)
+        lanes, width = self.tiling.lanes, self.tiling.width
+
+        def block(origin: At, cells: list[dict[str, Int]]) -> None:
+            start = [edit.splat(self.initial, width)] * len(cells)
+            sums = blocks.accumulate(self.pending, self.tiling, origin, start)
+            here = blocks.shifted(epilogue, origin)
+            for cell, total in zip(cells, sums):
+                sides = blocks.load_sides(here, cell, lanes, width)
+                blocks.finish(here, total, sides, cell, lanes, width)
+
+        self.for_each_block(self.pending, block)
+
+    def for_each_block(self, product: Generic, body: Any) -> None:
+        loops = [loop for loop in product.op.loops if not is_reduction(loop)]
+        steps, cells = (
+            blocks.block_steps(loops, self.tiling),
+            blocks.block_cells(loops, self.tiling),
+        )
+        ranges = {loop: range(0, product.op.extents[loop], steps[loop]) for loop in loops}
+        index.for_each(ranges, lambda origin: body(origin, cells))
+
+
+def allocate(kind: ir.MemRefType) -> Buffer:
+    space = ir.Attribute.parse("#iree_codegen.workgroup_local")
+    flat = ir.MemRefType.get([prod(kind.shape)], kind.element_type, memory_space=space)
+    return Buffer.dense(memref.alloc(flat, [], [], alignment=64), kind.shape)
+
+
+def for_each_run(buffer: Buffer | Window, body: Any) -> None:
+    """Visit `buffer` in vectors along its last axis."""
+    shape = list(buffer.shape)
+    if not shape:
+        return body([], Lanes())
+    most = COPY_BYTES // edit.element_bytes(buffer.element)
+    width, last = min(most, shape[-1]), len(shape) - 1
+    whole = shape[-1] // width * width
+
+    def row(at: dict[int, Int]) -> None:
+        for span in filter(None, (range(0, whole, width), range(whole, shape[-1], width))):
+            lanes = Lanes(last, min(width, span.stop - span.start))
+            index.for_each(
+                {last: span}, lambda i, lanes=lanes: body([*at.values(), i[last]], lanes)
+            )
+
+    index.for_each({axis: range(size) for axis, size in enumerate(shape[:-1])}, row)
+
+
+def copy(source: Buffer | Window, target: Buffer | Window) -> None:
+    for_each_run(target, lambda at, lanes: target.store(source.load(at, lanes), at, lanes))
+
+
+def fill(value: ir.Value, target: Buffer) -> None:
+    flat = Buffer.dense(target.memory, [prod(target.shape)])
+    for_each_run(flat, lambda at, lanes: flat.store(edit.splat(value, lanes.width), at, lanes))
+
+
+def separate_epilogue(epilogue: Generic) -> None:
+    """A pass over the sums in L1, in the order of the output."""
+    sums, extents = epilogue.inputs[0], epilogue.op.extents
+    assert isinstance(sums, Operand)
+    loops = maps.loops_in(epilogue.op.output[1])
+    lanes = loops[-1] if loops else ""
+    width = widest(extents.get(lanes, 1), EPILOGUE_LANES)
+
+    def run(at: At) -> None:
+        sides = blocks.load_sides(epilogue, at, lanes, width)
+        blocks.finish(epilogue, sums.load(at, lanes, width), sides, at, lanes, width)
+
+    index.for_each(
+        {loop: range(0, extents[loop], width if loop == lanes else 1) for loop in loops}, run
+    )

@@ -1,0 +1,294 @@
+"""Loads and stores of vectors, through strided buffers and padded windows.
+
+Any layout works: a vector that is not one run of memory, or that straddles the edge of a window,
+is moved cell by cell. A layout is therefore a matter of speed alone.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, memref, vector
+
+from padc.dialects import dma
+from padc.passes.support import edit, index, maps
+from padc.passes.support.index import Condition, Int
+
+Coordinates = Sequence[Int]
+BASE_ALIGNMENT = 16  # bytes; every binding and every L1 buffer starts at a multiple of it
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector of `width` cells, `step` apart along `axis`. A width of 1 is a scalar."""
+
+    axis: int = 0
+    width: int = 1
+    step: int = 1
+
+    def at(self, first: Coordinates, lane: int) -> list[Int]:
+        return [i + lane * self.step * (axis == self.axis) for axis, i in enumerate(first)]
+
+    def kind(self, element: ir.Type) -> ir.Type:
+        return element if self.width == 1 else ir.VectorType.get([self.width], element)
+
+    def gather(self, first: Coordinates, load: Callable[[Coordinates], ir.Value]) -> ir.Value:
+        cells = [load(self.at(first, lane)) for lane in range(self.width)]
+        return vector.from_elements(self.kind(cells[0].type), cells)
+
+    def scatter(
+        self, value: ir.Value, first: Coordinates, store: Callable[[ir.Value, Coordinates], None]
+    ) -> None:
+        for lane in range(self.width):
+            store(vector.extract(value, [], [lane]), self.at(first, lane))
+
+
+SCALAR = Lanes()
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A strided view of the one-dimensional `memory`."""
+
+    memory: ir.Value
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: Int = Int()
+
+    @staticmethod
+    def dense(memory: ir.Value, shape: Sequence[int], offset: Int | int = 0) -> "Buffer":
+        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return Buffer(memory, list(shape), strides, Int.of(offset))
+
+    @property
+    def element(self) -> ir.Type:
+        return self.memory.type.element_type
+
+    @property
+    def itemsize(self) -> int:
+        return edit.element_bytes(self.element)
+
+    def address(self, at: Coordinates) -> Int:
+        """The number of the cell `at` in `memory`."""
+        return sum((i * stride for i, stride in zip(at, self.strides)), self.offset)
+
+    def alignment(self, address: Int) -> int:
+        return gcd(address.divisor * self.itemsize, BASE_ALIGNMENT)
+
+    def part(self, offsets: Coordinates, sizes: Sequence[int], steps: Sequence[int]) -> "Buffer":
+        strides = [stride * step for stride, step in zip(self.strides, steps)]
+        return Buffer(self.memory, sizes, strides, self.address(offsets))
+
+    def transposed(self, order: Sequence[int]) -> "Buffer":
+        shape, strides = ([side[axis] for axis in order] for side in (self.shape, self.strides))
+        return Buffer(self.memory, shape, strides, self.offset)
+
+    def is_run(self, lanes: Lanes) -> bool:
+        return self.strides[lanes.axis] * lanes.step == 1
+
+    def load(self, at: Coordinates, lanes: Lanes = SCALAR) -> ir.Value:
+        if lanes.width > 1 and not self.is_run(lanes):
+            return lanes.gather(at, self.load)
+        address = self.address(at)
+        if lanes.width == 1:
+            return memref.load(self.memory, [address.value])
+        kind = lanes.kind(self.element)
+        return vector.load(kind, self.memory, [address.value], alignment=self.alignment(address))
+
+    def store(self, value: ir.Value, at: Coordinates, lanes: Lanes = SCALAR) -> None:
+        if lanes.width > 1 and not self.is_run(lanes):
+            return lanes.scatter(value, at, self.store)
+        address = self.address(at)
+        if lanes.width == 1:
+            memref.store(value, self.memory, [address.value])
+        else:
+            vector.store(value, self.memory, [address.value], alignment=self.alignment(address))
+
+
+@dataclass(frozen=True)
+class Border:
+    """The padding of one axis of a window's source, in source coordinates."""
+
+    extent: int
+    low: int
+    high: int
+    tail: int
+
+    @property
+    def end(self) -> int:
+        """The first cell past the source, or past what a crop leaves of it."""
+        return self.extent + min(self.high, 0)
+
+    @property
+    def pads(self) -> bool:
+        return max(self.low, self.high, self.tail) > 0
+
+    def holds(self, at: Int) -> Condition:
+        return index.all_of(
+            self.low <= 0 or at >= 0, max(self.high, self.tail) <= 0 or at < self.end
+        )
+
+    def before_tail(self, at: Int) -> Condition:
+        return not self.tail or at < self.extent + self.high
+
+
+@dataclass(frozen=True)
+class Window:
+    """A strided box of a padded buffer: what `dma.window` stands for.
+
+    `origin` is in source coordinates, so it may be negative. `masks` tells whether the target has
+    masked loads and stores.
+    """
+
+    source: Buffer
+    borders: Sequence[Border]
+    mode: dma.Mode
+    fill: ir.Value | None  # None is zero
+    origin: Coordinates
+    shape: Sequence[int]
+    steps: Sequence[int]
+    masks: bool
+
+    @property
+    def element(self) -> ir.Type:
+        return self.source.element
+
+    def simplified(self) -> "Buffer | Window":
+        if any(border.pads for border in self.borders):
+            return self
+        return self.source.part(self.origin, self.shape, self.steps)
+
+    def part(self, offsets: Coordinates, sizes: Sequence[int], steps: Sequence[int]) -> "Window":
+        steps = [outer * inner for outer, inner in zip(self.steps, steps)]
+        return replace(self, origin=self.in_source(offsets), shape=sizes, steps=steps)
+
+    def in_source(self, at: Coordinates) -> list[Int]:
+        return [first + i * step for first, i, step in zip(self.origin, at, self.steps)]
+
+    def locate(self, at: Coordinates, skip: int | None = None) -> tuple[list[Int], Condition]:
+        """The source cell that shows at the source coordinates `at`, and whether there is one."""
+        cell, found = [], []
+        for axis, (i, border) in enumerate(zip(at, self.borders)):
+            if axis == skip:
+                pass
+            elif self.mode.reads_source and (border.low or border.high):
+                found.append(border.before_tail(i))
+                i = index.fold_into_source(i, Int.of(border.extent), self.mode)
+            else:
+                found.append(border.holds(i))
+            cell.append(i)
+        return cell, index.all_of(*found)
+
+    def outside(self, at: Coordinates) -> ir.Value:
+        """The value at the source coordinates `at`, where no source cell shows."""
+        zero = edit.zero(self.element)
+        if self.fill is None:
+            return zero
+        filled = index.all_of(*map(Border.before_tail, self.borders, at))
+        return (
+            self.fill if filled is True else arith.select(index.as_value(filled), self.fill, zero)
+        )
+
+    def is_uniform(self, at: Coordinates, lanes: Lanes) -> bool:
+        """Whether the lanes from the source coordinates `at` cannot straddle an edge."""
+        if lanes.width == 1 or not self.borders[lanes.axis].pads:
+            return True
+        border = self.borders[lanes.axis]
+        if lanes.step > 1 or (self.mode.reads_source and (border.low or border.high)):
+            return False
+        edges = at[lanes.axis].divisor, border.end, border.extent + border.high
+        return all(edge % lanes.width == 0 for edge in edges)
+
+    def in_source_lanes(self, lanes: Lanes) -> Lanes:
+        return (
+            lanes if lanes.width == 1 else replace(lanes, step=lanes.step * self.steps[lanes.axis])
+        )
+
+    def load(self, at: Coordinates, lanes: Lanes = SCALAR) -> ir.Value:
+        first, run = self.in_source(at), self.in_source_lanes(lanes)
+        kind = lanes.kind(self.element)
+
+        def either(found: Condition, cell: Coordinates, rest: Callable[[], ir.Value]) -> ir.Value:
+            inside = lambda: [self.source.load(cell, run)]  # noqa: E731
+            return index.branch(found, [kind], inside, lambda: [rest()])[0]
+
+        if self.is_uniform(first, run):
+            cell, found = self.locate(first)
+            return either(found, cell, lambda: edit.splat(self.outside(first), lanes.width))
+        cell, found = self.locate(first, skip=run.axis)
+        if self.takes_mask(run):
+            address, mask = self.source.address(cell).value, self.mask(first, run, found)
+            outside = edit.splat(self.outside(first), lanes.width)
+            return vector.maskedload(kind, self.source.memory, [address], mask, outside)
+        whole = index.all_of(found, self.holds_all(first, run))
+        return either(whole, cell, lambda: lanes.gather(at, self.load))
+
+    def store(self, value: ir.Value, at: Coordinates, lanes: Lanes = SCALAR) -> None:
+        first, run = self.in_source(at), self.in_source_lanes(lanes)
+        uniform = self.is_uniform(first, run)
+        cell, found = self.locate(first, skip=None if uniform else run.axis)
+        if uniform:
+            with index.when(found):
+                self.source.store(value, cell, run)
+        elif self.takes_mask(run):
+            address, mask = self.source.address(cell).value, self.mask(first, run, found)
+            vector.maskedstore(self.source.memory, [address], mask, value)
+        else:
+            whole = index.all_of(found, self.holds_all(first, run))
+            index.branch(
+                whole,
+                [],
+                lambda: self.source.store(value, cell, run) or [],
+                lambda: lanes.scatter(value, at, self.store) or [],
+            )
+
+    def holds_all(self, at: Coordinates, lanes: Lanes) -> Condition:
+        border, last = self.borders[lanes.axis], lanes.at(at, lanes.width - 1)
+        return index.all_of(border.holds(at[lanes.axis]), border.holds(last[lanes.axis]))
+
+    def takes_mask(self, lanes: Lanes) -> bool:
+        border = self.borders[lanes.axis]
+        folds = self.mode.reads_source and (border.low or border.high)
+        two_values = self.fill is not None and border.tail
+        return self.masks and self.source.is_run(lanes) and not folds and not two_values
+
+    def mask(self, at: Coordinates, lanes: Lanes, found: Condition) -> ir.Value:
+        """The lanes that lie in the source; none, unless the other axes are `found`."""
+        first, border = at[lanes.axis], self.borders[lanes.axis]
+        kind = ir.VectorType.get([lanes.width], ir.IntegerType.get_signless(1))
+        mask = vector.create_mask(kind, [index.choose(found, first * -1 + border.end, Int()).value])
+        if border.low > 0:
+            mask = arith.andi(
+                mask, arith.xori(mask, vector.create_mask(kind, [(first * -1).value]))
+            )
+        return mask
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A buffer or a window, addressed by the loops of a generic."""
+
+    memory: Buffer | Window
+    axes: Sequence[maps.Terms]
+
+    def coordinates(self, at: Mapping[str, Int]) -> list[Int]:
+        return [maps.evaluate(terms, at) for terms in self.axes]
+
+    def lanes(self, loop: str, width: int) -> Lanes:
+        """The lanes along `loop`: one, if the operand does not vary with it."""
+        along = (Lanes(n, width, terms[loop]) for n, terms in enumerate(self.axes) if loop in terms)
+        return next(along, SCALAR)
+
+    def load(self, at: Mapping[str, Int], loop: str, width: int) -> ir.Value:
+        return self.memory.load(self.coordinates(at), self.lanes(loop, width))
+
+    def store(self, value: ir.Value, at: Mapping[str, Int], loop: str, width: int) -> None:
+        self.memory.store(edit.splat(value, width), self.coordinates(at), self.lanes(loop, width))
+
+    def shifted(self, at: Mapping[str, Int]) -> "Operand":
+        """The operand as seen from `at`, so that later constant offsets cost no arithmetic."""
+        memory = self.memory
+        return Operand(
+            memory.part(self.coordinates(at), memory.shape, [1] * len(self.axes)), self.axes
+        )

@@ -1,0 +1,35 @@
+"""Small tools for the cost models."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from math import prod
+
+from padc.passes.support.kernel import Kernel, Sizes, ceil_div
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, min(number, 4096) + 1) if number % n == 0]
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def even_split(extent: int, most: int, multiple: int = 1) -> int:
+    """The smallest tile, a `multiple`, that covers `extent` in as few tiles as `most` would."""
+    tiles = ceil_div(extent, max(most // multiple, 1) * multiple)
+    return round_up(ceil_div(extent, tiles), multiple)
+
+
+def combinations(choices: Mapping[str, Sequence[int]]) -> Iterator[dict[str, int]]:
+    for sizes in product(*choices.values()):
+        yield dict(zip(choices, sizes))
+
+
+def trips(kernel: Kernel, tile: Sizes, loops: Sequence[str]) -> int:
+    """How many tiles cover `loops`."""
+    return prod(ceil_div(kernel.extent(loop), tile.get(loop, 1)) for loop in loops)
+
+
+def volume(sizes: Sizes, loops: Sequence[str]) -> int:
+    return prod(sizes.get(loop, 1) for loop in loops)

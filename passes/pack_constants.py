@@ -1,0 +1,63 @@
+"""Constant filters are laid out tile by tile at compile time."""
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import flow, func, linalg
+
+from padc.dialects.diagnostics import IRError
+from padc.passes.support import constants, dispatch, edit, views
+from padc.passes.support.kernel import kernels
+
+
+def pack_constants(module: ir.Operation) -> None:
+    """Evaluate a kernel's `linalg.pack` of an argument, for the constant that each dispatch passes.
+
+    func @k(%w) { %p = linalg.pack %w }    ->    func @k(%p)
+    flow.dispatch @k(constant)                   flow.dispatch @k(packed constant)
+    """
+    calls = dispatch.dispatches(module)
+    packed: dict[tuple[ir.Value, ir.Operation], ir.Value] = {}
+    for function in kernels(module, bufferized=False):
+        for pack in edit.find(function, linalg.PackOp):
+            number = list(function.arguments).index(pack.source)
+            for call in calls.get(function.name.value, []):
+                call.operands[number] = pack_argument(call, number, pack, packed)
+            retype(function, pack)
+    edit.erase_unused(module)
+
+
+def pack_argument(
+    call: flow.DispatchOp,
+    number: int,
+    pack: linalg.PackOp,
+    packed: dict[tuple[ir.Value, ir.Operation], ir.Value],
+) -> ir.Value:
+    constant = views.views_of(call.operands[number])[0].base
+    if not constants.is_constant(constant):
+        raise IRError(call, "passes a filter that is not constant to a kernel that packs it")
+    key = constant, pack.operation
+    if key not in packed:
+        bits = constants.read_bits(constant).reshape(pack.source.type.shape)
+        with ir.InsertionPoint(constant.owner), constant.owner.location:
+            packed[key] = constants.build_constant(evaluate(pack, bits), constant.type.element_type)
+    return packed[key]
+
+
+def evaluate(pack: linalg.PackOp, bits: np.ndarray) -> np.ndarray:
+    """What a pack that tiles every axis makes of `bits`."""
+    inner = list(pack.inner_dims_pos)
+    outer = list(pack.outer_dims_perm or range(bits.ndim))
+    tile = [pack.static_inner_tiles[inner.index(axis)] for axis in range(bits.ndim)]
+    padded = np.pad(bits, [(0, -extent % size) for extent, size in zip(bits.shape, tile)])
+    split = padded.reshape(
+        [n for extent, size in zip(padded.shape, tile) for n in (extent // size, size)]
+    )
+    return split.transpose([2 * axis for axis in outer] + [2 * axis + 1 for axis in inner])
+
+
+def retype(function: func.FuncOp, pack: linalg.PackOp) -> None:
+    argument = pack.source
+    argument.set_type(pack.result.type)
+    edit.replace(pack, argument)
+    signature = ir.FunctionType.get([a.type for a in function.arguments], function.type.results)
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)

@@ -1,0 +1,67 @@
+"""One loop nest becomes two: one that copies, and one that computes."""
+
+from collections.abc import Callable
+
+from iree.compiler import ir
+from iree.compiler.dialects import func, linalg, scf
+
+from padc.dialects import dma
+from padc.passes.support import edit
+from padc.passes.support.kernel import kernels
+
+
+def specialize(module: ir.Operation) -> None:
+    """Clone each kernel's loops into a copying side and a computing side, joined by its rings.
+
+    for { acquire; start_transfer; publish          dma.sides
+          wait_for_slot; product; release }    ->     { for { acquire; start_transfer; publish } }
+                                                      { for { wait_for_slot; product; release } }
+    """
+    for function in kernels(module, bufferized=True):
+        if edit.find(function, dma.RingOp) and not edit.find(function, dma.SidesOp):
+            with function.location:
+                split(function)
+
+
+def split(function: func.FuncOp) -> None:
+    *body, end = function.entry_block.operations
+    work = [op for op in body if not isinstance(op, dma.RingOp)]
+    with ir.InsertionPoint(end):
+        copying = scf.ExecuteRegionOp([])
+    block = copying.region.blocks.append()
+    for op in work:
+        block.append(op)
+    with ir.InsertionPoint(end):
+        computing, sides = copying.clone(), dma.SidesOp()
+    for holder, side, keeps in (
+        (copying, sides.copying, copies),
+        (computing, sides.computing, computes),
+    ):
+        prune(holder, keeps)
+        for op in list(holder.regions[0].blocks[0].operations):
+            side.append(op)
+        with ir.InsertionPoint(side):
+            dma.EndOp()
+        edit.erase(holder)
+
+
+def copies(op: ir.OpView) -> bool:
+    return isinstance(op, dma.PublishOp)
+
+
+def computes(op: ir.OpView) -> bool:
+    effects = linalg.FillOp | linalg.GenericOp | dma.ReleaseOp | dma.WaitForTransferOp
+    return isinstance(op, effects)
+
+
+def prune(holder: ir.OpView, keeps: Callable[[ir.OpView], bool]) -> bool:
+    """Erase the ops in `holder` that nothing kept depends on; tell whether any is left."""
+    left = False
+    for op in reversed(list(holder.regions[0].blocks[0].operations)):
+        if isinstance(op, scf.YieldOp):
+            continue
+        if keeps(op) or edit.is_used(op) or (isinstance(op, scf.ForOp) and prune(op, keeps)):
+            left = True
+        else:
+            edit.erase(op)
+    return left

@@ -1,0 +1,183 @@
+"""Which elementwise ops after a reduction can run on its sums before they are stored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+
+from iree.compiler import ir
+
+from padc.passes.support import edit, maps, views
+from padc.passes.support.views import View
+
+# Kernels take at most so many operands besides the image and the filter.
+MAX_SIDES = 8
+
+
+@dataclass(frozen=True)
+class Apply:
+    """A scalar body, applied to sums, to side operands, or to the results of other bodies."""
+
+    body: ir.Block
+    arguments: Sequence["Expression | None"]
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The result of the reduction."""
+
+
+# A view is a side operand, in the shape of the reduction's result.
+Expression = Sums | View | Apply
+
+
+@dataclass
+class Epilogue:
+    """The last `value` of a chain of ops, as an `expression` of the sums.
+
+    `view` says where each cell of `value` lies among the sums.
+    """
+
+    value: ir.Value
+    view: View
+    expression: Expression = field(default_factory=Sums)
+
+    def among_sums(self, other: View) -> View | None:
+        """`other`, which has the shape of `value`, in the shape and order of the sums."""
+        return other.select(self.view.storage_order()).reshape(self.view.base.type.shape)
+
+    def sides(self) -> list[View]:
+        found: list[View] = []
+        for view in leaves(self.expression):
+            found += [view] * (view not in found)
+        return found
+
+
+def leaves(expression: Expression | None) -> Iterator[View]:
+    if isinstance(expression, View):
+        yield expression
+    elif isinstance(expression, Apply):
+        for argument in expression.arguments:
+            yield from leaves(argument)
+
+
+def is_storable(kind: ir.Type) -> bool:
+    """Whether kernels read and write elements of this type."""
+    return str(edit.element_of(kind)) in ("f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64")
+
+
+def longest_epilogue(sums: ir.Value) -> tuple[Epilogue, list[ir.OpView]]:
+    """The longest run of ops on `sums` of which only the last result is used elsewhere."""
+    best = Epilogue(sums, View.whole(sums))
+    chain, waiting = {sums: best}, set(edit.users(sums))
+    block = sums.owner.operation.block
+    while waiting and all(op.operation.block == block for op in waiting):
+        op = next(iter(waiting))
+        for other in waiting:
+            op = other if other.is_before_in_block(op) else op
+        step = extend(chain, op)
+        if step is None or len(step.sides()) > MAX_SIDES:
+            break
+        waiting.remove(op)
+        if not waiting and is_storable(step.value.type):
+            best = step
+        chain[step.value] = step
+        waiting.update(edit.users(step.value))
+    values = list(chain)
+    return best, [value.owner for value in values[: values.index(best.value) + 1]]
+
+
+def extend(chain: dict[ir.Value, Epilogue], op: ir.OpView) -> Epilogue | None:
+    """The result of `op` as an expression of the sums, if it is one."""
+    if len(op.results) != 1 or not views.is_static(op.results[0]):
+        return None
+    source = views.viewed(op)
+    if source in chain:
+        view = views.apply(op, chain[source].view)
+        whole = view and prod(view.shape) == prod(source.type.shape)
+        return Epilogue(op.results[0], view, chain[source].expression) if view and whole else None
+    structured = elementwise(op)
+    if structured is None:
+        return None
+    # Operands that come from the sums must all meet the same cell of them.
+    placed = [
+        in_result_shape(structured, chain[value].view, axes)
+        for value, axes in used_operands(structured)
+        if value in chain
+    ]
+    if not placed or placed[0] is None or any(not axis.stride for axis in stored(placed[0])):
+        return None
+    if any(view is None or stored(view) != stored(placed[0]) for view in placed):
+        return None
+    step = Epilogue(op.results[0], placed[0])
+    expression = apply_body(structured, chain, step, [])
+    return expression and Epilogue(op.results[0], placed[0], expression)
+
+
+def stored(view: View) -> list[views.Axis]:
+    return [axis for axis in view.axes if axis.extent > 1]
+
+
+def elementwise(op: ir.OpView | ir.Block) -> maps.Structured | None:
+    structured = maps.Structured.match(op)
+    if structured is None or not structured.is_elementwise or len(op.results) != 1:
+        return None
+    shaped = [value for value in op.operands if isinstance(value.type, ir.ShapedType)]
+    simple = edit.is_scalar_code(structured.body) and all(map(views.is_static, shaped))
+    return structured if simple else None
+
+
+def used_operands(op: maps.Structured) -> list[maps.Access]:
+    pairs = zip([*op.inputs, op.output], op.body.arguments)
+    return [access for access, argument in pairs if any(True for _ in argument.uses)]
+
+
+def in_result_shape(op: maps.Structured, view: View, axes: Sequence[maps.Terms]) -> View | None:
+    by_loop = view.through(axes, op.extents)
+    order = [op.loops.index(loop) for loop in maps.loops_in(op.output[1])]
+    return by_loop and by_loop.select(order).reshape(op.output[0].type.shape)
+
+
+Path = Sequence[tuple[maps.Structured, Sequence[maps.Terms]]]
+
+
+def apply_body(
+    op: maps.Structured, chain: dict[ir.Value, Epilogue], step: Epilogue, path: Path
+) -> Apply | None:
+    """The body of `op` on its operands. `path` leads from its result to that of `step`."""
+    arguments: list[Expression | None] = []
+    for (value, axes), argument in zip([*op.inputs, op.output], op.body.arguments):
+        if not any(True for _ in argument.uses):
+            arguments.append(None)
+        elif value in chain:
+            arguments.append(chain[value].expression)
+        elif expression := side_operand(value, step, [(op, axes), *path]):
+            arguments.append(expression)
+        else:
+            return None
+    return Apply(op.body, arguments)
+
+
+def side_operand(value: ir.Value, step: Epilogue, path: Path) -> Expression | None:
+    """An operand that does not come from the sums. A cast or a fill in front is taken along."""
+    producer = None if views.viewed(value.owner) else elementwise(value.owner)
+    if producer and len(producer.body.operations) <= 2 and reads_only_parameters(producer):
+        inlined = apply_body(producer, {}, step, path)
+        if inlined:
+            return inlined
+    if not is_storable(value.type):
+        return None
+    for candidate in views.views_of(value):
+        view: View | None = candidate
+        for op, axes in path:
+            view = view and in_result_shape(op, view, axes)
+        if view := view and step.among_sums(view):
+            return view
+    return None
+
+
+def reads_only_parameters(op: maps.Structured) -> bool:
+    """Whether `op` reads one constant or argument at most, so that no kernel ends in it."""
+    bases = [views.views_of(value)[0].base for value, _ in used_operands(op)]
+    return len(bases) <= 1 and all(
+        edit.is_constant(base) or isinstance(base.owner, ir.Block) for base in bases
+    )

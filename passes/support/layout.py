@@ -1,0 +1,104 @@
+"""A kernel's operands as they lie in memory, over as few loops as possible."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from iree.compiler import ir
+
+from padc.dialects import dma
+from padc.passes.support import maps
+from padc.passes.support.kernel import loop_order
+from padc.passes.support.maps import Terms
+from padc.passes.support.views import Axis, View
+
+
+@dataclass(frozen=True)
+class Argument:
+    """`base`, reshaped to the extents of `stored` and padded, with loops along each axis."""
+
+    base: ir.Value
+    stored: Sequence[Axis]
+    axes: Sequence[Terms]
+    mode: dma.Mode
+    fill: ir.Value | None
+
+    @property
+    def shape(self) -> list[int]:
+        return [axis.extent for axis in self.stored]
+
+    @property
+    def low(self) -> list[int]:
+        return [axis.low for axis in self.stored]
+
+    @property
+    def high(self) -> list[int]:
+        return [axis.high for axis in self.stored]
+
+    def renamed(self, names: dict[str, str]) -> "Argument":
+        """With the loops renamed. One that has no new name is dropped."""
+        axes = [{names[loop]: n for loop, n in t.items() if loop in names} for t in self.axes]
+        return replace(self, axes=axes)
+
+    def joined(self, outer: str, inner: str, extents: dict[str, int]) -> "Argument | None":
+        """With `inner` running over both loops' axes, if those are one run of memory."""
+        if not {outer, inner} & set(maps.loops_in(self.axes)):
+            return self
+        for at, (first, second) in enumerate(pairwise(self.stored)):
+            plain = list(self.axes[at : at + 2]) == maps.identity([outer, inner])
+            whole = (first.extent, second.extent) == (extents[outer], extents[inner])
+            if plain and whole and (axis := first.joined(second)):
+                stored = [*self.stored[:at], axis, *self.stored[at + 2 :]]
+                return replace(self, stored=stored, axes=[*self.axes[:at], *self.axes[at + 1 :]])
+        return None
+
+
+def argument(view: View, axes: Sequence[Terms]) -> Argument:
+    """An operand that is read along the `axes` of `view`, in the order of its storage."""
+    order = [number for number in view.storage_order() if view.axes[number].is_stored]
+    stored, terms = [view.axes[n] for n in order], [axes[n] for n in order]
+    return Argument(view.base, stored, terms, view.mode, view.fill)
+
+
+@dataclass(frozen=True)
+class Problem:
+    extents: dict[str, int]
+    image: Argument
+    filter: Argument | None
+    sides: Sequence[Argument]
+    output: Argument
+
+    @property
+    def inputs(self) -> list[Argument]:
+        return [self.image, *filter(None, [self.filter]), *self.sides]
+
+    def mapped(self, extents: dict[str, int], change: Callable[[Argument], Argument]) -> "Problem":
+        weights = self.filter and change(self.filter)
+        sides = [change(side) for side in self.sides]
+        return Problem(extents, change(self.image), weights, sides, change(self.output))
+
+    def simplified(self) -> "Problem":
+        """Without loops of one trip, and with pixel loops merged where no window slides."""
+        problem = self.renumbered()
+        for outer, inner in pairwise([loop for loop in problem.extents if loop[0] == "p"]):
+            problem = problem.joined(outer, inner)
+        return problem.renumbered()
+
+    def renumbered(self) -> "Problem":
+        loops = [loop for loop, extent in self.extents.items() if extent > 1]
+        names = {loop: loop for loop in loops}
+        pixels = [loop for loop in loops if loop[0] == "p"]
+        if self.filter and "g" in names and "g" not in maps.loops_in(self.filter.axes):
+            pixels.insert(0, "g")  # Groups that share one filter are a batch.
+        for role, same in (("p", pixels), ("r", [loop for loop in loops if loop[0] == "r"])):
+            names |= {loop: f"{role}{number}" for number, loop in enumerate(same)}
+        ordered = sorted(loops, key=lambda loop: loop_order(names[loop]))
+        extents = {names[loop]: self.extents[loop] for loop in ordered}
+        return self.mapped(extents, lambda argument: argument.renamed(names))
+
+    def joined(self, outer: str, inner: str) -> "Problem":
+        if not all(a.joined(outer, inner, self.extents) for a in [*self.inputs, self.output]):
+            return self
+        extents = {loop: extent for loop, extent in self.extents.items() if loop != outer}
+        extents[inner] *= self.extents[outer]
+        return self.mapped(extents, lambda a: a.joined(outer, inner, self.extents) or a)

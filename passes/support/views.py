@@ -1,0 +1,190 @@
+"""A tensor as a strided, padded view of another: what transposes, reshapes and pads add up to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, tensor
+
+from padc.dialects import dma
+from padc.passes.support import edit, maps, pads
+
+
+@dataclass(frozen=True)
+class Axis:
+    extent: int
+    stride: int  # in elements of the base; 0 where the axis is a broadcast
+    low: int = 0
+    high: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.low + self.extent + self.high
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.low or self.high)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether moving along it can change the value."""
+        return self.is_padded or (self.extent > 1 and self.stride > 0)
+
+    def joined(self, inner: "Axis") -> "Axis | None":
+        if self.is_padded or inner.is_padded or self.stride != inner.extent * inner.stride:
+            return None
+        return Axis(self.extent * inner.extent, inner.stride)
+
+
+@dataclass(frozen=True)
+class View:
+    """Every cell of the row-major `base`, rearranged. Methods give None where no view results."""
+
+    base: ir.Value
+    axes: Sequence[Axis]
+    mode: dma.Mode = dma.Mode.POISON
+    fill: ir.Value | None = None
+
+    @staticmethod
+    def whole(value: ir.Value) -> "View":
+        shape = getattr(value.type, "shape", [])
+        return View(value, [Axis(n, prod(shape[axis + 1 :])) for axis, n in enumerate(shape)])
+
+    @property
+    def shape(self) -> list[int]:
+        return [axis.size for axis in self.axes]
+
+    @property
+    def is_padded(self) -> bool:
+        return any(axis.is_padded for axis in self.axes)
+
+    def storage_order(self) -> list[int]:
+        """The axes from the outermost in memory to the innermost."""
+        axes = self.axes
+        return sorted(range(len(axes)), key=lambda n: (-axes[n].stride, -axes[n].extent))
+
+    def select(self, order: Sequence[int]) -> "View":
+        return replace(self, axes=[self.axes[number] for number in order])
+
+    def reshape(self, shape: Sequence[int]) -> "View | None":
+        runs: list[Axis] = []
+        for axis in self.axes:
+            if runs and (joined := runs[-1].joined(axis)):
+                runs[-1] = joined
+            elif axis.extent > 1 or axis.is_padded:
+                runs.append(axis)
+        axes = []
+        for size in shape:
+            if runs and runs[0].size == size:
+                axes.append(runs.pop(0))
+            elif size == 1:
+                axes.append(Axis(1, runs[0].extent * runs[0].stride if runs else 1))
+            elif runs[0].is_padded or runs[0].extent % size:
+                return None
+            else:
+                runs[0] = Axis(runs[0].extent // size, runs[0].stride)
+                axes.append(Axis(size, runs[0].extent * runs[0].stride))
+        return None if runs else replace(self, axes=axes)
+
+    def through(self, axes: Sequence[maps.Terms], extents: dict[int, int]) -> "View | None":
+        """The view with an axis for each loop of `extents`, for an operand read along `axes`."""
+        if any(axis.is_padded and not terms for axis, terms in zip(self.axes, axes)):
+            return None
+        if any(axis.extent > 1 and not terms for axis, terms in zip(self.axes, axes)):
+            return None
+        along = {loop: axis for axis, terms in zip(self.axes, axes) for loop in terms}
+        return replace(self, axes=[along.get(loop, Axis(n, 0)) for loop, n in extents.items()])
+
+    def pad(self, padding: dma.Padding) -> "View | None":
+        low, high = pads.static(padding.low), pads.static(padding.high)
+        if dma.DYNAMIC in low + high or any(padding.tail):
+            return None
+        if not any(low + high):
+            return self
+        if self.is_padded and not self.continues_as(padding):
+            return None
+        axes = []
+        for axis, before, after in zip(self.axes, low, high):
+            crops_padding = min(before, after, axis.low, axis.high) < 0 and axis.is_padded
+            if (before or after) and (crops_padding or (axis.extent > 1 and not axis.stride)):
+                return None
+            axes.append(replace(axis, low=axis.low + before, high=axis.high + after))
+        return View(self.base, axes, padding.mode, padding.fill)
+
+    def continues_as(self, padding: dma.Padding) -> bool:
+        """Whether a further `padding` just widens this view's own."""
+        same_fill = edit.same(self.fill, padding.fill) or (
+            edit.is_zero(self.fill) and edit.is_zero(padding.fill)
+        )
+        return self.mode == padding.mode and not self.mode.reads_source and same_fill
+
+
+def is_static(value: ir.Value) -> bool:
+    kind = value.type
+    return isinstance(kind, ir.RankedTensorType) and kind.has_static_shape and all(kind.shape)
+
+
+def viewed(op: ir.OpView | ir.Block, *, padded: bool = False) -> ir.Value | None:
+    """The tensor that `op` merely rearranges, or pads if `padded` is set."""
+    source = None
+    if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
+        source = op.src
+    elif padded and (pad := pads.read_pad(op)):
+        source = None if pad.window else pad.source
+    elif (copy := maps.Structured.match(op)) and copy.is_elementwise and len(copy.inputs) == 1:
+        source = copy.inputs[0][0] if edit.yielded(copy.body) == copy.body.arguments[0] else None
+    if source is None or not (is_static(source) and is_static(op.results[0])):
+        return None
+    return source
+
+
+def apply(op: ir.OpView, view: View) -> View | None:
+    """What `op` makes of `view`, which stands for `viewed(op)`."""
+    if pad := pads.read_pad(op):
+        return view.pad(pad.padding)
+    if copy := maps.Structured.match(op):
+        by_loop = view.through(copy.inputs[0][1], copy.extents)
+        order = [copy.loops.index(loop) for loop in maps.loops_in(copy.output[1])]
+        return by_loop and by_loop.select(order).reshape(op.results[0].type.shape)
+    return view.reshape(op.results[0].type.shape)
+
+
+def views_of(value: ir.Value, *, padded: bool = False) -> list[View]:
+    """The ways to see `value` as a view, the one that looks through the most ops first."""
+    source = viewed(value.owner, padded=padded)
+    deeper = [] if source is None else views_of(source, padded=padded)
+    return [*filter(None, (apply(value.owner, view) for view in deeper)), View.whole(value)]
+
+
+def build_reshape(value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    """`value` in another shape. A scalar becomes a tensor."""
+    element, shape = edit.element_of(value.type), list(shape)
+    result = ir.RankedTensorType.get(shape, element)
+    if not isinstance(value.type, ir.ShapedType):
+        return tensor.from_elements(result, [value])
+    if value.type == result:
+        return value
+    if value.type.rank > 1 or not shape:
+        flat = ir.RankedTensorType.get([prod(shape)] if shape else [], element)
+        value = tensor.collapse_shape(flat, value, [list(range(value.type.rank))] * flat.rank)
+    if value.type == result:
+        return value
+    return tensor.expand_shape(
+        result, value, [list(range(len(shape)))] * value.type.rank, [], shape
+    )
+
+
+def build_transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
+    """`value` with its axis `order[i]` at position `i`."""
+    if list(order) == sorted(order):
+        return value
+    result = tensor.empty([value.type.shape[axis] for axis in order], value.type.element_type)
+    return linalg.transpose(value, outs=[result], permutation=list(order)).result[0]
+
+
+def build_view(view: View) -> ir.Value:
+    """The tensor that a view with no padding and no broadcast stands for."""
+    order = view.storage_order()
+    stored = build_reshape(view.base, view.select(order).shape)
+    return build_transpose(stored, [order.index(axis) for axis in range(len(order))])
