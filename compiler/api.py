@@ -52,11 +52,9 @@ def lower(
     model: Any, inputs: Sequence[Any] | None = None, target: str = "cpu", until: str | None = None
 ) -> "Program":
     """Import `model` and run the target's steps: all, up to `until`, or none for "input"."""
-    from padc import frontends, pipeline, targets
+    from padc import frontends, pipeline
     from padc.frontends.program import reporting
 
-    if target not in targets.NAMES:
-        raise Error(f"unknown target {target!r}: choose from {', '.join(targets.NAMES)}")
     steps = ["input", *pipeline.steps(target)]
     if until not in (None, *steps):
         raise Error(f"unknown step {until!r}: choose from {', '.join(steps)}")

@@ -33,9 +33,9 @@ class ManagedTensor(ctypes.Structure):
 
 CAPSULE_NAME = b"dltensor"
 
-new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
+new_capsule = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+)(("PyCapsule_New", ctypes.pythonapi))
 
 # One record serves every import. IREE reads its (null) deleter whenever a buffer dies, which may be
 # as the interpreter shuts down, so it is given a reference that is never dropped.
@@ -50,4 +50,4 @@ def borrow(device: rt.HalDevice, address: int, size: int) -> rt.VmRef:
     with _lock:
         _bytes.data, _bytes.shape[0] = address, size
         capsule = new_capsule(ctypes.addressof(_bytes), CAPSULE_NAME, None)
-        return device.from_dlpack_capsule(capsule).ref
+        return device.from_dlpack_capsule(capsule, memory_access=rt.MemoryAccess.ALL).ref

@@ -10,6 +10,9 @@ from padc.errors import Error
 
 WORKER_LOCAL_BYTES = 4 << 20  # bounds the L1 of a cpu kernel
 
+# What is kept until exit would otherwise be reported as a leak.
+_binding.disable_leak_checker()
+
 # A driver reads IREE's global flags as it is created.
 _flags_lock = threading.Lock()
 

@@ -25,7 +25,6 @@ class Model:
     def __init__(self, module: bytes, threads: int | None = None) -> None:
         require_threads(threads)
         self._threads = threads
-        self._bytes = module
         self._module = rt.VmModule.copy_buffer(devices.instance(), module)
         main: Any = self._module.lookup_function(MAIN)
         manifest = Manifest.from_reflection(main.reflection)
@@ -37,7 +36,7 @@ class Model:
         self._calls: dict[Any, Call] = {}  # by torch device, or None for NumPy
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        artifact.write(path, self._bytes)
+        artifact.write(path, bytes(self._module.stashed_flatbuffer_blob))
 
     def __call__(self, *inputs: Any) -> Any:
         signature = self.signature
@@ -46,7 +45,8 @@ class Model:
         call = self._calls.get(device) or self._calls.setdefault(device, self._prepare(device))
         results = call(inputs)
         for number, result in zip(reversed(signature.mutated), reversed(results)):
-            (inputs[number] if device is None else inputs[number].detach())[...] = result
+            given = inputs[number]
+            (given.detach() if is_tensor(given) else given)[...] = result
         return nest(signature.tree, results)
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """Calls with torch tensors. This module is imported only once a caller has passed one."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ class Layout:
 
     def __init__(self, value: Value) -> None:
         self.dtype: torch.dtype = getattr(torch, value.dtype)
-        self.shape: Any = value.shape
+        self.shape = cast(tuple[int, ...], value.shape)
         self.strides = torch.empty_permuted(self.shape, value.order, device="meta").stride()
 
     def empty(self, device: torch.device) -> torch.Tensor:

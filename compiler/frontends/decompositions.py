@@ -54,7 +54,8 @@ def per_axis(values: Sequence[int], rank: int) -> list[int]:
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **get_decompositions([aten.gru.input, aten.lstm.input, aten.fill]),
+    **get_decompositions([aten.gru.input, aten.lstm.input, aten.fill, aten.unsafe_split]),
+    aten.gru_cell.default: torch.export.default_decompositions()[aten.gru_cell.default],
     aten.linear.default: linear,
     aten.adaptive_avg_pool2d.default: adaptive_average,
     **{

@@ -8,7 +8,6 @@ from iree.compiler import ir
 from iree.compiler.dialects import func, tensor
 
 from padc.errors import Error
-from padc.frontends.program import run_passes
 from padc.passes.support import edit
 from padc.runtime.signature import MAIN, Signature, Value, describe, flat_tree
 
@@ -59,7 +58,7 @@ def make_main(module: ir.Module) -> func.FuncOp:
     for op in module.body.operations:
         if op != main and op.operation.name in ("func.func", "util.func"):
             op.attributes["sym_visibility"] = ir.StringAttr.get("private")
-    run_passes(module, "symbol-dce")
+    edit.run_upstream(module.operation, "symbol-dce")
     return main
 
 
@@ -103,14 +102,16 @@ def specialise(module: ir.Module, main: func.FuncOp, inputs: Sequence[Any]) -> N
     if body.arguments.types == main.type.inputs:
         return
     set_type(main, main.type.results)
-    run_passes(module, "canonicalize,resolve-shaped-type-result-dims,canonicalize,cse")
+    edit.run_upstream(
+        module.operation, "canonicalize,resolve-shaped-type-result-dims,canonicalize,cse"
+    )
     if len(main.body.blocks) == 1:
         end = main.entry_block.operations[-1]
         for number, result in enumerate(list(end.operands)):
             if isinstance(result.owner, tensor.CastOp) and not result.type.has_static_shape:
                 end.operands[number] = result.owner.source
         set_type(main, [result.type for result in end.operands])
-        run_passes(module, "canonicalize")
+        edit.run_upstream(module.operation, "canonicalize")
 
 
 def set_type(main: func.FuncOp, results: Sequence[ir.Type]) -> None:

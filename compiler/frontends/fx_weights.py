@@ -39,7 +39,7 @@ def freeze(program: ExportedProgram) -> fx.GraphModule:
             module.register_buffer(f"padc_constant_{number}", value)
             with graph.inserting_before(first_computation(graph)):
                 constant = graph.get_attr(f"padc_constant_{number}")
-            constant.meta["val"] = value
+            constant.meta = node.meta
             node.replace_all_uses_with(constant)
         graph.erase_node(node)
     return module
@@ -53,7 +53,7 @@ def fold_constants(graph: fx.Graph, known: Known) -> None:
     """Evaluate each distinct computation on known values once: an unrolled RNN repeats them."""
     seen: dict[str, fx.Node] = {}
     for node in list(graph.nodes):
-        if not foldable(node, known):
+        if not (callable(node.target) and foldable(node, known)):
             continue
         first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
         if first is node:
@@ -68,8 +68,7 @@ def foldable(node: fx.Node, known: Known) -> bool:
     """A broadcast is not: it is cheaper to compute than to read."""
     operands = node.all_input_nodes
     return (
-        node.op == "call_function"
-        and bool(operands)
+        bool(operands)
         and all(operand in known for operand in operands)
         and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
         and elements(node) <= sum(map(elements, operands))

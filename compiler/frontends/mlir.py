@@ -6,6 +6,7 @@ from typing import Any
 from iree.compiler import ir
 
 from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
 from padc.errors import Error
 from padc.frontends import entry, torch_dialect
 from padc.frontends.program import Program, find, one_line, reporting
@@ -24,6 +25,7 @@ class MlirSource:
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
         with reporting(dma.new_context()):
             module = self.parse()
+            require_known_ops(module)
             dma.verify(module.operation)
             if find(module.operation, "torch."):
                 torch_dialect.lower(module)
@@ -48,3 +50,11 @@ class MlirSource:
             if isinstance(at, ir.FileLineColLoc) and at.filename == "-":
                 op.operation.location = ir.Location.file(self.name, at.start_line, at.start_col)
         return module
+
+
+def require_known_ops(module: ir.Module) -> None:
+    """The context accepts any op, for the sake of `dma`. IREE would crash on the others."""
+    for op in edit.find(module.operation, ir.OpView):
+        name = op.operation.name
+        if not name.startswith("dma.") and not module.context.is_registered_operation(name):
+            raise IRError(op, "is unknown")

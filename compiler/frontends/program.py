@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.passmanager import PassManager
 
 from padc.dialects.diagnostics import source_line
 from padc.errors import Error
@@ -35,7 +34,9 @@ def one_line(error: ir.MLIRError) -> str:
     """The place and text of the first diagnostic, less any op that it quotes."""
     for first in error.error_diagnostics:
         message = first.message.partition("\n")[0].partition(": %")[0]
-        return f"{source_line(first.location)}: {message}"
+        at = first.location
+        place = ir.Location.from_attr(at.attr, at.context)  # as its own subclass
+        return f"{source_line(place)}: {message}"
     return f"<unknown>: {error.message}"
 
 
@@ -49,10 +50,6 @@ def blaming(what: str) -> Iterator[None]:
     except Exception as error:
         first = str(error).strip().partition("\n")[0]
         raise Error(f"{what}: {type(error).__name__}: {first}") from error
-
-
-def run_passes(module: ir.Module, pipeline: str) -> None:
-    PassManager.parse(f"builtin.module({pipeline})", module.context).run(module.operation)
 
 
 def find(root: ir.Operation | ir.OpView, *prefixes: str) -> list[ir.OpView]:

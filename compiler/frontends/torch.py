@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import io
+import logging
 import runpy
 import sys
 import warnings
@@ -42,16 +44,18 @@ class TorchSource:
     def examples(self) -> list[np.ndarray] | None:
         if self.inputs is None:
             return None
-        return [tensors.to_numpy(x) for x in as_tensors(self.inputs)]
+        return [tensors.to_numpy(x) for x in as_tensors(self.inputs, self.module)]
 
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
         inputs = self.inputs if inputs is None else inputs
         if inputs is None:
             raise Error("a torch module needs example inputs")
-        examples = as_tensors(inputs)
+        examples = as_tensors(inputs, self.module)
         with blaming("torch cannot export the model"), quietly(), torch.no_grad():
             # Export would take two inputs that are one tensor to be the same in every call.
-            exported = torch.export.export(self.module, tuple(x.detach() for x in examples))
+            distinct = tuple(x.detach() for x in examples)
+            with contextlib.redirect_stderr(io.StringIO()):  # a failure prints the graph so far
+                exported = torch.export.export(self.module, distinct)
             functional = exported.run_decompositions(DECOMPOSITIONS)
             signature = fx_boundary.signature_of(exported, functional, examples)
             graph_module = fx_weights.freeze(functional)
@@ -99,18 +103,22 @@ def from_script(path: Path, name: str) -> TorchSource:
     raise Error(f"{path}:{name} must return (module, inputs), but gave a {type(built).__name__}")
 
 
-def as_tensors(inputs: Sequence[Any]) -> list[torch.Tensor]:
+def as_tensors(inputs: Sequence[Any], module: torch.nn.Module) -> list[torch.Tensor]:
+    """Arrays go to the device that has the weights of `module`."""
     for number, given in enumerate(inputs):
         if not isinstance(given, torch.Tensor | np.ndarray):
             kind = type(given).__name__
             raise Error(f"input {number}: expected a tensor or an array, but got a {kind}")
-    return [tensors.from_numpy(x) if isinstance(x, np.ndarray) else x for x in inputs]
+    device = next((weight.device for weight in module.parameters()), "cpu")
+    return [tensors.from_numpy(x).to(device) if isinstance(x, np.ndarray) else x for x in inputs]
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Drop the warnings that are about what torch itself does while it exports."""
-    with warnings.catch_warnings():
+    """Drop torch's warnings about its own doings, and the traceback it logs before it raises."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", "The tensor attribute.*_flat_weights")
         warnings.filterwarnings("ignore", "Using padding='same'")
@@ -120,5 +128,5 @@ def quietly() -> Iterator[None]:
 
 def run_eagerly(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     with blaming("torch cannot run the model"), quietly(), torch.no_grad():
-        results = pytree.tree_leaves(module(*as_tensors(inputs)))
+        results = pytree.tree_leaves(module(*as_tensors(inputs, module)))
     return [tensors.to_numpy(y) for y in results if y is not None]

@@ -5,7 +5,8 @@ from iree.compiler import ir
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.frontends import entry, torch_depthwise, torch_pads
-from padc.frontends.program import find, run_passes
+from padc.frontends.program import find
+from padc.passes.support import edit
 
 # Not decomposed on the way from ONNX: the pads, and the ops that IREE lowers whole.
 KEPT = (
@@ -23,13 +24,15 @@ def lower(module: ir.Module) -> None:
     operators = find(module.operation, "torch.operator")
     if any(op.attributes["name"].value.startswith("onnx.") for op in operators):
         kept = ",".join(KEPT)
-        run_passes(module, f"torch-onnx-to-torch-backend-pipeline{{backend-legal-ops={kept}}}")
+        edit.run_upstream(
+            module.operation, f"torch-onnx-to-torch-backend-pipeline{{backend-legal-ops={kept}}}"
+        )
     for op in find(module.operation, "torch.operator"):
         raise IRError(op, f"{op.attributes['name']} has no lowering to linalg")
     torch_pads.capture(module)
     torch_depthwise.capture(module)
     dma.verify(module.operation)
-    run_passes(module, "torch-to-iree{emit-async-entry-points=false}")
+    edit.run_upstream(module.operation, "torch-to-iree{emit-async-entry-points=false}")
     for op in find(module.operation, "torch.aten."):
         raise IRError(op, "has no lowering to linalg")
     entry.make_main(module)

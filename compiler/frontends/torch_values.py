@@ -35,8 +35,8 @@ def integer_list(numbers: Sequence[int]) -> ir.Value:
     return ir.Operation.create("torch.prim.ListConstruct", [kind], items).result
 
 
-def builtin_type(value: ir.Value) -> ir.RankedTensorType | None:
-    """The tensor type of a `!torch.vtensor` whose rank and element type are known."""
+def builtin_type(value: ir.Value) -> Any:
+    """The tensor type of a `!torch.vtensor` whose rank and element type are known, or None."""
     match = VTENSOR.fullmatch(str(value.type))
     if not match:
         return None

@@ -1,0 +1,158 @@
+"""padc-compile and padc-run."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from padc import check, pipeline
+from padc.tools import compile as padc_compile
+from padc.tools import run as padc_run
+
+CNN = f"{Path(__file__).parents[2] / 'examples' / 'cnn.py'}:build"
+
+SUM_AND_DIFFERENCE = """
+func.func @main(%a: tensor<?xbf16>, %b: tensor<?xbf16>) -> (tensor<?xbf16>, tensor<?xbf16>) {
+  %sum = arith.addf %a, %b : tensor<?xbf16>
+  %difference = arith.subf %a, %b : tensor<?xbf16>
+  return %sum, %difference : tensor<?xbf16>, tensor<?xbf16>
+}
+"""
+
+SCRIPT = """
+import torch
+
+class Differs(torch.nn.Module):
+    def forward(self, x):
+        return x + (1 if torch.compiler.is_exporting() else 2)
+
+class Cancels(torch.nn.Module):
+    '''Eager f32 loses x to rounding, as the exported graph and eager f64 do not.'''
+    def forward(self, x):
+        return x * 1 if torch.compiler.is_exporting() else x + 1e5 - 1e5
+
+def differs():
+    return Differs(), [torch.zeros(3)]
+
+def cancels():
+    return Cancels(), [torch.linspace(0.001, 0.003, 3)]
+
+def conv():
+    return torch.nn.Conv2d(3, 4, 3, padding=1), [torch.randn(1, 3, 8, 8)]
+
+def raises():
+    raise ValueError("no weights")
+
+def returns_nothing():
+    pass
+"""
+
+Capture = pytest.CaptureFixture[str]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    Path("sum.mlir").write_text(SUM_AND_DIFFERENCE)
+    Path("models.py").write_text(SCRIPT)
+    for name in ("junk.onnx", "junk.pt2", "junk.vmfb", "junk.npy", "junk.mlirbc"):
+        Path(name).write_bytes(b"\xffjunk")
+    np.save("a.npy", np.array([5, 7], ml_dtypes.bfloat16))
+    np.save("b.npy", np.array([1, 2], ml_dtypes.bfloat16))
+
+
+def test_the_example_matches_torch(capsys: Capture) -> None:
+    assert padc_run.main([CNN, "--check"]) == 0
+    output = capsys.readouterr().out
+    assert "result 0: float32[1, 10]" in output
+    assert output.count("  padc  padc_conv") == 4
+    assert "matches torch: max error" in output
+
+
+def test_compile_then_run_the_artifact(capsys: Capture) -> None:
+    assert padc_compile.main(["sum.mlir", "-o", "sum.vmfb"]) == 0
+    inputs, outputs = ["--input", "a.npy", "--input", "b.npy"], ["--output", "s.npy", "d.npy"]
+    assert padc_run.main(["sum.vmfb", *inputs, *outputs, "--threads", "1"]) == 0
+    results = [np.load(name).view(ml_dtypes.bfloat16).tolist() for name in outputs[1:]]
+    assert results == [[6, 9], [4, 5]]
+    for flags, message in [
+        (["--check"], "holds nothing to check against"),
+        (["--target", "cuda"], "is compiled for cpu, not cuda"),
+        (["--output", "s.npy"], "has 2 result(s), but --output names 1"),
+    ]:
+        assert padc_run.main(["sum.vmfb", *flags]) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_mlir_on_stdin_is_checked_against_stock_iree() -> None:
+    command = [Path(sys.executable).with_name("padc-run"), "-", "--check"]
+    done = subprocess.run(command, input=SUM_AND_DIFFERENCE, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "result 1: bfloat16[8]" in done.stdout
+    assert "matches stock IREE: max error 0, tolerance 0.03" in done.stdout
+
+
+def test_a_mismatch_fails(capsys: Capture) -> None:
+    assert padc_run.main(["models.py:differs", "--check"]) == 1
+    assert "MISMATCH with torch in 3 element(s): max error 1," in capsys.readouterr().out
+
+
+def test_torch_in_f64_decides_where_torch_rounds_badly(capsys: Capture) -> None:
+    assert padc_run.main(["models.py:cancels", "--check"]) == 0
+    assert "matches torch in f64" in capsys.readouterr().out
+
+
+def test_nan_matches_only_nan() -> None:
+    special = np.array([np.nan, np.inf, 1], np.float32)
+    same = check.compare([special], [special], "itself", 2e-4)
+    assert (same.wrong, same.error) == (0, 0)
+    assert check.compare([special], [special[::-1]], "its reverse", 2e-4).wrong == 2
+
+
+def test_compile_to_prints_a_program(capsys: Capture) -> None:
+    assert padc_compile.main(["models.py:conv", "--compile-to", "input", "-o", "conv.mlir"]) == 0
+    assert "linalg.conv_2d_nchw_fchw" in Path("conv.mlir").read_text()
+    assert padc_compile.main(["conv.mlir", "--compile-to", pipeline.steps("cpu")[-1]]) == 0
+    assert "@padc_conv" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.mlir", "cannot read missing.mlir: No such file"),
+        ("missing.vmfb", "cannot read missing.vmfb: No such file"),
+        ("models.py", "a model is a .mlir, .mlirbc, .pt2 or .onnx file, or file.py:function"),
+        ("models.py:absent", "models.py has no function named 'absent'"),
+        ("models.py:raises", "models.py failed: ValueError: no weights"),
+        ("models.py:returns_nothing", "must return (module, inputs)"),
+        ("junk.onnx", "cannot read junk.onnx"),
+        ("junk.pt2", "junk.pt2 is not an archive that torch.export.save wrote"),
+        ("junk.vmfb", "is not an artifact that padc wrote"),
+        ("junk.mlirbc", "junk.mlirbc:1:1: unexpected character"),
+        ("sum.mlir --input junk.npy", "cannot read junk.npy as a .npy file"),
+        ("sum.mlir --input a.npy", "expected 2 input(s) (bfloat16[?], bfloat16[?]), but got 1"),
+        ("sum.mlir --target tpu", "unknown target 'tpu'"),
+    ],
+)
+def test_run_says_what_is_wrong_in_one_line(capfd: Capture, arguments: str, message: str) -> None:
+    assert padc_run.main(arguments.split()) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("padc-run: error: ")
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("sum.mlir", "give the file to write with -o"),
+        ("sum.mlir --compile-to end", "unknown step 'end': choose from input"),
+        ("sum.mlir -o missing/sum.vmfb", "cannot write missing/sum.vmfb: No such file"),
+    ],
+)
+def test_compile_says_what_is_wrong(capfd: Capture, arguments: str, message: str) -> None:
+    assert padc_compile.main(arguments.split()) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith(f"padc-compile: error: {message}")
