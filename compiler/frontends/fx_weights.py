@@ -53,12 +53,13 @@ def fold_constants(graph: fx.Graph, known: Known) -> None:
     """Evaluate each distinct computation on known values once: an unrolled RNN repeats them."""
     seen: dict[str, fx.Node] = {}
     for node in list(graph.nodes):
-        if not (callable(node.target) and foldable(node, known)):
+        target = node.target
+        if isinstance(target, str) or not foldable(node, known):
             continue
-        first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
+        first = seen.setdefault(repr((target, node.args, node.kwargs)), node)
         if first is node:
             args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-            known[node] = node.target(*args, **kwargs)
+            known[node] = target(*args, **kwargs)
         else:
             node.replace_all_uses_with(first)
             graph.erase_node(node)
