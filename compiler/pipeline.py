@@ -17,6 +17,7 @@ from padc.passes.specialize import specialize
 from padc.passes.tile_for_l1 import tile_for_l1
 from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
+from padc.targets.cuda.lower import lower_to_cuda
 
 # A pass is a function of the module. Its keyword-only parameters are its options, and the first
 # line of its docstring is its help. It runs inside the module's context and a location.
@@ -35,6 +36,7 @@ PASSES: dict[str, Pass] = {
     "plan-l1": plan_l1,
     "specialize": specialize,
     "lower-to-cpu": lower_to_cpu,
+    "lower-to-cuda": lower_to_cuda,
 }
 
 

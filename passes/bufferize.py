@@ -46,7 +46,6 @@ def lower_to_bridges(function: func.FuncOp, tiling: Tiling) -> None:
             space = dma.Space(tiling.accumulator) if name == Name.SUMS else dma.Space.REGISTERS
             with ir.InsertionPoint(op):
                 edit.replace(op, as_tensor(allocate(op.result.type, space, name), writable=True))
-    edit.run_upstream(function, "canonicalize")  # The loops no longer carry the result.
 
 
 def take_buffers(function: func.FuncOp) -> ir.Value:

@@ -49,8 +49,9 @@ def form_kernels(module: ir.Operation) -> None:
     """
     edit.erase_unused(module)
     outlined: dict[str, str] = {}
-    for op in edit.find(module, linalg.GenericOp, host_only=True):
-        if maps.LOOPS in op.attributes and (root := contraction_root(Structured.read(op))):
+    generics = edit.find(module, linalg.GenericOp, host_only=True)
+    for op in [op for op in generics if maps.LOOPS in op.attributes]:  # The others may be erased.
+        if root := contraction_root(Structured.read(op)):
             form(root, module, outlined)
     edit.erase_unused(module)
     # Last first: a pad of a pad may be one kernel, which leaves the first unused.

@@ -23,9 +23,11 @@ def no_pipeline(options: str = "") -> ir.Attribute:
     return ir.Attribute.parse(f"#iree_codegen.translation_info<{pipeline} {options}>")
 
 
-def lower_kernels(module: ir.Operation, lowering: Callable[[func.FuncOp], Lowering]) -> None:
+def lower_kernels(
+    module: ir.Operation, lowering: Callable[[func.FuncOp], Lowering]
+) -> list[ir.OpView]:
     """Replace each bufferized kernel by an executable that `lowering` builds."""
-    calls = dispatch.dispatches(module)
+    calls, executables = dispatch.dispatches(module), []
     for kernel in kernels(module, bufferized=True):
         if L1_BYTES not in kernel.attributes:
             raise IRError(kernel, "has no plan for L1: run --plan-l1 first")
@@ -37,6 +39,8 @@ def lower_kernels(module: ir.Operation, lowering: Callable[[func.FuncOp], Loweri
             add_scratch(call, lowered.scratch_bytes)
         edit.erase(holder)
         edit.run_upstream(executable, "cse")
+        executables.append(executable)
+    return executables
 
 
 def build_executable(name: str, lowering: Lowering) -> ir.OpView:

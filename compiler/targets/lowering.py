@@ -59,6 +59,7 @@ class Lowering(ABC):
         """Emit the kernel's work at the insertion point. Each binding is a flat buffer."""
         for argument, binding in zip(self.kernel.arguments, bindings):
             self.values[argument] = Buffer.dense(binding, argument.type.shape)
+        self.worker_number = worker
         # The outer loop takes the fastest digit, so that neighbouring workers share pixels.
         self.worker = index.unravel(worker, dict(reversed(list(enumerate(self.grid)))))
         self.start(bindings[-1] if self.scratch_bytes else None)

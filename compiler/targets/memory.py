@@ -92,7 +92,7 @@ class Buffer:
             return lanes.gather(at, self.load)
         address = self.address(at)
         if lanes.width == 1:
-            return memref.load(self.memory, [address.value])
+            return memref.load(self.memory, [address.value], alignment=self.alignment(address))
         kind = lanes.kind(self.element)
         return vector.load(kind, self.memory, [address.value], alignment=self.alignment(address))
 

@@ -12,15 +12,24 @@ from padc.passes.support import edit
 
 def is_constant(value: ir.Value) -> bool:
     op = value.owner
-    kinds = ir.DenseElementsAttr | ir.DenseResourceElementsAttr
-    return isinstance(op, arith.ConstantOp) and isinstance(op.value, kinds)
+    if not isinstance(op, arith.ConstantOp):
+        return False
+    return isinstance(op.value, ir.DenseElementsAttr) or is_resource(op.value)
+
+
+def is_resource(attribute: ir.Attribute) -> bool:
+    try:
+        ir.DenseResourceElementsAttr(attribute)  # The bindings never downcast one themselves.
+    except ValueError:
+        return False
+    return True
 
 
 def read_bits(value: ir.Value) -> np.ndarray:
     """The cells of a constant, as integers of their width."""
     op, shape = value.owner, value.type.shape
     dtype = np.dtype(f"i{edit.element_bytes(value.type.element_type)}")
-    if isinstance(op.value, ir.DenseResourceElementsAttr):
+    if is_resource(op.value):
         # The bindings show a resource only as text: its alignment, then its bytes.
         module = ir.Module.create()
         op.clone(ip=ir.InsertionPoint(module.body))

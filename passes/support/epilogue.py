@@ -1,7 +1,8 @@
 """Which elementwise ops after a reduction can run on its sums before they are stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 
 from iree.compiler import ir
@@ -108,8 +109,7 @@ def extend(chain: dict[ir.Value, Epilogue], op: ir.OpView) -> Epilogue | None:
         return None
     if any(view is None or stored(view) != stored(placed[0]) for view in placed):
         return None
-    step = Epilogue(op.results[0], placed[0])
-    expression = apply_body(structured, chain, step, [])
+    expression = apply_body(structured, chain, Epilogue(op.results[0], placed[0]).among_sums)
     return expression and Epilogue(op.results[0], placed[0], expression)
 
 
@@ -137,42 +137,41 @@ def in_result_shape(op: maps.Structured, view: View, axes: Sequence[maps.Terms])
     return by_loop and by_loop.select(order).reshape(op.output[0].type.shape)
 
 
-Path = Sequence[tuple[maps.Structured, Sequence[maps.Terms]]]
+# Brings a view of some value into the shape and order of the sums.
+Placement = Callable[[View], View | None]
 
 
 def apply_body(
-    op: maps.Structured, chain: dict[ir.Value, Epilogue], step: Epilogue, path: Path
+    op: maps.Structured, chain: dict[ir.Value, Epilogue], place: Placement
 ) -> Apply | None:
-    """The body of `op` on its operands. `path` leads from its result to that of `step`."""
+    """The body of `op` on its operands. `place` takes a view of its result."""
     arguments: list[Expression | None] = []
     for (value, axes), argument in zip([*op.inputs, op.output], op.body.arguments):
         if not any(True for _ in argument.uses):
             arguments.append(None)
         elif value in chain:
             arguments.append(chain[value].expression)
-        elif expression := side_operand(value, step, [(op, axes), *path]):
-            arguments.append(expression)
+        elif side := side_operand(value, then(partial(in_result_shape, op, axes=axes), place)):
+            arguments.append(side)
         else:
             return None
     return Apply(op.body, arguments)
 
 
-def side_operand(value: ir.Value, step: Epilogue, path: Path) -> Expression | None:
+def then(first: Placement, second: Placement) -> Placement:
+    return lambda view: (placed := first(view)) and second(placed)
+
+
+def side_operand(value: ir.Value, place: Placement) -> Expression | None:
     """An operand that does not come from the sums. A cast or a fill in front is taken along."""
-    producer = None if views.viewed(value.owner) else elementwise(value.owner)
-    if producer and len(producer.body.operations) <= 2 and reads_only_parameters(producer):
-        inlined = apply_body(producer, {}, step, path)
-        if inlined:
-            return inlined
-    if not is_storable(value.type):
-        return None
-    for candidate in views.views_of(value):
-        view: View | None = candidate
-        for op, axes in path:
-            view = view and in_result_shape(op, view, axes)
-        if view := view and step.among_sums(view):
-            return view
-    return None
+    op, found = value.owner, None
+    if (source := views.viewed(op)) is not None:
+        found = side_operand(source, then(partial(views.apply, op), place))
+    elif (
+        (cast := elementwise(op)) and len(cast.body.operations) <= 2 and reads_only_parameters(cast)
+    ):
+        found = apply_body(cast, {}, place)
+    return found or (place(View.whole(value)) if is_storable(value.type) else None)
 
 
 def reads_only_parameters(op: maps.Structured) -> bool:

@@ -144,7 +144,7 @@ def generic(
         [affine_map(loops, axes) for _, axes in operands],
         ["parallel" if loop in kept else "reduction" for loop in loops],
     )
-    if any(isinstance(loop, str) for loop in loops):
+    if all(isinstance(loop, str) for loop in loops):
         op.attributes[LOOPS] = ir.ArrayAttr.get([ir.StringAttr.get(loop) for loop in loops])
     block = op.regions[0].blocks.append(*[edit.element_of(value.type) for value, _ in operands])
     with ir.InsertionPoint(block):

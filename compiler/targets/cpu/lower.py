@@ -4,7 +4,7 @@ from math import prod
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg, memref
+from iree.compiler.dialects import arith, linalg, math, memref
 
 from padc.dialects import dma
 from padc.passes.support import edit, index, maps
@@ -21,7 +21,22 @@ EPILOGUE_LANES = 16
 
 def lower_to_cpu(module: ir.Operation) -> None:
     """Lower each kernel to loops over vectors, in an executable that IREE hands to LLVM."""
-    executable.lower_kernels(module, CpuLowering)
+    for lowered in executable.lower_kernels(module, CpuLowering):
+        for op in edit.find(lowered, (arith.MaximumFOp, math.PowFOp)):
+            if (
+                isinstance(op.result.type, ir.VectorType)
+                and str(op.result.type.element_type) == "f16"
+            ):
+                compute_in_f32(op)
+
+
+def compute_in_f32(op: ir.OpView) -> None:
+    """IREE does this to these two f16 ops itself, but takes every vector for a scalar."""
+    narrow = op.result.type
+    with ir.InsertionPoint(op), op.location:
+        wide = ir.VectorType.get(narrow.shape, ir.F32Type.get())
+        result = type(op)(*(arith.extf(wide, value) for value in op.operands)).result
+        edit.replace(op, arith.truncf(narrow, result))
 
 
 def widest(extent: int, most: int) -> int:

@@ -1,4 +1,14 @@
-from dataclasses import replace
-from padc.targets.cpu import TARGET as CPU
+"""NVIDIA's Hopper GPUs (sm_90a): L1 is shared memory."""
 
-TARGET = replace(CPU, iree_flags=["--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"])
+from padc.targets.cuda import tiling
+from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
+from padc.targets.target import Target
+
+TARGET = Target(
+    choose_tiling=tiling.choose,
+    l1_bytes=HOPPER.l1_bytes,
+    l1_alignment=HOPPER.l1_alignment,
+    has_sides=True,
+    lowering="lower-to-cuda",
+    iree_flags=IREE_FLAGS,
+)

@@ -1,0 +1,91 @@
+"""The things that device code is made of: pointers, variables and barriers."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, memref, nvvm
+
+from padc.passes.support import edit, index
+from padc.passes.support.index import Int
+
+GENERIC, GLOBAL, SHARED = 0, 1, 3  # address spaces
+SUSPEND_TICKS = 10_000_000  # how long a waiting thread may sleep before it asks again
+
+
+def int_type(bits: int) -> ir.IntegerType:
+    return ir.IntegerType.get_signless(bits)
+
+
+def i32(number: int) -> ir.Value:
+    return index.constant(number, int_type(32))
+
+
+def i64(number: int) -> ir.Value:
+    return index.constant(number, int_type(64))
+
+
+def base_address(memory: ir.Value, bits: int) -> ir.Value:
+    return Int.of(memref.extract_aligned_pointer_as_index(memory)).cast(bits)
+
+
+def pointer(memory: ir.Value, cell: Int, space: int) -> ir.Value:
+    """A pointer to a cell of the flat buffer `memory`, which is in `space`."""
+    base = llvm.inttoptr(llvm.PointerType.get(space), base_address(memory, 64))
+    return moved(base, cell * edit.element_bytes(memory.type.element_type))
+
+
+def moved(pointer: ir.Value, by_bytes: Int) -> ir.Value:
+    dynamic = -(2**31)  # marks an index that is an operand
+    return llvm.getelementptr(
+        pointer.type, pointer, [by_bytes.cast(64)], [dynamic], int_type(8), None
+    )
+
+
+class Variable:
+    """A thread's own mutable value. LLVM keeps it in registers."""
+
+    def __init__(self, initial: ir.Value) -> None:
+        self.kind = initial.type
+        self.cell = llvm.alloca(llvm.PointerType.get(), i32(1), self.kind)
+        self.set(initial)
+
+    def get(self) -> ir.Value:
+        return llvm.load(self.kind, self.cell)
+
+    def set(self, value: ir.Value) -> None:
+        llvm.store(value, self.cell)
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """An mbarrier: eight bytes of shared memory."""
+
+    address: ir.Value
+
+    def initialize(self, arrivals: int) -> None:
+        nvvm.MBarrierInitOp(self.address, i32(arrivals))
+
+    def arrive(self) -> None:
+        nvvm.MBarrierArriveOp(self.address)
+
+    def arrive_expecting(self, size: int) -> None:
+        """Arrive, and keep the phase open until TMA has brought `size` bytes."""
+        nvvm.MBarrierArriveExpectTxOp(self.address, i32(size))
+
+    def arrive_after_copies(self) -> None:
+        """Arrive when all of this thread's `cp.async` have landed."""
+        nvvm.CpAsyncMBarrierArriveOp(self.address, noinc=True)
+
+    def wait(self, parity: ir.Value) -> None:
+        nvvm.MBarrierTryWaitParityOp(self.address, parity, i32(SUSPEND_TICKS))
+
+
+def fence_shared_for_async() -> None:
+    """Make ordinary writes to shared memory visible to `wgmma` and TMA."""
+    nvvm.FenceProxyOp(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+
+
+def uniform(value: Int) -> Int:
+    """`value`, which all lanes of a warp share, in a form that shows them to."""
+    shared = nvvm.ShflOp(i32(-1), value.cast(32), i32(0), i32(31), nvvm.ShflKind.idx).result
+    return Int.of(arith.index_castui(ir.IndexType.get(), shared))

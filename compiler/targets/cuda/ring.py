@@ -1,0 +1,78 @@
+"""A ring of buffers in shared memory, with a pair of barriers for each slot."""
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, nvvm
+
+from padc.dialects import dma
+from padc.passes.plan_l1 import SLOT_BYTES
+from padc.passes.support import edit, index
+from padc.passes.support.index import Condition, Int
+from padc.passes.support.kernel import OFFSET
+from padc.targets.cuda import device
+from padc.targets.cuda.device import Barrier, Variable, i32
+from padc.targets.cuda.hopper import HOPPER, WARP
+from padc.targets.memory import Buffer
+
+BARRIER_BYTES = 8
+RING_BARRIER_BYTES = 2 * HOPPER.max_depth * BARRIER_BYTES
+
+
+class Ring:
+    """Each thread keeps its own place in the ring, and with it the parity to wait for."""
+
+    def __init__(self, op: dma.RingOp, memory: ir.Value, shared: ir.Value, barriers: int) -> None:
+        """`memory` is shared memory as cells of the slots' type, and `shared` is it as bytes."""
+        self.depth, self.shape = op.depth, op.slot.shape
+        self.memory, self.shared, self.barriers = memory, shared, barriers
+        itemsize = edit.element_bytes(op.slot.element_type)
+        self.start, self.pitch = (op.attributes[n].value // itemsize for n in (OFFSET, SLOT_BYTES))
+        self.place, self.parity = Variable(i32(0)), Variable(i32(0))
+        self.held = Variable(i32(-1))  # a slot that is released once `wgmma` is done with it
+        self.needs_fence = False  # whether `cp.async` fills it, which `wgmma` does not see as is
+
+    def number(self) -> Int:
+        return Int() if self.depth == 1 else Int.of(self.place.get())
+
+    def slot(self) -> Buffer:
+        return Buffer.dense(self.memory, self.shape, self.number() * self.pitch + self.start)
+
+    def barrier(self, number: Int) -> Barrier:
+        at = number * BARRIER_BYTES + self.barriers
+        return Barrier(device.pointer(self.shared, at, device.SHARED))
+
+    def full(self) -> Barrier:
+        return self.barrier(self.number())
+
+    def initialize(self, copying_threads: int) -> None:
+        for number in range(self.depth):
+            self.barrier(Int.of(number)).initialize(copying_threads)
+            self.barrier(Int.of(number + self.depth)).initialize(HOPPER.computing_threads // WARP)
+
+    def wait_until_free(self) -> None:
+        """On the first lap this waits for the phase before the first, which is over."""
+        self.barrier(self.number() + self.depth).wait(arith.xori(self.parity.get(), i32(1)))
+
+    def wait_until_full(self) -> None:
+        self.full().wait(self.parity.get())
+
+    def advance(self) -> None:
+        following = arith.addi(self.place.get(), i32(1))
+        wraps = arith.cmpi(arith.CmpIPredicate.eq, following, i32(self.depth))
+        self.place.set(arith.select(wraps, i32(0), following))
+        self.parity.set(arith.xori(self.parity.get(), arith.extui(self.parity.kind, wraps)))
+
+    def release(self, leads_warp: Condition) -> None:
+        nvvm.SyncWarpOp(i32(-1))
+        with index.when(leads_warp):
+            self.barrier(self.number() + self.depth).arrive()
+        self.advance()
+
+    def release_later(self) -> None:
+        self.held.set(self.place.get())
+        self.advance()
+
+    def release_held(self, leads_warp: Condition) -> None:
+        held = Int.of(self.held.get())
+        with index.when(index.all_of(leads_warp, held >= 0)):
+            self.barrier(held + self.depth).arrive()
+        self.held.set(i32(-1))

@@ -1,0 +1,178 @@
+"""Copies by the tensor memory accelerator, whose out-of-bounds fill is the zero padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import prod
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm, nvvm
+
+from padc.passes.support.index import Int
+from padc.targets.cuda import device
+from padc.targets.cuda.device import Barrier, i32, i64
+from padc.targets.cuda.hopper import HOPPER
+from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Swizzle
+from padc.targets.memory import Buffer, Window
+from padc.targets.search import divisors
+
+DESCRIPTOR_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Axis:
+    extent: int
+    stride: int  # in cells
+    size: int
+    step: int = 1
+    first: Int = Int()
+    padded: bool = False
+
+
+@dataclass(frozen=True)
+class Box:
+    """A window in TMA's terms. Its axes are listed from the innermost."""
+
+    source: Buffer
+    axes: Sequence[Axis]
+    swizzle: Swizzle
+
+    @property
+    def size(self) -> int:
+        return prod(axis.size for axis in self.axes) * self.source.itemsize
+
+    def broken_rule(self) -> str | None:
+        inner, itemsize = self.axes[0], self.source.itemsize
+        aligned = [inner.size, inner.first.divisor, *(axis.stride for axis in self.axes[1:])]
+        if len(self.axes) > HOPPER.tma_rank:
+            return f"it has {len(self.axes)} axes, and TMA takes {HOPPER.tma_rank}"
+        if inner.stride * inner.step != 1:
+            return f"its innermost cells are {inner.stride * inner.step} apart, not adjacent"
+        if self.swizzle.row_bytes not in (0, inner.size * itemsize):
+            return f"its rows are not the {self.swizzle.row_bytes} bytes of the swizzle"
+        for cells in aligned:
+            if cells * itemsize % HOPPER.tma_alignment:
+                return f"{cells * itemsize} bytes are no multiple of {HOPPER.tma_alignment}"
+        for axis in self.axes:
+            if axis.step > HOPPER.tma_step or axis.size * axis.step > HOPPER.tma_box:
+                return f"{axis.size} cells at a step of {axis.step} are too many for a box"
+            if not 0 < axis.extent < 2**31:
+                return f"an extent of {axis.extent} is out of range"
+        return None
+
+
+def plan(window: Window, swizzle: Swizzle) -> Box | str:
+    """The box that copies `window`, or the rule of TMA's that it breaks."""
+    folds = window.mode.reads_source and any(b.low or b.high for b in window.borders)
+    if folds or window.fill is not None:
+        return "its padding is not zero"
+    source = window.source
+    every = zip(window.borders, source.strides, window.shape, window.steps, window.origin)
+    axes = [
+        Axis(border.end, stride, size, step, first, border.pads)
+        for border, stride, size, step, first in every
+        if border.extent > 1 or border.pads
+    ][::-1] or [Axis(1, 1, 1)]
+    if is_one_run(axes):
+        axes = as_rows(axes, swizzle, source.itemsize)
+    elif swizzle.interleaved:
+        return "only a packed filter can be interleaved"
+    box = Box(source, merged(axes), swizzle)
+    return box.broken_rule() or box
+
+
+def is_one_run(axes: Sequence[Axis]) -> bool:
+    """Whether the window is one of the equal runs of memory that make up the source."""
+    whole = 0
+    while whole < len(axes) and axes[whole].size == axes[whole].extent:
+        whole += 1
+    return (
+        all(not axis.padded and axis.step == 1 for axis in axes)
+        and all(axis.size == 1 for axis in axes[whole:])
+        and [a.stride for a in axes] == [prod(b.extent for b in axes[:n]) for n in range(len(axes))]
+    )
+
+
+def as_rows(axes: Sequence[Axis], swizzle: Swizzle, itemsize: int) -> list[Axis]:
+    """One run of memory, cut into axes that each fit a box."""
+    cells, total = prod(axis.size for axis in axes), prod(axis.extent for axis in axes)
+    fitting = [n for n in divisors(cells) if n <= HOPPER.tma_box]
+    aligned = [n for n in fitting if n * itemsize % HOPPER.tma_alignment == 0]
+    row = swizzle.row_bytes // itemsize or max(aligned, default=1)
+    if swizzle.interleaved:
+        parts = [Axis(2, row, 2), Axis(4, 8 * row, 4), Axis(4, 2 * row, 4)]
+        unit = INTERLEAVED_ROWS * row
+    else:
+        rows = max(n for n in fitting if cells // row % n == 0)
+        parts, unit = [Axis(rows, row, rows)], rows * row
+    first = sum((a.first * (a.stride // unit) for a in axes if a.size < a.extent), Int())
+    return [Axis(row, 1, row), *parts, Axis(total // unit, unit, cells // unit, first=first)]
+
+
+def merged(axes: list[Axis]) -> list[Axis]:
+    """With too many axes, fold one of size 1 into the coordinate of the next inner one."""
+    for at, (inner, outer) in enumerate(pairwise(axes) if len(axes) > HOPPER.tma_rank else ()):
+        ratio, rest = divmod(outer.stride, inner.stride)
+        if outer.size == 1 and ratio and not (rest or inner.padded or outer.padded):
+            extent = (outer.extent - 1) * ratio + inner.extent
+            both = replace(inner, extent=extent, first=inner.first + outer.first * ratio)
+            return merged([*axes[:at], both, *axes[at + 2 :]])
+    return axes
+
+
+def write_descriptor(box: Box, draft: ir.Value, final: ir.Value) -> None:
+    """IREE passes a kernel only pointers, so it writes its own descriptors.
+
+    Each field is a read and a write, so this one is drafted in shared memory and copied to `final`.
+    """
+    field, itemsize = nvvm.TensormapField, box.source.itemsize
+    words = ir.VectorType.get([4], device.int_type(32))
+    for at in range(0, DESCRIPTOR_BYTES, 16):
+        llvm.store(llvm.mlir_zero(words), device.moved(draft, Int.of(at)), alignment=16)
+    address = device.base_address(box.source.memory, 64)
+    nvvm.TensormapReplaceOp(field.GLOBAL_ADDRESS, draft, new_value=address)
+    nvvm.TensormapReplaceOp(field.RANK, draft, new_value=i32(len(box.axes) - 1))
+    for number, axis in enumerate(box.axes):
+        for name, value in (
+            (field.BOX_DIM, axis.size * axis.step),
+            (field.GLOBAL_DIM, axis.extent),
+            (field.ELEMENT_STRIDE, axis.step),
+        ):
+            nvvm.TensormapReplaceOp(name, draft, new_value=i32(value), ord=number)
+        if number:
+            stride = i64(axis.stride * itemsize)
+            nvvm.TensormapReplaceOp(field.GLOBAL_STRIDE, draft, new_value=stride, ord=number - 1)
+    swizzle = f"b{box.swizzle.row_bytes}" if box.swizzle.row_bytes else "no_swizzling"
+    for name, choice in (
+        (field.ELEMTYPE, f"u{8 * itemsize}"),
+        (field.INTERLEAVE_LAYOUT, "no_interleave"),
+        (field.SWIZZLE_MODE, swizzle),
+        (field.FILL_MODE, "zero"),
+    ):
+        attribute = ir.Attribute.parse(f"#nvvm.tensormap_{name}<{choice}>")
+        nvvm.TensormapReplaceOp(name, draft, new_value_attr=attribute)
+    for at in range(0, DESCRIPTOR_BYTES, 16):
+        value = llvm.load(words, device.moved(draft, Int.of(at)), alignment=16)
+        llvm.store(value, device.moved(final, Int.of(at)), alignment=16)
+
+
+def publish_descriptors(descriptors: Sequence[ir.Value]) -> None:
+    """Let TMA see the descriptors that this thread has written."""
+    nvvm.FenceProxyReleaseOp(nvvm.MemScopeKind.GPU)
+    for descriptor in descriptors:
+        nvvm.FenceProxyAcquireOp(
+            nvvm.MemScopeKind.GPU, as_generic(descriptor), i32(DESCRIPTOR_BYTES)
+        )
+
+
+def as_generic(pointer: ir.Value) -> ir.Value:
+    return llvm.addrspacecast(llvm.PointerType.get(device.GENERIC), pointer)
+
+
+def start(box: Box, descriptor: ir.Value, slot: Buffer, full: Barrier) -> None:
+    full.arrive_expecting(box.size)
+    target = device.pointer(slot.memory, slot.offset, device.SHARED)
+    coordinates = [axis.first.cast(32) for axis in box.axes]
+    nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
+        target, as_generic(descriptor), coordinates, full.address, [], isCTAOnly=True
+    )

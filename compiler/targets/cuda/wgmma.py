@@ -1,0 +1,174 @@
+"""The tile product on the tensor cores. Only this module knows the bits of their descriptors."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product as every
+from math import prod
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, nvvm, vector
+
+from padc.dialects.diagnostics import IRError
+from padc.passes.support import index
+from padc.passes.support.index import Int
+from padc.passes.support.kernel import Name, Tiling
+from padc.targets.blocks import Generic
+from padc.targets.cuda import device
+from padc.targets.cuda.hopper import HOPPER, WARP, WARPGROUP
+from padc.targets.cuda.products import Piece, Product
+from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Swizzle
+from padc.targets.memory import Buffer, Operand
+
+ROWS, DEPTH = 64, 16  # the pixels and the channels of one instruction
+CORE_ROWS = 8  # a descriptor names groups of so many adjacent rows, at any one distance
+WARPGROUPS = HOPPER.computing_threads // WARPGROUP
+SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+def row_blocks(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[int], int, int] | None:
+    """How descriptors reach a box of pixels, given its sizes and its strides in rows of L1.
+
+    Gives the first row of each of a warpgroup's blocks of 64 pixels, the distance from one
+    warpgroup to the next, and the distance between groups of 8 pixels; None if there are none.
+    """
+    rows = [sum(i * n for i, n in zip(at, strides)) for at in every(*map(range, sizes))]
+    if len(rows) % (ROWS * WARPGROUPS):
+        return None
+    share = len(rows) // WARPGROUPS
+    firsts, apart, gap = rows[:share:ROWS], rows[share], rows[CORE_ROWS]
+    reached = [
+        group * apart + first + row // CORE_ROWS * gap + row % CORE_ROWS
+        for group in range(WARPGROUPS)
+        for first in firsts
+        for row in range(ROWS)
+    ]
+    return (firsts, apart, gap) if reached == rows else None
+
+
+def interleaves(tiling: Tiling) -> bool:
+    return tiling.packed and tiling.size("k") % INTERLEAVED_ROWS == 0
+
+
+class Wgmma(Product):
+    """Each warpgroup multiplies its share of the pixels by all output channels of the tile."""
+
+    ASYNCHRONOUS = True
+
+    @staticmethod
+    def swizzle(tiling: Tiling, operand: str | None, row_bytes: int) -> Swizzle:
+        return Swizzle(row_bytes, operand == Name.FILTER and interleaves(tiling))
+
+    @property
+    def pixels(self) -> dict[str, int]:
+        return {loop: self.tiling.size(loop) for loop in self.loops if loop[0] == "p"}
+
+    @property
+    def columns(self) -> int:
+        return self.tiling.size("k")
+
+    def initial(self, value: ir.Value) -> list[ir.Value]:
+        count = self.columns // 2
+        sums = llvm.mlir_undef(llvm.StructType.get_literal([value.type] * count))
+        for number in range(count):
+            sums = llvm.insertvalue(sums, pinned(value), [number])
+        return [sums] * (prod(self.pixels.values()) // (ROWS * WARPGROUPS))
+
+    def multiply(self, product: Generic) -> None:
+        image, weights = product.inputs
+        assert image and weights
+        channels = self.tiling.size("c")
+        strides = [cell_of(image, {loop: Int.of(1)}) // channels for loop in self.pixels]
+        reach = row_blocks(list(self.pixels.values()), strides)
+        if reach is None or 2 * channels not in SWIZZLE_CODES or self.columns % 8:
+            raise IRError(product.op.op, f"has a tile that wgmma cannot read: {self.tiling.tile}")
+        firsts, apart, gap = reach
+        warpgroup = device.uniform(self.thread // WARPGROUP)
+        a = Descriptors(image, warpgroup * (apart * channels), channels, gap)
+        b = Descriptors(weights, Int(), channels, CORE_ROWS)
+        kind = getattr(nvvm.WGMMATypes, str(image.memory.element))
+        shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {DEPTH}>")
+        steps = {loop: range(self.tiling.size(loop)) for loop in product.op.loops if loop[0] == "r"}
+        steps["c"] = range(0, channels, DEPTH)
+        sums = [variable.get() for variable in self.sums]
+        nvvm.WgmmaFenceAlignedOp()
+        for step in every(*steps.values()):
+            at = dict(zip(steps, map(Int.of, step)))
+            for number, first in enumerate(firsts):
+                sums[number] = nvvm.WgmmaMmaAsyncOp(
+                    *(sums[number].type, sums[number]),
+                    *(a.at(cell_of(image, at) + first * channels), b.at(cell_of(weights, at))),
+                    *(shape, kind, kind, nvvm.WGMMATypes.f32, nvvm.WGMMAScaleOut.one),
+                    *(nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one),
+                    *(nvvm.MMALayout.row, nvvm.MMALayout.col),
+                ).result
+        nvvm.WgmmaGroupSyncAlignedOp()
+        for variable, value in zip(self.sums, sums):
+            variable.set(value)
+
+    def wait(self, in_flight: int) -> None:
+        nvvm.WgmmaWaitGroupSyncOp(in_flight)
+
+    @property
+    def width(self) -> int:
+        return 8 if interleaves(self.tiling) else 2
+
+    def order(self) -> Iterator[tuple[int, int, int]]:
+        """Each piece as its first column, its block of 64 pixels, and which of its two rows."""
+        return every(range(0, self.columns, 4 * self.width), range(len(self.sums)), range(2))
+
+    def pieces(self) -> list[Piece]:
+        place = index.unravel(
+            self.thread, {"group": WARPGROUPS, "warp": 4, "row": WARP // 4, "quad": 4}
+        )
+        first = place["group"] * (len(self.sums) * ROWS) + place["warp"] * 16 + place["row"]
+        rows = {
+            (block, half): index.unravel(first + block * ROWS + half * 8, self.pixels)
+            for block, half in every(range(len(self.sums)), range(2))
+        }
+        column = place["quad"] * self.width
+        return [
+            Piece(rows[block, half] | {"k": column + start}, "k", self.width)
+            for start, block, half in self.order()
+        ]
+
+    def values(self) -> Iterator[ir.Value]:
+        f32 = ir.F32Type.get()
+        sums = [variable.get() for variable in self.sums]
+        for start, block, half in self.order():
+            numbers = [
+                start // 2 + 4 * j + 2 * half + e for j in range(self.width // 2) for e in (0, 1)
+            ]
+            cells = [pinned(llvm.extractvalue(f32, sums[block], [number])) for number in numbers]
+            yield vector.from_elements(ir.VectorType.get([self.width], f32), cells)
+
+
+def pinned(value: ir.Value) -> ir.Value:
+    """`value`, in a register that LLVM cannot touch across a fence or a wait. It costs nothing."""
+    return llvm.inline_asm(value.type, [value], "", "=f,0", has_side_effects=True)
+
+
+def cell_of(operand: Operand, at: dict[str, Int]) -> int:
+    """How far the constant coordinates `at` are from the start of the operand."""
+    assert isinstance(operand.memory, Buffer)
+    return sum(i.offset * n for i, n in zip(operand.coordinates(at), operand.memory.strides))
+
+
+class Descriptors:
+    """The descriptors of matrices in one swizzled buffer, whose rows hold `channels` cells."""
+
+    def __init__(self, operand: Operand, shift: Int, channels: int, gap: int) -> None:
+        buffer = operand.memory
+        assert isinstance(buffer, Buffer)
+        self.per_unit = 16 // buffer.itemsize  # Addresses and distances count units of 16 bytes.
+        offset = ((buffer.offset + shift) * buffer.itemsize).cast(32)
+        address = arith.addi(device.base_address(buffer.memory, 32), offset)
+        self.low = arith.andi(arith.shrui(address, device.i32(4)), device.i32(0x3FFF))
+        self.high = (gap * channels // self.per_unit) | SWIZZLE_CODES[
+            channels * buffer.itemsize
+        ] << 30
+
+    def at(self, cell: int) -> ir.Value:
+        low = arith.extui(
+            device.int_type(64), arith.addi(self.low, device.i32(cell // self.per_unit))
+        )
+        high = self.high << 32
+        return arith.ori(low, device.i64(high - (high >> 63 << 64)))

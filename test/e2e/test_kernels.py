@@ -1,0 +1,32 @@
+"""Each kind of layer is one kernel of padc's, and gives torch's result."""
+
+import pytest
+from layers import LAYERS, assert_matches, build
+
+import padc
+
+TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def run(model, inputs, target):
+    inputs = [x.to(target) for x in inputs]
+    # The allocator hands the next result this memory, so a cell that is not written shows.
+    model(*inputs).fill_(float("nan"))
+    return model(*inputs)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer(name, target):
+    module, inputs = build(LAYERS[name])
+    model = padc.compile(module, inputs, target)
+    assert [kernel.by for kernel in model.kernels] == ["padc"]
+    assert_matches(run(model, inputs, target), module, inputs)
+
+    # NaN and infinity reach the cells that they reach in torch: none through a tile's padding
+    # or from a neighbouring group.
+    cells = inputs[0].movedim(1, -1) if inputs[0].dim() > 2 else inputs[0]
+    cells[(0,) * cells.dim()] = float("inf")
+    cells[(-1,) * cells.dim()] = float("nan")
+    cells[tuple(size // 2 for size in cells.shape)] = float("nan")
+    assert_matches(run(model, inputs, target), module, inputs)
