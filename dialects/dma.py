@@ -7,14 +7,14 @@ generic form, and `verify` stands in for MLIR's verifier. Each op's docstring is
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 from iree.compiler import ir
 from iree.compiler.dialects._ods_common import _cext
 
 from padc.dialects.diagnostics import IRError
 
-Index = int | ir.Value
+Index: TypeAlias = int | ir.Value
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
 
 
@@ -26,10 +26,23 @@ class Mode(StrEnum):
     REFLECT = "reflect"  # the source mirrored about its edge cell
     REPLICATE = "replicate"  # the edge cell
     CIRCULAR = "circular"  # the far side of the source
+    # The backward of a pad, whose amounts are negated: it crops, and adds each cell that it cuts
+    # off to the cell which the pad took it from.
+    UNREFLECT = "unreflect"
+    UNREPLICATE = "unreplicate"
+    UNCIRCULAR = "uncircular"
 
     @property
     def reads_source(self) -> bool:
         return self not in (Mode.CONSTANT, Mode.POISON)
+
+    @property
+    def sums(self) -> bool:
+        return self.startswith("un")
+
+    @property
+    def adjoint(self) -> "Mode":
+        return Mode(self.removeprefix("un") if self.sums else f"un{self}")
 
 
 class Space(StrEnum):
@@ -45,7 +58,8 @@ class Padding:
     """`low` and `high` cells around each axis of a source, then `tail` cells of zero.
 
     The tail rounds an extent up to whole tiles, and is zero in every mode but poison.
-    A negative amount crops, in constant and poison mode.
+    A negative amount crops, in constant and poison mode. In constant mode, `interior` cells of
+    the fill may first go between each two cells of the source.
     """
 
     low: Sequence[Index]
@@ -53,14 +67,21 @@ class Padding:
     mode: Mode
     fill: ir.Value | None = None
     tail: Sequence[int] = ()
+    interior: Sequence[int] = ()
+
+    def interior_of(self, axis: int) -> int:
+        return self.interior[axis] if self.interior else 0
+
+    def spread(self, axis: int, extent: int) -> int:
+        """The extent of a source's axis with its interior padding."""
+        return extent + max(extent - 1, 0) * self.interior_of(axis)
+
+    def adjoint(self) -> "Padding":
+        """The backward of a reflect, replicate or circular pad, or the pad of that backward."""
+        return Padding([-n for n in self.low], [-n for n in self.high], self.mode.adjoint)
 
     def tail_of(self, axis: int) -> int:
         return self.tail[axis] if self.tail else 0
-
-    def pads(self, axis: int) -> bool:
-        """Whether a window may leave the source along `axis`."""
-        amounts = self.low[axis], self.high[axis], self.tail_of(axis)
-        return any(isinstance(amount, ir.Value) or amount > 0 for amount in amounts)
 
 
 @dataclass(frozen=True)
@@ -94,7 +115,8 @@ def buffer_type(shape: Sequence[int], element: ir.Type, space: Space) -> ir.MemR
 
 def space_of(buffer: ir.Type) -> Space | None:
     space = buffer.memory_space if isinstance(buffer, ir.MemRefType) else None
-    return Space(space.value) if isinstance(space, ir.StringAttr) else None
+    name = space.value if isinstance(space, ir.StringAttr) else None
+    return next((known for known in Space if known == name), None)
 
 
 def merge(static: Sequence[int], dynamic: Iterator[ir.Value]) -> list[Index]:
@@ -107,6 +129,7 @@ class DmaOp(ir.OpView):
 
     OPERANDS: ClassVar[tuple[str, ...] | None] = ()  # None: the op counts them itself
     RESULTS: ClassVar[tuple[str, ...]] = ()
+    REGIONS: ClassVar[int] = 0
 
     def require(self, condition: object, message: str) -> None:
         if not condition:
@@ -124,6 +147,7 @@ class DmaOp(ir.OpView):
         if self.OPERANDS is not None:
             self.check_kinds("operand", self.operands, self.OPERANDS)
         self.check_kinds("result", self.results, self.RESULTS)
+        self.require(self.REGIONS or not len(self.regions), "takes no region")
 
 
 class PaddedRead(DmaOp):
@@ -142,8 +166,8 @@ class PaddedRead(DmaOp):
         lists: dict[str, Sequence[Index]] = {"low": padding.low, "high": padding.high}
         if window:
             lists |= {"offsets": window.offsets, "sizes": window.sizes, "strides": window.strides}
-        if any(padding.tail):
-            lists["tail"] = padding.tail
+        optional = {"tail": padding.tail, "interior": padding.interior}
+        lists |= {name: amounts for name, amounts in optional.items() if any(amounts)}
         attributes = {
             name: ir.DenseI64ArrayAttr.get([i if isinstance(i, int) else DYNAMIC for i in mixed])
             for name, mixed in lists.items()
@@ -172,7 +196,7 @@ class PaddedRead(DmaOp):
     def padding(self) -> Padding:
         low, high, *_ = self.mixed()
         fill = self.operands[-1] if self.mode == Mode.CONSTANT else None
-        return Padding(low, high, self.mode, fill, self.static("tail"))
+        return Padding(low, high, self.mode, fill, self.static("tail"), self.static("interior"))
 
     @property
     def window(self) -> Window | None:
@@ -193,7 +217,12 @@ class PaddedRead(DmaOp):
             (result.rank, result.element_type) == (source.rank, element),
             f"result {result} must have the rank and element type of the source {source}",
         )
+        self.require(
+            not self.padding.mode.sums or isinstance(element, ir.FloatType | ir.IntegerType),
+            f"cannot add up cells of {element}",
+        )
         for axis, (extent, size) in enumerate(zip(source.shape, result.shape)):
+            self.check_amounts(axis, extent)
             self.check_axis(axis, extent, size)
 
     def check_attributes(self) -> None:
@@ -205,7 +234,7 @@ class PaddedRead(DmaOp):
         )
         names, window = ["low", "high"], ["offsets", "sizes", "strides"]
         names += window * any(name in attributes for name in window)
-        for name in names + ["tail"] * ("tail" in attributes):
+        for name in names + [name for name in ("tail", "interior") if name in attributes]:
             self.require(
                 name in attributes
                 and isinstance(attributes[name], ir.DenseI64ArrayAttr)
@@ -213,20 +242,45 @@ class PaddedRead(DmaOp):
                 f"'{name}' must be an array<i64> with an entry for each of {rank} axes",
             )
         self.require(min(self.static("strides"), default=1) > 0, "'strides' must be positive")
-        self.require(min(self.static("tail"), default=0) >= 0, "'tail' must not be negative")
+        for name in ("tail", "interior"):
+            self.require(min(self.static(name), default=0) >= 0, f"'{name}' must not be negative")
+        sizes = [size for size in self.static("sizes") if size != DYNAMIC]
+        self.require(min(sizes, default=0) >= 0, "'sizes' must not be negative")
+        self.require(
+            self.mode == Mode.CONSTANT or not any(self.static("interior")),
+            f"cannot have interior padding in {self.mode} mode",
+        )
+
+    def check_amounts(self, axis: int, extent: int) -> None:
+        """Check that the source has the cells which the mode takes from it."""
+        mode, padding = self.padding.mode, self.padding
+        amounts = [n for n in (padding.low[axis], padding.high[axis]) if isinstance(n, int)]
+        crops = mode.sums
+        if mode.sums:  # It is the pad of the result that must be possible.
+            self.require(len(amounts) == 2, "needs static amounts to add up what a pad filled")
+            if extent == DYNAMIC or extent + sum(amounts) < 0:
+                return
+            mode, extent, amounts = mode.adjoint, extent + sum(amounts), [-n for n in amounts]
+        left = extent + sum(min(n, 0) for n in amounts) * crops
+        limits = {Mode.REFLECT: max(extent - 1, 0), Mode.CIRCULAR: max(left, 0)}
+        for amount in amounts if mode.reads_source else ():
+            most = amount if extent == DYNAMIC else limits.get(mode, amount if extent else 0)
+            cells = "" if extent == DYNAMIC else f" of {extent} cells"
+            self.require(
+                (crops or amount >= 0) and amount <= most,
+                f"cannot pad axis {axis}{cells} by {amount} in {mode} mode",
+            )
 
     def check_axis(self, axis: int, extent: int, size: int) -> None:
-        low, high = self.static("low")[axis], self.static("high")[axis]
-        for amount in (low, high):
-            if self.mode.reads_source and DYNAMIC not in (amount, extent):
-                limits = {Mode.REFLECT: max(extent - 1, 0), Mode.CIRCULAR: extent}
-                most = limits.get(self.mode, amount if extent else 0)
-                self.require(
-                    0 <= amount <= most,
-                    f"cannot pad axis {axis} of {extent} cells by {amount} in {self.mode} mode",
-                )
-        known = DYNAMIC not in (low, extent, high)
-        padded = low + extent + high + self.padding.tail_of(axis) if known else DYNAMIC
+        padding, padded = self.padding, DYNAMIC
+        low, high = padding.low[axis], padding.high[axis]
+        if known := isinstance(low, int) and isinstance(high, int) and extent != DYNAMIC:
+            extent = padding.spread(axis, extent)
+            self.require(
+                low + extent + high >= 0,
+                f"cannot crop {-low - high} cells from axis {axis}, which has {extent}",
+            )
+            padded = low + extent + high + padding.tail_of(axis)
         window = self.window
         expected = self.static("sizes")[axis] if window else padded
         self.require(
@@ -259,6 +313,39 @@ class PadOp(PaddedRead):
     def check(self) -> None:
         super().check()
         self.require(self.window is None, "takes no window")
+        self.require(not self.mode.sums, f"cannot be in {self.mode} mode: that is a 'dma.unpad'")
+
+
+@register
+class UnpadOp(PaddedRead):
+    """The backward of `dma.pad`: each cell is the sum of the cells that the pad fills from it.
+
+    The amounts are those of the pad, and may be negative as in torch. The sum is taken in a fixed
+    order and in at least f32.
+    """
+
+    OPERATION_NAME = "dma.unpad"
+    RESULTS = ("tensor",)
+
+    def __init__(self, result: ir.Type, source: ir.Value, padding: Padding) -> None:
+        super().__init__(self.build([result], source, padding, None))
+
+    @property
+    def padding(self) -> Padding:
+        """What this op does to its source: the adjoint of the padding that it names."""
+        return super().padding.adjoint()
+
+    def check_attributes(self) -> None:
+        super().check_attributes()
+        self.require(
+            self.mode.reads_source and not self.mode.sums,
+            "'mode' must be reflect, replicate or circular",
+        )
+        self.require(
+            DYNAMIC not in self.static("low") + self.static("high"), "needs static amounts"
+        )
+        self.require("offsets" not in self.attributes, "takes no window")
+        self.require("tail" not in self.attributes, "takes no tail")
 
 
 @register
@@ -314,6 +401,7 @@ class WaitForTensorCopyOp(DmaOp):
         super().check()
         start = self.start
         self.require(isinstance(start, StartTensorCopyOp), "token must come from a tensor copy")
+        start.check()  # In a graph region it may come later.
         self.require(
             list(self.operands) == [start.pending, start.token, start.source],
             "operands must be the result, the token and the source of one copy",
@@ -340,10 +428,18 @@ class WindowOp(PaddedRead):
         result = buffer_type(shape, source.type.element_type, Space.WINDOW)
         super().__init__(self.build([result], source, padding, window))
 
+    def check(self) -> None:
+        super().check()
+        self.require(self.window is not None, "needs 'offsets', 'sizes' and 'strides'")
+        self.require(
+            space_of(self.result.type) == Space.WINDOW,
+            f'result {self.result.type} must be in the "{Space.WINDOW}" space',
+        )
+
 
 @register
 class StartTransferOp(DmaOp):
-    """Start copying `source` to `target`, one of which is a window and the other in L1.
+    """Start copying `source` to `target`, one of which is in L1 and the other in main memory.
 
     Until the token is waited for, `target` holds anything and `source` must not be written.
     """
@@ -369,6 +465,10 @@ class StartTransferOp(DmaOp):
         self.require(
             (source.shape, source.element_type) == (target.shape, target.element_type),
             f"cannot copy {source} to {target}: shape and element type must agree",
+        )
+        self.require(
+            {space_of(source), space_of(target)} in ({Space.L1, Space.WINDOW}, {Space.L1, None}),
+            f"cannot copy {source} to {target}: one must be in L1 and the other in main memory",
         )
 
 
@@ -415,6 +515,7 @@ class RingOp(DmaOp):
             and self.slot.has_static_shape,
             "'slot' must be a memref type of static shape",
         )
+        self.require(space_of(self.slot) == Space.L1, f"'slot' {self.slot} must be in L1")
         self.require(
             found.get("depth") is ir.IntegerAttr and self.depth > 0,
             "'depth' must be a positive integer",
@@ -436,6 +537,7 @@ class RingUser(DmaOp):
     def check(self) -> None:
         super().check()
         self.require(isinstance(self.ring, RingOp), "operand 0 must come from a 'dma.ring'")
+        self.ring.check()  # In a graph region it may come later.
         for result in self.results:
             slot = self.ring.slot
             self.require(result.type == slot, f"result {result.type} must be the slot, {slot}")
@@ -477,7 +579,8 @@ class SidesOp(DmaOp):
     """Run two regions at the same time, on different hardware. They meet only through rings."""
 
     OPERATION_NAME = "dma.sides"
-    _ODS_REGIONS = (2, True)
+    REGIONS = 2
+    _ODS_REGIONS = (REGIONS, True)
 
     def __init__(self) -> None:
         super().__init__(self.build_generic([], []))
@@ -496,6 +599,10 @@ class SidesOp(DmaOp):
         super().check()
         blocks = [len(region.blocks) for region in self.regions]
         self.require(blocks == [1, 1], "needs two regions of one block each")
+        for side in (self.copying, self.computing):
+            self.require(not len(side.arguments), "regions take no arguments")
+            ends = len(side.operations) and isinstance(side.operations[-1], EndOp)
+            self.require(ends, "regions must end with 'dma.end'")
 
 
 @register
@@ -506,6 +613,14 @@ class EndOp(DmaOp):
 
     def __init__(self) -> None:
         super().__init__(self.build_generic([], []))
+
+    def check(self) -> None:
+        super().check()
+        op = self.operation
+        self.require(
+            isinstance(op.parent.opview, SidesOp) and op.block.operations[-1] == op,
+            "must be the last op in a region of 'dma.sides'",
+        )
 
 
 def verify(root: ir.Operation) -> None:

@@ -6,7 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects import dma
-from padc.passes.support import edit, index, maps, pads
+from padc.passes.support import adjoint, edit, index, maps, pads
 from padc.passes.support.index import Int
 
 Fill = Callable[[Sequence[Int]], ir.Value]
@@ -59,7 +59,12 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
         Int.of(tensor.dim(source, index.constant(axis)) if n == dma.DYNAMIC else n)
         for axis, n in enumerate(source.type.shape)
     ]
-    padded = [a + n + b for a, n, b in zip(low, extents, high)]
+    steps = [padding.interior_of(axis) + 1 for axis in range(rank)]
+    spread = [
+        n if step == 1 else index.choose(n < 1, Int(), (n - 1) * step + 1)
+        for n, step in zip(extents, steps)
+    ]
+    padded = [a + n + b for a, n, b in zip(low, spread, high)]
     whole = [(n + padding.tail_of(axis)).mixed for axis, n in enumerate(padded)]
     window = pad.window or dma.Window([0] * rank, whole, [1] * rank)
 
@@ -75,13 +80,22 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
         )[0]
 
     def padded_cell(at: list[Int]) -> ir.Value:
+        if padding.mode.sums:
+            axes = [
+                adjoint.PaddedAxis(n, -a, -b, padding.mode.adjoint) if a or b else None
+                for n, a, b in zip(extents, pads.static(padding.low), pads.static(padding.high))
+            ]
+            return adjoint.sum_filled(axes, at, read, element)
         inner = [i - n for i, n in zip(at, low)]
         if padding.mode.reads_source:
             return read(
                 [index.fold_into_source(i, n, padding.mode) for i, n in zip(inner, extents)]
             )
-        inside = index.all_of(*(c for i, n in zip(inner, extents) for c in (i >= 0, i < n)))
-        return index.branch(inside, [element], lambda: [read(inner)], lambda: [fill(at)])[0]
+        inside = index.all_of(
+            *(c for i, n, step in zip(inner, spread, steps) for c in (i >= 0, i < n, i % step < 1))
+        )
+        cell = [i // step for i, step in zip(inner, steps)]
+        return index.branch(inside, [element], lambda: [read(cell)], lambda: [fill(at)])[0]
 
     def read(at: list[Int]) -> ir.Value:
         return tensor.extract(source, [i.value for i in at])

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, scf
 
 from padc.dialects.dma import Mode
 
-Condition = bool | ir.Value
+Condition: TypeAlias = bool | ir.Value
 Key = TypeVar("Key")
 
 

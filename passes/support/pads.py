@@ -1,4 +1,4 @@
-"""One reading of the three ops that pad: `tensor.pad`, `dma.pad` and a waited-for copy."""
+"""One reading of the ops that pad: `tensor.pad`, `dma.pad`, `dma.unpad` and a waited-for copy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from iree.compiler.dialects import tensor
 from padc.dialects import dma
 from padc.passes.support import edit
 
-PAD_OPS = (tensor.PadOp, dma.PadOp, dma.WaitForTensorCopyOp)
+PAD_OPS = (tensor.PadOp, dma.PadOp, dma.UnpadOp, dma.WaitForTensorCopyOp)
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def read_pad(op: ir.OpView | ir.Block) -> Pad | None:
     """
     if isinstance(op, dma.WaitForTensorCopyOp):
         op = op.start
-    if isinstance(op, dma.PadOp | dma.StartTensorCopyOp):
+    if isinstance(op, dma.PadOp | dma.UnpadOp | dma.StartTensorCopyOp):
         return Pad(op.source, op.padding, op.window)
     if not isinstance(op, tensor.PadOp) or depends_on_indices(op):
         return None

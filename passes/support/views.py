@@ -98,7 +98,11 @@ class View:
 
     def pad(self, padding: dma.Padding) -> "View | None":
         low, high = pads.static(padding.low), pads.static(padding.high)
-        if dma.DYNAMIC in low + high or any(padding.tail):
+        if (
+            dma.DYNAMIC in low + high
+            or any([*padding.tail, *padding.interior])
+            or padding.mode.sums
+        ):
             return None
         if not any(low + high):
             return self
