@@ -1,9 +1,13 @@
 """The step that asks a target's cost model."""
 
+from dataclasses import replace
+
 from iree.compiler import ir
 
 from padc import targets
-from padc.passes.support.kernel import TILING, Kernel, kernels
+from padc.passes.support.kernel import KERNEL, TILING, Kernel, from_attribute, kernels
+
+TF32 = "padc.tf32"  # on a module: the kinds of kernel that may multiply f32 as TF32
 
 
 def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:
@@ -12,6 +16,8 @@ def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:
     A kernel that has one already keeps it.
     """
     choose = targets.get(target).choose_tiling
+    tf32 = from_attribute(module.attributes[TF32]) if TF32 in module.attributes else ()
     for function in kernels(module, bufferized=False):
         if TILING not in function.attributes:
-            function.attributes[TILING] = choose(Kernel.read(function)).attribute()
+            kernel = replace(Kernel.read(function), tf32=function.attributes[KERNEL].value in tf32)
+            function.attributes[TILING] = choose(kernel).attribute()

@@ -56,6 +56,26 @@ def is_reduction(loop: str) -> bool:
     return loop[0] in "rc"
 
 
+def is_contraction(op: maps.Structured) -> bool:
+    """Whether `op` reduces an image and a filter, with each loop in the role that its name says."""
+    if maps.LOOPS not in op.op.attributes or len(op.inputs) != 2 or len(op.op.results) != 1:
+        return False
+    (_, image), (_, weights), (_, output) = *op.inputs, op.output
+    reduced = set(filter(is_reduction, op.loops))
+    pools = not any(True for _ in op.body.arguments[1].uses)
+    return (
+        list(op.loops) == sorted(op.loops, key=loop_order)
+        and all(isinstance(value.type, ir.RankedTensorType) for value in op.op.operands)
+        and all(map(maps.is_whole, (op.inputs[1], op.output)))
+        and set(maps.loops_in(output)) == set(op.loops) - reduced
+        and len(set(maps.loops_in(image))) == len(maps.loops_in(image))
+        and reduced <= set(maps.loops_in(image)) & set(maps.loops_in(weights))
+        and "k" not in maps.loops_in(image)
+        and ("c" not in reduced or {"c": 1} in image)
+        and (pools or not any(loop[0] == "p" for loop in maps.loops_in(weights)))
+    )
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -90,7 +110,7 @@ class Operand:
 
     @property
     def is_padded(self) -> bool:
-        return any([*self.padding.low, *self.padding.high])
+        return any([*self.padding.low, *self.padding.high, *self.padding.interior])
 
     def has(self, loop: str) -> bool:
         return any(loop in terms for terms in self.axes)
@@ -117,6 +137,7 @@ class Kernel:
     reduction: maps.Structured
     epilogue: maps.Structured
     constant_filter: bool
+    tf32: bool = False  # whether f32 factors may be cut to TF32
 
     @staticmethod
     def read(function: func.FuncOp) -> "Kernel":
@@ -193,6 +214,8 @@ class Tiling:
     in_place: Sequence[str] = ()
     # Where the sums are kept.
     accumulator: str = dma.Space.L1
+    # How much later half of a worker's computing threads start, so that the halves take turns.
+    stagger_ns: int = 0
 
     def size(self, loop: str) -> int:
         return self.tile.get(loop, 1)

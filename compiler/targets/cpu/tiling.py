@@ -147,7 +147,7 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
     )
     in_place = [Name.SIDE, Name.OUTPUT]
     sum_bytes = volume(tile, kernel.parallel) * edit.element_bytes(kernel.accumulator)
-    used, step = sum_bytes * (steps > 1 or innermost(kernel.output) != lanes), 0.0
+    used, step = sum_bytes, 0.0
     for name, operand in ((Name.IMAGE, image), (Name.FILTER, weights)):
         if operand is None:
             continue

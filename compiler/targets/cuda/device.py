@@ -24,6 +24,26 @@ def i64(number: int) -> ir.Value:
     return index.constant(number, int_type(64))
 
 
+def thread_number(threads: int) -> Int:
+    limits = ir.Attribute.parse(f"#llvm.constant_range<i32, 0, {threads}>")
+    return Int.of(nvvm.ThreadIdXOp(range=limits).result)
+
+
+def shared_type(cells: int, element: ir.Type) -> ir.MemRefType:
+    space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+    return ir.MemRefType.get([cells], element, memory_space=space)
+
+
+def shared_memory(size: int) -> ir.Value:
+    """All of a kernel's shared memory, as bytes. It starts at a multiple of 1024."""
+    return memref.alloc(shared_type(size, int_type(8)), [], [], alignment=1024)
+
+
+def as_cells(shared: ir.Value, element: ir.Type) -> ir.Value:
+    cells = shared.type.shape[0] // edit.element_bytes(element)
+    return memref.view(shared_type(cells, element), shared, index.constant(0), [])
+
+
 def base_address(memory: ir.Value, bits: int) -> ir.Value:
     return Int.of(memref.extract_aligned_pointer_as_index(memory)).cast(bits)
 

@@ -1,23 +1,56 @@
 """The copy that takes any window: threads bring it to shared memory in chunks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 
 from iree.compiler import ir
-from iree.compiler.dialects import nvvm
+from iree.compiler.dialects import arith, nvvm, vector
 
-from padc.passes.support import index
-from padc.passes.support.index import Int
+from padc.passes.support import edit, index
+from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import ceil_div
 from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import WARP, WARPGROUP
 from padc.targets.cuda.swizzle import CHUNK, Swizzle
 from padc.targets.memory import Buffer, Lanes, Window
+from padc.targets.search import even_split
 
 THREADS = WARPGROUP - WARP  # the copying warpgroup, less the warp that drives TMA
-LOADS_IN_FLIGHT = 32  # for each thread, when cells pass through its registers
+LOADS_IN_FLIGHT = 40  # for each thread, when cells pass through its registers
+# The cycles to place a chunk from scratch, to step to the next row, to move a cell through a
+# register, and to wait for a batch of loads.
+PLACE_CYCLES, ROW_CYCLES, CELL_CYCLES, BATCH_CYCLES = 280, 60, 8, 700
+
+Finish = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The threads spread over all but the first `rows` axes, and each walks along those.
+
+    The padding of a thread's own columns is then worked out once, not for each row.
+    """
+
+    rows: int
+    unroll: int  # the chunks that a thread has in flight
+    cycles: float
+
+
+def schedule(chunks: Sequence[int], loads: int) -> Schedule:
+    """The best for a box of `chunks`, each of which takes `loads` loads into registers."""
+
+    def with_rows(rows: int) -> Schedule:
+        rounds = ceil_div(prod(chunks[rows:]), THREADS)
+        *outer, inner = [1, rounds, *(n for n in chunks[:rows] if n > 1)]
+        unroll = even_split(inner, min(LOADS_IN_FLIGHT // loads, 12) if loads else 4)
+        batches = prod(outer) * ceil_div(inner, unroll)
+        each = ROW_CYCLES + loads * CELL_CYCLES
+        cycles = rounds * PLACE_CYCLES + batches * (unroll * each + BATCH_CYCLES * bool(loads))
+        return Schedule(rows, unroll, cycles)
+
+    return min(map(with_rows, range(len(chunks) + 1)), key=lambda plan: plan.cycles)
 
 
 @dataclass(frozen=True)
@@ -29,13 +62,12 @@ class Gather:
     def start(self, thread: Int, full: Barrier) -> bool:
         """Copy this thread's share and arrive at `full`; tell whether `cp.async` did it."""
         if lanes := self.asynchronous_lanes():
-            self.for_each_chunk(thread, lanes, 4, lambda at: self.copy_async(at, lanes))
+            self.for_each_chunk(thread, lanes, 0, lambda at: self.copy_async(at, lanes))
             full.arrive_after_copies()
             return True
         *_, inner = [1, *self.slot.shape]
-        lanes = self.lanes(gcd(inner, CHUNK // self.slot.itemsize))
-        unroll = max(LOADS_IN_FLIGHT // lanes.width, 1)
-        self.for_each_chunk(thread, lanes, min(unroll, 8), lambda at: self.copy_cells(at, lanes))
+        cells = self.lanes(gcd(inner, CHUNK // self.slot.itemsize))
+        self.for_each_chunk(thread, cells, cells.width, lambda at: self.copy_cells(at, cells))
         if self.swizzle.row_bytes:
             device.fence_shared_for_async()
         full.arrive()
@@ -44,71 +76,102 @@ class Gather:
     def lanes(self, width: int) -> Lanes:
         return Lanes(len(self.slot.shape) - 1, width)
 
+    def is_one_load(self, lanes: Lanes) -> bool:
+        """Whether each chunk is one aligned run of the source, or else all padding."""
+        window, source, width = self.window, self.window.source, lanes.width
+        run = window.in_source_lanes(lanes)
+        others = [stride for stride, n in zip(source.strides[:-1], source.shape) if n > 1]
+        return width == 1 or (
+            all(n % width == 0 for n in [*others, window.origin[-1].divisor, window.shape[-1]])
+            and source.is_run(run)
+            and window.is_uniform(window.origin, run)
+        )
+
     def asynchronous_lanes(self) -> Lanes | None:
-        """The widest chunk that is one aligned run of the source, or else all zeros."""
-        window, source = self.window, self.window.source
-        for size in (16, 8, 4) if window.fill is None and window.shape else ():
-            width = size // source.itemsize
-            if not width or window.shape[-1] % width:
-                continue
-            run = window.in_source_lanes(self.lanes(width))
-            others = [stride for stride, n in zip(source.strides[:-1], source.shape) if n > 1]
-            aligned = all(n % width == 0 for n in [*others, window.origin[-1].divisor])
-            if width == 1 or (
-                aligned and source.is_run(run) and window.is_uniform(window.origin, run)
-            ):
-                return self.lanes(width)
-        return None
+        """The widest chunk that `cp.async` can copy. All that it can fill in is zeros."""
+        widths = [size // self.slot.itemsize for size in (16, 8, 4) if size >= self.slot.itemsize]
+        chunks = map(self.lanes, widths if self.window.fill is None else [])
+        return next(filter(self.is_one_load, chunks), None)
 
     def for_each_chunk(
-        self,
-        thread: Int,
-        lanes: Lanes,
-        unroll: int,
-        begin: Callable[[list[Int]], Callable[[], None]],
+        self, thread: Int, lanes: Lanes, loads: int, begin: Callable[[list[Int]], Finish]
     ) -> None:
-        """`begin` `unroll` chunks, then end them. Adjacent threads take adjacent source cells."""
+        """`begin` a batch of chunks, then finish them. Adjacent threads take adjacent cells."""
         shape, strides = self.slot.shape, self.window.source.strides
+        scale = [lanes.width if axis == lanes.axis else 1 for axis in range(len(shape))]
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        chunks = {axis: shape[axis] // (lanes.width if axis == lanes.axis else 1) for axis in order}
-        count = prod(chunks.values())
-        rounds = ceil_div(count, THREADS)
-        unroll = ceil_div(rounds, ceil_div(rounds, unroll))
+        chunks = [(axis, shape[axis] // scale[axis]) for axis in order]
+        plan = schedule([count for _, count in chunks], loads)
+        columns = dict(chunks[plan.rows :])
+        rounds = -1  # among the axes that a thread walks along
+        walked = {rounds: ceil_div(prod(columns.values()), THREADS)}
+        walked |= {axis: count for axis, count in chunks[: plan.rows] if count > 1}
+        *_, inner = walked
 
-        def batch(at: dict[str, Int]) -> None:
-            ends = []
-            for turn in range(unroll):
-                number = at["first"] + thread + turn * THREADS
-                # Past the last chunk a thread loads the first again, and stores nothing.
-                wanted = count % (unroll * THREADS) == 0 or number < count
-                digits = index.unravel(index.choose(wanted, number, Int()), chunks)
-                cell = [digits[n] * (lanes.width if n == lanes.axis else 1) for n in sorted(digits)]
-                ends.append((wanted, begin(cell)))
-            for wanted, end in ends:
+        def begin_at(at: dict[int, Int]) -> tuple[Condition, Finish]:
+            number, count = at[rounds] * THREADS + thread, prod(columns.values())
+            has_column = count % (THREADS * (plan.unroll if inner == rounds else 1)) == 0
+            in_columns = has_column or number < count
+            in_rows = (
+                inner == rounds or walked[inner] % plan.unroll == 0 or at[inner] < walked[inner]
+            )
+            # Past the last chunk a thread loads from the first, and stores nothing.
+            digits = at | {inner: index.choose(in_rows, at[inner], Int())}
+            digits |= index.unravel(index.choose(in_columns, number, Int()), columns)
+            cell = [digits.get(axis, Int()) * step for axis, step in enumerate(scale)]
+            return index.all_of(in_columns, in_rows), begin(cell)
+
+        def batch(at: dict[int, Int]) -> None:
+            begun = [begin_at(at | {inner: at[inner] + turn}) for turn in range(plan.unroll)]
+            for wanted, finish in begun:
                 with index.when(wanted):
-                    end()
+                    finish()
 
-        index.for_each({"first": range(0, count, unroll * THREADS)}, batch)
+        steps = {axis: plan.unroll if axis == inner else 1 for axis in walked}
+        index.for_each({axis: range(0, n, steps[axis]) for axis, n in walked.items()}, batch)
 
     def target(self, at: list[Int]) -> Int:
         within = Buffer.dense(self.slot.memory, self.slot.shape).address(at)
         return self.slot.offset + self.swizzle.place(within, self.slot.itemsize)
 
-    def copy_async(self, at: list[Int], lanes: Lanes) -> Callable[[], None]:
-        source, size = self.window.source, lanes.width * self.slot.itemsize
+    def locate(self, at: list[Int]) -> tuple[Int, Condition]:
+        """The source cell that shows at `at`, if any; if none, one that is safe to read."""
         cell, found = self.window.locate(self.window.in_source(at))
-        address = index.choose(found, source.address(cell), Int())
+        return index.choose(found, self.window.source.address(cell), Int()), found
+
+    def copy_async(self, at: list[Int], lanes: Lanes) -> Finish:
+        size, (address, found) = lanes.width * self.slot.itemsize, self.locate(at)
         wanted = None if found is True else index.choose(found, Int.of(size), Int()).cast(32)
         cache = nvvm.LoadCacheModifierKind.CG if size == CHUNK else nvvm.LoadCacheModifierKind.CA
+        target = device.pointer(self.slot.memory, self.target(at), device.SHARED)
+        origin = device.pointer(self.window.source.memory, address, device.GLOBAL)
+        return lambda: nvvm.CpAsyncOp(target, origin, size, cache, cpSize=wanted)
 
-        def end() -> None:
-            target = device.pointer(self.slot.memory, self.target(at), device.SHARED)
-            origin = device.pointer(source.memory, address, device.GLOBAL)
-            nvvm.CpAsyncOp(target, origin, size, cache, cpSize=wanted)
+    def copy_cells(self, at: list[Int], lanes: Lanes) -> Finish:
+        """Load a chunk with no branch, so that the loads of a whole batch are in flight at once."""
+        window, source, target = self.window, self.window.source, self.target(at)
+        # Lanes that are all inside or all outside share one test.
+        uniform = window.is_uniform(window.in_source(at), window.in_source_lanes(lanes))
+        apart = source.strides[-1] * window.steps[-1] if lanes.width > 1 else 1
+        if uniform:
+            address, found = self.locate(at)
+            run = Buffer(source.memory, [lanes.width], [apart], address)
+            value = self.or_padding(run.load([Int()], Lanes(0, lanes.width)), found, at)
+        else:
+            cells = []
+            for cell in (lanes.at(at, lane) for lane in range(lanes.width)):
+                address, found = self.locate(cell)
+                cells.append(self.or_padding(flat(source).load([address]), found, cell))
+            value = vector.from_elements(lanes.kind(source.element), cells)
+        return lambda: flat(self.slot).store(value, [target], Lanes(0, lanes.width))
 
-        return end
+    def or_padding(self, value: ir.Value, found: Condition, at: list[Int]) -> ir.Value:
+        if found is True:
+            return value
+        width = getattr(value.type, "shape", [1])[0]
+        outside = edit.splat(self.window.outside(self.window.in_source(at)), width)
+        return arith.select(index.as_value(found), value, outside)
 
-    def copy_cells(self, at: list[Int], lanes: Lanes) -> Callable[[], None]:
-        value: ir.Value = self.window.load(at, lanes)
-        flat = Buffer(self.slot.memory, [0], [1])
-        return lambda: flat.store(value, [self.target(at)], Lanes(0, lanes.width))
+
+def flat(buffer: Buffer) -> Buffer:
+    return Buffer(buffer.memory, buffer.memory.type.shape, [1])

@@ -29,10 +29,6 @@ class Hopper:
     def l1_bytes(self) -> int:
         return self.shared_bytes - self.reserved_bytes
 
-    @property
-    def threads(self) -> int:
-        return self.computing_threads + WARPGROUP
-
 
 HOPPER = Hopper()
 

@@ -15,6 +15,7 @@ from padc.targets.blocks import Generic
 from padc.targets.cuda.device import Variable
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import Swizzle
+from padc.targets.memory import Buffer, Operand
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Piece:
     at: Mapping[str, Int]
     loop: str
     width: int
+    wanted: Condition = True  # whether the tile has these cells
 
 
 class Product(ABC):
@@ -38,9 +40,17 @@ class Product(ABC):
         self.sums = [Variable(value) for value in self.initial(initial)]
 
     @staticmethod
-    def swizzle(tiling: Tiling, operand: str | None, row_bytes: int) -> Swizzle:
+    def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
         """How it needs the tiles of `operand` arranged."""
         return Swizzle()
+
+    @property
+    def pixels(self) -> dict[str, int]:
+        return {loop: self.tiling.size(loop) for loop in self.loops if loop[0] == "p"}
+
+    def spare_bytes(self) -> int:
+        """The registers in which a thread can keep other things while it multiplies."""
+        return 0
 
     def reset(self, initial: ir.Value) -> None:
         for variable, value in zip(self.sums, self.initial(initial)):
@@ -66,6 +76,12 @@ class Product(ABC):
     @abstractmethod
     def values(self) -> Iterator[ir.Value]:
         """The finished sums, piece by piece."""
+
+
+def cell_of(operand: Operand, at: Mapping[str, Int]) -> int:
+    """How far the constant coordinates `at` are from the start of an operand in L1."""
+    assert isinstance(operand.memory, Buffer)
+    return sum(i.offset * n for i, n in zip(operand.coordinates(at), operand.memory.strides))
 
 
 class Fma(Product):

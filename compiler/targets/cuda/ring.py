@@ -20,10 +20,11 @@ RING_BARRIER_BYTES = 2 * HOPPER.max_depth * BARRIER_BYTES
 class Ring:
     """Each thread keeps its own place in the ring, and with it the parity to wait for."""
 
-    def __init__(self, op: dma.RingOp, memory: ir.Value, shared: ir.Value, barriers: int) -> None:
-        """`memory` is shared memory as cells of the slots' type, and `shared` is it as bytes."""
+    def __init__(self, op: dma.RingOp, shared: ir.Value, barriers: int) -> None:
+        """The ring's barriers start at the byte `barriers` of `shared`."""
         self.depth, self.shape = op.depth, op.slot.shape
-        self.memory, self.shared, self.barriers = memory, shared, barriers
+        self.memory = device.as_cells(shared, op.slot.element_type)
+        self.shared, self.barriers = shared, barriers
         itemsize = edit.element_bytes(op.slot.element_type)
         self.start, self.pitch = (op.attributes[n].value // itemsize for n in (OFFSET, SLOT_BYTES))
         self.place, self.parity = Variable(i32(0)), Variable(i32(0))

@@ -9,6 +9,7 @@ from padc.passes.support import index
 from padc.passes.support.index import Int
 
 CHUNK = 16  # the bytes that a swizzle moves as one
+ROW_BYTES = (32, 64, 128)
 INTERLEAVED_ROWS = 32
 
 
@@ -21,13 +22,16 @@ class Swizzle:
     then holds eight adjacent output channels, which it loads and stores as 16 bytes.
     """
 
-    row_bytes: int = 0  # 32, 64 or 128; 0 leaves every cell where it is
+    row_bytes: int = 0  # one of ROW_BYTES; 0 leaves every cell where it is
     interleaved: bool = False
 
-    def place(self, cell: Int, itemsize: int) -> Int:
-        """Where `cell` lies, both counted from a multiple of 1024 bytes."""
+    def place(self, cell: Int, itemsize: int, further: int = 0) -> Int:
+        """Where `cell + further` lies, counted from a multiple of 1024 bytes.
+
+        Adding `further` must not carry. Cells that differ only in it share their arithmetic.
+        """
         if not self.row_bytes:
-            return cell
+            return cell + further
         per_row, per_chunk = self.row_bytes // itemsize, CHUNK // itemsize
         if self.interleaved:
             digits = index.unravel(cell, {"rest": 2, "t": 4, "j": 4, "cells": 2 * per_row})
@@ -35,4 +39,6 @@ class Swizzle:
             cell = pairs * (2 * per_row) + digits["cells"]
         turn = cell // (128 // itemsize) % (self.row_bytes // CHUNK) * per_chunk
         moved = arith.xori(cell.value, turn.value)
-        return Int(moved, 0, gcd(cell.divisor, per_chunk))
+        if further:
+            moved = arith.xori(moved, index.constant(further))
+        return Int(moved, 0, gcd(cell.divisor, per_chunk, further))

@@ -66,6 +66,8 @@ def plan(window: Window, swizzle: Swizzle) -> Box | str:
     folds = window.mode.reads_source and any(b.low or b.high for b in window.borders)
     if folds or window.fill is not None:
         return "its padding is not zero"
+    if any(border.interior for border in window.borders):
+        return "it has padding between its cells"
     source = window.source
     every = zip(window.borders, source.strides, window.shape, window.steps, window.origin)
     axes = [
@@ -77,6 +79,8 @@ def plan(window: Window, swizzle: Swizzle) -> Box | str:
         axes = as_rows(axes, swizzle, source.itemsize)
     elif swizzle.interleaved:
         return "only a packed filter can be interleaved"
+    else:
+        axes = with_long_rows(axes, swizzle.row_bytes // source.itemsize or HOPPER.tma_box)
     box = Box(source, merged(axes), swizzle)
     return box.broken_rule() or box
 
@@ -107,6 +111,17 @@ def as_rows(axes: Sequence[Axis], swizzle: Swizzle, itemsize: int) -> list[Axis]
         parts, unit = [Axis(rows, row, rows)], rows * row
     first = sum((a.first * (a.stride // unit) for a in axes if a.size < a.extent), Int())
     return [Axis(row, 1, row), *parts, Axis(total // unit, unit, cells // unit, first=first)]
+
+
+def with_long_rows(axes: list[Axis], most: int) -> list[Axis]:
+    """TMA takes as long over a short row as over a long one, so whole rows are joined."""
+    inner, outer = axes[0], axes[min(1, len(axes) - 1)]
+    whole = inner.size == inner.extent == outer.stride and inner.stride == 1 and not inner.padded
+    if len(axes) == 1 or not whole or outer.step > 1 or inner.size * outer.size > most:
+        return axes
+    cells = inner.size
+    row = Axis(outer.extent * cells, 1, outer.size * cells, 1, outer.first * cells, outer.padded)
+    return with_long_rows([row, *axes[2:]], most)
 
 
 def merged(axes: list[Axis]) -> list[Axis]:

@@ -8,17 +8,18 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, nvvm, vector
 
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import index
+from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import Name, Tiling
 from padc.targets.blocks import Generic
 from padc.targets.cuda import device
 from padc.targets.cuda.hopper import HOPPER, WARP, WARPGROUP
-from padc.targets.cuda.products import Piece, Product
+from padc.targets.cuda.products import Piece, Product, cell_of
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Swizzle
 from padc.targets.memory import Buffer, Operand
 
-ROWS, DEPTH = 64, 16  # the pixels and the channels of one instruction
+ROWS, DEPTH_BYTES = 64, 32  # the pixels of one instruction, and the bytes of its channels
+TYPES = {"f8E4M3FN": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}
 CORE_ROWS = 8  # a descriptor names groups of so many adjacent rows, at any one distance
 WARPGROUPS = HOPPER.computing_threads // WARPGROUP
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
@@ -54,12 +55,11 @@ class Wgmma(Product):
     ASYNCHRONOUS = True
 
     @staticmethod
-    def swizzle(tiling: Tiling, operand: str | None, row_bytes: int) -> Swizzle:
-        return Swizzle(row_bytes, operand == Name.FILTER and interleaves(tiling))
+    def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
+        return Swizzle(tiling.size("c") * itemsize, operand == Name.FILTER and interleaves(tiling))
 
-    @property
-    def pixels(self) -> dict[str, int]:
-        return {loop: self.tiling.size(loop) for loop in self.loops if loop[0] == "p"}
+    def spare_bytes(self) -> int:
+        return 256
 
     @property
     def columns(self) -> int:
@@ -75,19 +75,20 @@ class Wgmma(Product):
     def multiply(self, product: Generic) -> None:
         image, weights = product.inputs
         assert image and weights
-        channels = self.tiling.size("c")
+        channels, itemsize = self.tiling.size("c"), edit.element_bytes(image.memory.element)
+        depth = DEPTH_BYTES // itemsize
         strides = [cell_of(image, {loop: Int.of(1)}) // channels for loop in self.pixels]
         reach = row_blocks(list(self.pixels.values()), strides)
-        if reach is None or 2 * channels not in SWIZZLE_CODES or self.columns % 8:
+        if reach is None or channels * itemsize not in SWIZZLE_CODES or self.columns % 8:
             raise IRError(product.op.op, f"has a tile that wgmma cannot read: {self.tiling.tile}")
         firsts, apart, gap = reach
         warpgroup = device.uniform(self.thread // WARPGROUP)
         a = Descriptors(image, warpgroup * (apart * channels), channels, gap)
         b = Descriptors(weights, Int(), channels, CORE_ROWS)
-        kind = getattr(nvvm.WGMMATypes, str(image.memory.element))
-        shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {DEPTH}>")
+        kind = getattr(nvvm.WGMMATypes, TYPES[str(image.memory.element)])
+        shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {depth}>")
         steps = {loop: range(self.tiling.size(loop)) for loop in product.op.loops if loop[0] == "r"}
-        steps["c"] = range(0, channels, DEPTH)
+        steps["c"] = range(0, channels, depth)
         sums = [variable.get() for variable in self.sums]
         nvvm.WgmmaFenceAlignedOp()
         for step in every(*steps.values()):
@@ -144,12 +145,6 @@ class Wgmma(Product):
 def pinned(value: ir.Value) -> ir.Value:
     """`value`, in a register that LLVM cannot touch across a fence or a wait. It costs nothing."""
     return llvm.inline_asm(value.type, [value], "", "=f,0", has_side_effects=True)
-
-
-def cell_of(operand: Operand, at: dict[str, Int]) -> int:
-    """How far the constant coordinates `at` are from the start of the operand."""
-    assert isinstance(operand.memory, Buffer)
-    return sum(i.offset * n for i, n in zip(operand.coordinates(at), operand.memory.strides))
 
 
 class Descriptors:

@@ -1,0 +1,47 @@
+"""Arithmetic that the GPU has instructions for, but that IREE would emulate or get wrong."""
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm
+
+from padc.passes.support import edit
+
+EXTREMES = {arith.MaximumFOp: llvm.intr_maximum, arith.MinimumFOp: llvm.intr_minimum}
+
+
+def use_native_arithmetic(kernel: ir.OpView) -> None:
+    """Round to bf16 and take a ReLU with one instruction for two cells."""
+    for op in edit.find(kernel, (arith.SelectOp, arith.TruncFOp, *EXTREMES)):
+        with ir.InsertionPoint(op), op.location:
+            if type(op) in EXTREMES:
+                edit.replace(op, EXTREMES[type(op)](op.lhs, op.rhs))
+            elif isinstance(op, arith.SelectOp) and is_relu(op):
+                edit.replace(op, llvm.intr_maximum(op.true_value, op.false_value))
+            elif isinstance(op, arith.TruncFOp) and str(edit.element_of(op.out.type)) == "bf16":
+                edit.replace(op, llvm.fptrunc(op.out.type, op.in_))
+
+
+def is_relu(select: arith.SelectOp) -> bool:
+    """Whether it is `x > 0 or x is NaN ? x : 0`."""
+    test = select.condition.owner
+    return (
+        isinstance(test, arith.CmpFOp)
+        and test.predicate.value == arith.CmpFPredicate.UGT
+        and test.lhs == select.true_value
+        and all(edit.is_zero(scalar(value)) for value in (test.rhs, select.false_value))
+    )
+
+
+def scalar(value: ir.Value) -> ir.Value:
+    is_splat = getattr(value.owner, "name", None) == "vector.broadcast"
+    return value.owner.operands[0] if is_splat else value
+
+
+def keep_nans(module: ir.Operation) -> None:
+    """In the ops left to IREE, which turns `maximumf` into a maximum that drops NaN."""
+    for op in edit.find(module, tuple(EXTREMES), host_only=True):
+        with ir.InsertionPoint(op), op.location:
+            extreme = arith.maxnumf if isinstance(op, arith.MaximumFOp) else arith.minnumf
+            has_nan = arith.cmpf(arith.CmpFPredicate.UNO, op.lhs, op.rhs)
+            edit.replace(
+                op, arith.select(has_nan, arith.addf(op.lhs, op.rhs), extreme(op.lhs, op.rhs))
+            )
