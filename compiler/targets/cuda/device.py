@@ -51,14 +51,12 @@ def base_address(memory: ir.Value, bits: int) -> ir.Value:
 def pointer(memory: ir.Value, cell: Int, space: int) -> ir.Value:
     """A pointer to a cell of the flat buffer `memory`, which is in `space`."""
     base = llvm.inttoptr(llvm.PointerType.get(space), base_address(memory, 64))
-    return moved(base, cell * edit.element_bytes(memory.type.element_type))
+    return moved(base, cell, edit.element_bytes(memory.type.element_type))
 
 
-def moved(pointer: ir.Value, by_bytes: Int) -> ir.Value:
-    dynamic = -(2**31)  # marks an index that is an operand
-    return llvm.getelementptr(
-        pointer.type, pointer, [by_bytes.cast(64)], [dynamic], int_type(8), None
-    )
+def moved(pointer: ir.Value, cells: Int, itemsize: int = 1) -> ir.Value:
+    dynamic, cell = -(2**31), int_type(8 * itemsize)  # The first marks an index that is an operand.
+    return llvm.getelementptr(pointer.type, pointer, [cells.cast(64)], [dynamic], cell, None)
 
 
 class Variable:

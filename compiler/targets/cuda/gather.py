@@ -79,6 +79,8 @@ class Gather:
     def is_one_load(self, lanes: Lanes) -> bool:
         """Whether each chunk is one aligned run of the source, or else all padding."""
         window, source, width = self.window, self.window.source, lanes.width
+        if window.mode.sums:
+            return False
         run = window.in_source_lanes(lanes)
         others = [stride for stride, n in zip(source.strides[:-1], source.shape) if n > 1]
         return width == 1 or (
@@ -150,19 +152,37 @@ class Gather:
     def copy_cells(self, at: list[Int], lanes: Lanes) -> Finish:
         """Load a chunk with no branch, so that the loads of a whole batch are in flight at once."""
         window, source, target = self.window, self.window.source, self.target(at)
-        # Lanes that are all inside or all outside share one test.
-        uniform = window.is_uniform(window.in_source(at), window.in_source_lanes(lanes))
-        apart = source.strides[-1] * window.steps[-1] if lanes.width > 1 else 1
-        if uniform:
-            address, found = self.locate(at)
-            run = Buffer(source.memory, [lanes.width], [apart], address)
-            value = self.or_padding(run.load([Int()], Lanes(0, lanes.width)), found, at)
-        else:
-            cells = []
-            for cell in (lanes.at(at, lane) for lane in range(lanes.width)):
-                address, found = self.locate(cell)
-                cells.append(self.or_padding(flat(source).load([address]), found, cell))
-            value = vector.from_elements(lanes.kind(source.element), cells)
+        first = window.in_source(at)
+        if window.mode.sums:
+            sums = window.load(at, lanes)
+            return lambda: flat(self.slot).store(sums, [target], Lanes(0, lanes.width))
+        if window.is_uniform(first, window.in_source_lanes(lanes)):
+            return self.copy_run(at, lanes, lanes.width, target)
+        if first[-1].variable is None and window.steps[-1] == 1 and not window.borders[-1].interior:
+            # Only channels that are known to be missing, such as a fourth after three.
+            start, border = first[-1].offset, window.borders[-1]
+            if not (border.low or border.high) and start < border.end:
+                return self.copy_run(at, lanes, min(border.end - start, lanes.width), target)
+        cells = []
+        for cell in (lanes.at(at, lane) for lane in range(lanes.width)):
+            address, found = self.locate(cell)
+            cells.append(self.or_padding(flat(source).load([address]), found, cell))
+        value = vector.from_elements(lanes.kind(source.element), cells)
+        return lambda: flat(self.slot).store(value, [target], Lanes(0, lanes.width))
+
+    def copy_run(self, at: list[Int], lanes: Lanes, present: int, target: Int) -> Finish:
+        """The first `present` lanes are all inside or all outside, and the rest are zeros."""
+        source, (address, found) = self.window.source, self.locate(at)
+        run = Buffer(
+            source.memory, [present], [source.strides[-1] * self.window.steps[-1]], address
+        )
+        value = self.or_padding(run.load([Int()], Lanes(0, present)), found, at)
+        if present < lanes.width:
+            cells = (
+                [vector.extract(value, [], [n]) for n in range(present)] if present > 1 else [value]
+            )
+            zeros = [edit.zero(source.element)] * (lanes.width - present)
+            value = vector.from_elements(lanes.kind(source.element), cells + zeros)
         return lambda: flat(self.slot).store(value, [target], Lanes(0, lanes.width))
 
     def or_padding(self, value: ir.Value, found: Condition, at: list[Int]) -> ir.Value:

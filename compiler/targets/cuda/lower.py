@@ -6,7 +6,7 @@ A kernel that keeps every operand in place has no rings, and only the computing 
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, linalg, memref, nvvm
+from iree.compiler.dialects import func, hal, linalg, memref, nvvm
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
@@ -33,6 +33,9 @@ def lower_to_cuda(module: ir.Operation) -> None:
         module.attributes["hal.device.targets"] = ir.Attribute.parse(DEVICE_TARGETS)
     for lowered in executable.lower_kernels(module, CudaLowering):
         natives.use_native_arithmetic(lowered)
+        bindings = edit.find(lowered, hal.InterfaceBindingSubspanOp)
+        if all(op.result.type.shape[0] <= natives.NARROW_CELLS for op in bindings):
+            natives.narrow_indices(lowered)
     natives.keep_nans(module)
 
 
@@ -115,21 +118,11 @@ class CudaLowering(Lowering):
 
         def computing() -> list[ir.Value]:
             nvvm.SetMaxRegisterOp(HOPPER.computing_registers, nvvm.SetMaxRegisterAction.increase)
-            self.stagger()
             self.block(op.computing)
             return []
 
         copies = device.uniform(self.thread) >= HOPPER.computing_threads
         index.branch(copies, [], copying, computing)
-
-    def stagger(self) -> None:
-        """Hold the second warpgroup back once. From then on each one's epilogue runs while the
-        other has the tensor cores, because each gains on the other as much as it loses."""
-        if self.tiling.stagger_ns:
-            with index.when(self.thread >= WARPGROUP):
-                for ring in self.rings.values():
-                    ring.wait_until_full()
-                nvvm.NanosleepOp(device.i32(self.tiling.stagger_ns))
 
     def wait_for_slot(self, ring: Ring) -> Buffer:
         ring.wait_until_full()

@@ -1,4 +1,4 @@
-"""Arithmetic that the GPU has instructions for, but that IREE would emulate or get wrong."""
+"""Arithmetic in the forms that the GPU has instructions for, where IREE would pick others."""
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm
@@ -6,6 +6,12 @@ from iree.compiler.dialects import arith, llvm
 from padc.passes.support import edit
 
 EXTREMES = {arith.MaximumFOp: llvm.intr_maximum, arith.MinimumFOp: llvm.intr_minimum}
+INDEX_OPS = (
+    *(arith.AddIOp, arith.MulIOp, arith.DivUIOp, arith.RemUIOp),
+    *(arith.XOrIOp, arith.CmpIOp, arith.SelectOp),
+)
+# With more cells than this in a binding, an index or a window's overhang may not fit 32 bits.
+NARROW_CELLS = 3 * 2**29
 
 
 def use_native_arithmetic(kernel: ir.OpView) -> None:
@@ -18,6 +24,24 @@ def use_native_arithmetic(kernel: ir.OpView) -> None:
                 edit.replace(op, llvm.intr_maximum(op.true_value, op.false_value))
             elif isinstance(op, arith.TruncFOp) and str(edit.element_of(op.out.type)) == "bf16":
                 edit.replace(op, llvm.fptrunc(op.out.type, op.in_))
+
+
+def narrow_indices(kernel: ir.OpView) -> None:
+    """Compute indices in 32 bits. The GPU needs two instructions or more for 64."""
+    narrow, wide = ir.IntegerType.get_signless(32), ir.IndexType.get()
+    for op in edit.find(kernel, INDEX_OPS):
+        if op.operands[1].type == wide:
+            with ir.InsertionPoint(op), op.location:
+                for number, value in enumerate(op.operands):
+                    if value.type == wide:
+                        op.operands[number] = arith.index_cast(narrow, value)
+            if isinstance(op, arith.AddIOp | arith.MulIOp):
+                op.attributes["overflowFlags"] = ir.Attribute.parse("#arith.overflow<nsw>")
+            if op.result.type == wide:
+                op.result.set_type(narrow)
+                with ir.InsertionPoint.after(op), op.location:
+                    widened = arith.IndexCastOp(wide, op.result)
+                op.result.replace_all_uses_except(widened.result, widened.operation)
 
 
 def is_relu(select: arith.SelectOp) -> bool:

@@ -5,25 +5,50 @@ from dataclasses import replace
 from math import gcd, prod
 
 from padc.dialects import dma
-from padc.passes.support import edit
+from padc.passes.support import edit, maps
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, Tiling, ceil_div, footprint
 from padc.targets.cuda import gather
 from padc.targets.cuda.candidates import Candidate, candidates
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import CHUNK
-from padc.targets.search import round_up, trips
+from padc.targets.search import even_split, round_up, trips
 
 L2_BYTES_PER_CYCLE = 48  # into one multiprocessor, when all of them read
 MEMORY_BYTES_PER_CYCLE = 1600  # for the whole GPU
 SHORTEST_ROW = 128  # TMA takes as long over a shorter one
 LATENCY = 1200  # of a copy
 STEP_CYCLES, TILE_CYCLES = 10, 300
+MANY_THREADS = 2**19
 
 Copies = dict[Name, tuple[Operand, Sizes]]
 
 
 def choose(kernel: Kernel) -> Tiling:
+    if kernel.filter is None:
+        return in_place(kernel)
     return min(scored(kernel), key=lambda pair: pair[0])[1]
+
+
+def in_place(kernel: Kernel, vector_bytes: int = CHUNK, most_rows: int = 2) -> Tiling:
+    """For a pooling, a pad, its backward or a fill. The GPU's cache serves what little they share."""
+    *outer, lanes = maps.loops_in(kernel.output.axes) or ["p0"]
+    width = vector_bytes // kernel.output.itemsize
+    if lanes[0] == "p" and kernel.taps:
+        width = 1  # Windows start anywhere, so a vector of them is never one load.
+    width = gcd(width, kernel.extent(lanes)) if outer else min(width, kernel.extent(lanes))
+    threads = even_split(ceil_div(kernel.extent(lanes), width), HOPPER.computing_threads)
+    tile, block = {lanes: threads * width}, {lanes: width}
+    # Only a kernel that fills the GPU anyway gives each thread several vectors.
+    rows = most_rows if prod(kernel.output.source.type.shape) // width > MANY_THREADS else 1
+    for loop in reversed(outer):
+        block[loop] = even_split(kernel.extent(loop), rows)
+        blocks = ceil_div(kernel.extent(loop), block[loop])
+        count = even_split(blocks, HOPPER.computing_threads // threads)
+        tile[loop], threads, rows = count * block[loop], threads * count, 1
+    tile |= {loop: kernel.extent(loop) for loop in reduced(kernel)}
+    block |= {tap: kernel.extent(tap) for tap in kernel.taps[-2:] if kernel.extent(tap) <= 7}
+    every = Name.IMAGE, Name.SIDE, Name.OUTPUT
+    return Tiling(tile, lanes, block, width, in_place=every, accumulator=dma.Space.REGISTERS)
 
 
 def scored(kernel: Kernel) -> Iterator[tuple[float, Tiling]]:
