@@ -76,6 +76,12 @@ class Padding:
         """The extent of a source's axis with its interior padding."""
         return extent + max(extent - 1, 0) * self.interior_of(axis)
 
+    def transposed(self, order: Sequence[int]) -> "Padding":
+        """The padding of a source whose axis `order[i]` has moved to position `i`."""
+        low, high = ([side[axis] for axis in order] for side in (self.low, self.high))
+        tail, interior = ([of(axis) for axis in order] for of in (self.tail_of, self.interior_of))
+        return Padding(low, high, self.mode, self.fill, tail, interior)
+
     def adjoint(self) -> "Padding":
         """The backward of a reflect, replicate or circular pad, or the pad of that backward."""
         return Padding([-n for n in self.low], [-n for n in self.high], self.mode.adjoint)

@@ -23,14 +23,34 @@ def assign_ring_slots(module: ir.Operation) -> None:
         start = function.entry_block.operations[0]
         for wait in edit.find(function, dma.WaitForTransferOp):
             transfer = wait.operands[0].owner
-            buffer = transfer.target.owner
-            if isinstance(buffer, memref.AllocOp):
+            if isinstance(transfer, dma.StartTransferOp) and fills_a_tile(transfer, wait):
+                buffer = transfer.target.owner
                 name = name_of(buffer)
                 with ir.InsertionPoint(start), buffer.location:
                     ring = named(dma.RingOp(buffer.result.type, depths.get(name or "", 1)), name)
                 start = ring if start == buffer else start
                 with transfer.location:
                     use_ring(ring, transfer, wait)
+
+
+def fills_a_tile(transfer: dma.StartTransferOp, wait: dma.WaitForTransferOp) -> bool:
+    """Whether the target is an L1 buffer that is used only here, and read after `wait`."""
+    buffer, block = transfer.target, wait.operation.block
+    readers = [enclosing(op.operation, block) for op in edit.users(buffer) if op != transfer]
+    return (
+        isinstance(buffer.owner, memref.AllocOp)
+        and dma.space_of(buffer.type) == dma.Space.L1
+        and buffer.type.has_static_shape
+        and transfer.operation.block == block
+        and all(op is not None and wait.operation.is_before_in_block(op) for op in readers)
+    )
+
+
+def enclosing(op: ir.Operation | None, block: ir.Block) -> ir.Operation | None:
+    """The op in `block` that is `op` or holds it."""
+    while op is not None and op.parent is not None and op.block != block:
+        op = op.parent
+    return op if op is not None and op.parent is not None else None
 
 
 def use_ring(ring: dma.RingOp, transfer: dma.StartTransferOp, wait: dma.WaitForTransferOp) -> None:
@@ -54,7 +74,6 @@ def last_reader(slot: dma.WaitForSlotOp) -> ir.Operation:
         op = pending.pop().operation
         if isinstance(op.opview, memref.SubViewOp):
             pending += edit.users(op.result)
-        while op.block != last.block:
-            op = op.parent
+        op = enclosing(op, last.block)
         last = op if last.is_before_in_block(op) else last
     return last

@@ -8,6 +8,8 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, pads
 from padc.passes.support.kernel import Name, Tiling, is_tiled, kernels, name_of, named
 
+WHOLE_TENSOR_OPS = (tensor.PadOp, dma.PadOp, dma.UnpadOp, linalg.PackOp)
+
 
 def bufferize(module: ir.Operation) -> None:
     """Give each tile a buffer, and turn each tensor copy into a transfer from a window.
@@ -22,7 +24,7 @@ def bufferize(module: ir.Operation) -> None:
     """
     functions = kernels(module, bufferized=False)
     for function in functions:
-        if not is_tiled(function) or edit.find(function, (tensor.PadOp, dma.PadOp, linalg.PackOp)):
+        if not is_tiled(function) or edit.find(function, WHOLE_TENSOR_OPS):
             needed = "--tile-for-l1, --pack-constants and --promote-pads-to-l1"
             raise IRError(function, f"cannot be bufferized before {needed} have taken all of it")
         with function.location:
@@ -36,7 +38,7 @@ def lower_to_bridges(function: func.FuncOp, tiling: Tiling) -> None:
     output = take_buffers(function)
     for op in edit.find(function, linalg.TransposeOp):
         with ir.InsertionPoint(op):
-            edit.replace(op, as_tensor(transposed(as_buffer(op.input), list(op.permutation))))
+            edit.replace(op, as_tensor(transposed(as_buffer(op.input, op), list(op.permutation))))
     for op in edit.find(function, dma.WaitForTensorCopyOp):
         copy_in(op, tiling)
     for op in edit.find(function, tensor.InsertSliceOp):
@@ -72,7 +74,7 @@ def copy_in(wait: dma.WaitForTensorCopyOp, tiling: Tiling) -> None:
     if start.window is None:
         raise IRError(start, "must name a window in a kernel")
     with ir.InsertionPoint(start):
-        source = as_buffer(start.source)
+        source = as_buffer(start.source, start)
         tile = dma.WindowOp(wait.result.type.shape, source, start.padding, start.window).result
         token = None
         if name not in tiling.in_place:
@@ -87,6 +89,10 @@ def copy_in(wait: dma.WaitForTensorCopyOp, tiling: Tiling) -> None:
 
 def copy_out(insert: tensor.InsertSliceOp, output: ir.Value, tiling: Tiling) -> None:
     epilogue, kind = insert.source.owner, insert.source.type
+    if not isinstance(epilogue, linalg.GenericOp) or not isinstance(
+        epilogue.outputs[0].owner, tensor.EmptyOp
+    ):
+        raise IRError(insert, "must store the result of an epilogue in a kernel")
     rounding = [whole - n for whole, n in zip(insert.dest.type.shape, output.type.shape)]
     padding = dma.Padding([0] * kind.rank, rounding, dma.Mode.POISON)
     with ir.InsertionPoint(insert):
@@ -125,6 +131,8 @@ def as_tensor(buffer: ir.Value, *, writable: bool = False) -> ir.Value:
     return ir.Operation.create("bufferization.to_tensor", [kind], [buffer], flags).result
 
 
-def as_buffer(value: ir.Value) -> ir.Value:
+def as_buffer(value: ir.Value, reader: ir.OpView) -> ir.Value:
     """Undo `as_tensor`."""
+    if getattr(value.owner, "name", None) != "bufferization.to_tensor":
+        raise IRError(reader, "must read an argument of its kernel, or a transpose of one")
     return value.owner.operands[0]

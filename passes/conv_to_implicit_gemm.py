@@ -1,6 +1,7 @@
 """Convolutions, matrix products and poolings become one kind of contraction."""
 
 from collections.abc import Sequence
+from math import inf, nan
 from typing import Any
 
 from iree.compiler import ir
@@ -57,6 +58,8 @@ def is_candidate(op: Structured) -> bool:
 
 
 def rewrite(op: Structured) -> ir.Value:
+    if any(getattr(value.type, "encoding", None) is not None for value in op.op.operands):
+        raise Declined("an operand has an encoding")
     order = sorted(tensor_inputs(op), key=lambda n: maps.is_projection(op.inputs[n][1]))
     image, weights = (op.inputs[n] for n in order)
     pools = not any(True for _ in op.body.arguments[order[1]].uses)
@@ -71,9 +74,9 @@ def rewrite(op: Structured) -> ir.Value:
         arguments[order[0]], arguments[order[1]] = first, second
         if isinstance(term.owner, arith.MulFOp):  # Widened first, the product is not rounded.
             factors = [edit.inline(op.body, arguments, factor) for factor in term.owner.operands]
-            value = arith.mulf(*(convert(factor, total.type) for factor in factors))
+            value = arith.mulf(*(edit.convert_float(factor, total.type) for factor in factors))
         else:
-            value = convert(edit.inline(op.body, arguments, term), total.type)
+            value = edit.convert_float(edit.inline(op.body, arguments, term), total.type)
         return type(combiner)(total, value).result
 
     initial, axes = named(op.output)
@@ -81,10 +84,8 @@ def rewrite(op: Structured) -> ir.Value:
     if isinstance(combiner, SUMS):
         narrow = isinstance(element, ir.FloatType) and element.width < 32
         start = edit.zero(ir.F32Type.get() if narrow else element)
-    elif fill is None:
-        raise Declined("a maximum or minimum must start from a constant")
     else:
-        start = fill
+        start = neutral(combiner, element) if fill is None else fill
     totals = linalg.fill(start, outs=[empty_like(initial, start.type)])
     loops = sorted(names.values(), key=loop_order)
     totals = maps.generic(loops, [named(image), named(weights)], (totals, axes), accumulate).result
@@ -92,9 +93,24 @@ def rewrite(op: Structured) -> ir.Value:
     return finish(totals, initial, None if counted else type(combiner))
 
 
+def neutral(combiner: ir.OpView, element: ir.Type) -> ir.Value:
+    """The value that a maximum or minimum passes over."""
+    name, bits = combiner.operation.name.removeprefix("arith."), getattr(element, "width", 64)
+    if isinstance(element, ir.FloatType):
+        if bits < 16:
+            raise Declined(f"{element} has no infinity for a maximum or minimum to start from")
+        return arith.constant(element, {"maximumf": -inf, "minimumf": inf}.get(name, nan))
+    if bits > 64:
+        raise Declined(f"{element} is wider than 64 bits")
+    half = 1 << (bits - 1)
+    return arith.constant(
+        element, {"maxsi": -half, "minsi": half - 1, "maxui": 0, "minui": -1}[name]
+    )
+
+
 def name_loops(op: Structured, image: Access, weights: Access, pools: bool) -> dict[Any, str]:
     """The role of each loop, from the operands that it runs over."""
-    if not (maps.is_projection(weights[1]) and maps.is_projection(op.output[1])):
+    if not (maps.is_whole(weights) and maps.is_whole(op.output)):
         raise Declined("only one operand may be seen through a window")
     in_image, in_filter, kept = (maps.loops_in(access[1]) for access in (image, weights, op.output))
     reduced = [loop for loop in in_image if loop not in kept]
@@ -138,19 +154,13 @@ def finish(totals: ir.Value, initial: ir.Value, add: type | None) -> ir.Value:
 
     def body(total: ir.Value, *rest: ir.Value) -> ir.Value:
         if add is not None:
-            total = add(total, convert(rest[0], total.type)).result
-        return convert(total, element)
+            total = add(total, edit.convert_float(rest[0], total.type)).result
+        return edit.convert_float(total, element)
 
     inputs: Sequence[ir.Value] = [totals] if add is None else [totals, initial]
     axes = maps.identity(loops)
     output = empty_like(initial, element), axes
     return maps.generic(loops, [(value, axes) for value in inputs], output, body).result
-
-
-def convert(value: ir.Value, wanted: ir.Type) -> ir.Value:
-    if value.type == wanted:
-        return value
-    return (arith.extf if value.type.width < wanted.width else arith.truncf)(wanted, value)
 
 
 def empty_like(model: ir.Value, element: ir.Type) -> ir.Value:

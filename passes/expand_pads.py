@@ -8,6 +8,7 @@ from iree.compiler.dialects import linalg, tensor
 from padc.dialects import dma
 from padc.passes.support import adjoint, edit, index, maps, pads
 from padc.passes.support.index import Int
+from padc.passes.support.kernel import kernels
 
 Fill = Callable[[Sequence[Int]], ir.Value]
 
@@ -18,7 +19,9 @@ def expand_pads(module: ir.Operation) -> None:
     %r = pad(%x)   ->   %r = linalg.generic { inside(i) ? %x[fold(i - low)] : fill(i) }
     """
     with module.context:
-        for op in edit.find(module, pads.PAD_OPS, host_only=True):
+        functions = kernels(module, bufferized=False)
+        taken = {op.operation for kernel in functions for op in edit.find(kernel, pads.PAD_OPS)}
+        for op in [op for op in edit.find(module, pads.PAD_OPS) if op.operation not in taken]:
             with ir.InsertionPoint(op), op.location:
                 expand(op)
         edit.erase_unused(module)
@@ -101,4 +104,4 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
         return tensor.extract(source, [i.value for i in at])
 
     result = tensor.empty(list(window.sizes), element)
-    return maps.generic(list(range(rank)), [], (result, maps.identity(range(rank))), cell).result
+    return maps.generic(range(rank), [], (result, maps.identity(range(rank))), cell).result

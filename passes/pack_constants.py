@@ -19,11 +19,26 @@ def pack_constants(module: ir.Operation) -> None:
     packed: dict[tuple[ir.Value, ir.Operation], ir.Value] = {}
     for function in kernels(module, bufferized=False):
         for pack in edit.find(function, linalg.PackOp):
+            check(function, pack)
             number = list(function.arguments).index(pack.source)
             for call in calls.get(function.name.value, []):
-                call.operands[number] = pack_argument(call, number, pack, packed)
+                if [value.type for value in call.arguments] != function.type.inputs:
+                    raise IRError(call, "must pass the arguments that its kernel takes")
+                call.operands[len(call.workload) + number] = pack_argument(
+                    call, number, pack, packed
+                )
             retype(function, pack)
     edit.erase_unused(module)
+
+
+def check(function: func.FuncOp, pack: linalg.PackOp) -> None:
+    if pack.source not in list(function.arguments) or len(list(pack.source.uses)) != 1:
+        raise IRError(pack, "must be the only use of an argument of its kernel")
+    tiles = list(pack.static_inner_tiles)
+    if len(tiles) != pack.source.type.rank or min(tiles, default=1) < 1:
+        raise IRError(pack, "must have a static tile for every axis")
+    if pack.padding_value is not None and not edit.is_zero(pack.padding_value):
+        raise IRError(pack, "must pad with zero")
 
 
 def pack_argument(
@@ -32,7 +47,7 @@ def pack_argument(
     pack: linalg.PackOp,
     packed: dict[tuple[ir.Value, ir.Operation], ir.Value],
 ) -> ir.Value:
-    constant = views.views_of(call.operands[number])[0].base
+    constant = views.views_of(call.arguments[number])[0].base
     if not constants.is_constant(constant):
         raise IRError(call, "passes a filter that is not constant to a kernel that packs it")
     key = constant, pack.operation
@@ -48,7 +63,10 @@ def evaluate(pack: linalg.PackOp, bits: np.ndarray) -> np.ndarray:
     inner = list(pack.inner_dims_pos)
     outer = list(pack.outer_dims_perm or range(bits.ndim))
     tile = [pack.static_inner_tiles[inner.index(axis)] for axis in range(bits.ndim)]
-    padded = np.pad(bits, [(0, -extent % size) for extent, size in zip(bits.shape, tile)])
+    padded = np.zeros(
+        [extent + -extent % size for extent, size in zip(bits.shape, tile)], bits.dtype
+    )
+    padded[tuple(map(slice, bits.shape))] = bits
     split = padded.reshape(
         [n for extent, size in zip(padded.shape, tile) for n in (extent // size, size)]
     )

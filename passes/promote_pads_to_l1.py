@@ -24,7 +24,7 @@ def promote_pads_to_l1(module: ir.Operation, *, l1_bytes: int | None = None) -> 
     exceed `l1_bytes`. A slice that tiling marked as an operand's tile is copied, padded or not.
     """
     # Last first, so that the zeros which round a pad up to whole tiles are seen before that pad.
-    for op in reversed(edit.find(module, (tensor.PadOp, dma.PadOp))):
+    for op in reversed(edit.find(module, (tensor.PadOp, dma.PadOp, dma.UnpadOp))):
         promote_pad(op, l1_bytes)
     for op in edit.find(module, tensor.ExtractSliceOp):
         if name_of(op):
@@ -33,7 +33,7 @@ def promote_pads_to_l1(module: ir.Operation, *, l1_bytes: int | None = None) -> 
             promote(op, pads.Pad(op.source, padding, pads.read_window(op)), l1_bytes)
 
 
-def promote_pad(op: tensor.PadOp | dma.PadOp, l1_bytes: int | None) -> None:
+def promote_pad(op: ir.OpView, l1_bytes: int | None) -> None:
     if not edit.is_used(op):
         edit.erase(op)
         return
@@ -68,7 +68,9 @@ def fold_tail(outer: pads.Pad) -> pads.Pad:
     if any(low) or min(tail, default=0) < 0 or not edit.is_zero(outer.padding.fill):
         return outer
     inner = pads.read_pad(outer.source.owner)
-    if inner is None or inner.window or inner.padding.tail or outer.padding.tail:
+    if inner is None or inner.window or any(inner.padding.tail):
+        return outer
+    if any([*outer.padding.tail, *outer.padding.interior]):
         return outer
     padding = inner.padding
     if padding.mode == dma.Mode.POISON:  # The tail must be written, and any value may be poison.

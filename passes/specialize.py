@@ -6,6 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import func, linalg, scf
 
 from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit
 from padc.passes.support.kernel import kernels
 
@@ -60,6 +61,8 @@ def prune(holder: ir.OpView, keeps: Callable[[ir.OpView], bool]) -> bool:
     for op in reversed(list(holder.regions[0].blocks[0].operations)):
         if isinstance(op, scf.YieldOp):
             continue
+        if not op.results and not isinstance(op, scf.ForOp) and not (copies(op) or computes(op)):
+            raise IRError(op, "belongs to neither the copying side nor the computing side")
         if keeps(op) or edit.is_used(op) or (isinstance(op, scf.ForOp) and prune(op, keeps)):
             left = True
         else:

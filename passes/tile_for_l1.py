@@ -59,10 +59,16 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
     exact = [*kernel.taps, *([] if kernel.is_product else ["c"])]
     for loop, size in tiling.tile.items():
         extent = kernel.extent(loop)
-        if size < 1 or (loop not in kernel.extents and size > 1):
+        if loop not in kernel.extents and size > 1:
             raise IRError(function, f"cannot tile loop {loop} of {extent} trips by {size}")
         if loop in exact and extent % size:
             raise IRError(function, f"needs a tile of {loop} that divides {extent}, not {size}")
+    for loop, size in tiling.block.items() if tiling.product == "fma" else ():
+        if tiling.size(loop) % size:
+            tile = tiling.size(loop)
+            raise IRError(function, f"needs a block of {loop} that divides {tile}, not {size}")
+    if tiling.product == "fma" and (block := tiling.block.get(tiling.lanes, 1)) % tiling.width:
+        raise IRError(function, f"needs a width that divides {block}, not {tiling.width}")
 
 
 @dataclass(frozen=True)
@@ -141,10 +147,9 @@ class Tiler:
 
     def prepare(self, name: Name, operand: Operand) -> Tiled:
         order = list(range(len(operand.axes))) if name == Name.SIDE else self.l1_order(operand.axes)
-        padding, axes = operand.padding, [operand.axes[axis] for axis in order]
-        low, high = ([side[axis] for axis in order] for side in (padding.low, padding.high))
+        axes = [operand.axes[axis] for axis in order]
         value = views.build_transpose(operand.source, order)
-        value = pads.build_pad(value, replace(padding, low=low, high=high))
+        value = pads.build_pad(value, operand.padding.transposed(order))
         tail = [max(maps.span(t, self.rounded) - n, 0) for t, n in zip(axes, value.type.shape)]
         rounding = dma.Padding([0] * len(tail), tail, dma.Mode.POISON)
         if name != Name.SIDE and any(tail):

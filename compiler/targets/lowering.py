@@ -18,6 +18,7 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps, pads
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import PART, WORKERS, Tiling
+from padc.targets import fp8
 from padc.targets.blocks import Generic
 from padc.targets.memory import Border, Buffer, Operand, Window
 
@@ -34,6 +35,10 @@ class Lowering(ABC):
 
     def __init__(self, kernel: func.FuncOp) -> None:
         self.kernel, self.tiling = kernel, Tiling.read(kernel)
+        generics = edit.find(kernel, linalg.GenericOp)
+        parts = [str(op.attributes[PART]) if PART in op.attributes else "" for op in generics]
+        if parts != ['"product"', '"epilogue"'] or not edit.find(kernel, linalg.FillOp):
+            raise IRError(kernel, "needs a fill of its sums, one tile product and one epilogue")
         self.values: dict[ir.Value, Any] = {}  # what each value of the kernel has become
         self.grid = worker_grid(kernel)
         self.worker: dict[int, Int] = {}
@@ -64,6 +69,7 @@ class Lowering(ABC):
         self.worker = index.unravel(worker, dict(reversed(list(enumerate(self.grid)))))
         self.start(bindings[-1] if self.scratch_bytes else None)
         self.block(self.kernel.entry_block)
+        fp8.expand(ir.InsertionPoint.current.block.owner)
 
     def block(self, block: ir.Block) -> None:
         for op in list(block.operations)[:-1]:
@@ -77,7 +83,7 @@ class Lowering(ABC):
         match op:
             case arith.ConstantOp():
                 return Int.of(op.value.value) if str(op.type) == "index" else op.clone().result
-            case arith.AddIOp():
+            case arith.AddIOp() if str(op.result.type) == "index":
                 return self.values[op.lhs] + self.values[op.rhs]
             case arith.MulIOp() | arith.DivUIOp() | arith.RemUIOp() if edit.is_constant(op.rhs):
                 return ARITHMETIC[type(op)](self.values[op.lhs], self.values[op.rhs].offset)
@@ -109,6 +115,8 @@ class Lowering(ABC):
         return [Int.of(i) if isinstance(i, int) else self.values[i] for i in mixed]
 
     def loop(self, op: scf.ForOp) -> None:
+        if op.results or not all(map(edit.is_constant, op.operands)):
+            raise IRError(op, "must have constant bounds and carry nothing in a kernel")
         start, stop, step = (self.values[bound] for bound in op.operands)
         if WORKERS in op.attributes:
             start, step = self.worker[worker_level(op)], Int.of(op.attributes[WORKERS].value)
@@ -127,8 +135,12 @@ class Lowering(ABC):
         source, padding, window = self.values[op.source], op.padding, op.window
         assert window
         low, high = pads.static(padding.low), pads.static(padding.high)
+        if dma.DYNAMIC in [*low, *high, *op.result.type.shape] or not isinstance(source, Buffer):
+            raise IRError(op, "must have static amounts and sizes, and a buffer as its source")
         tail = [padding.tail_of(axis) for axis in range(len(low))]
-        borders = list(map(Border, source.shape, low, high, tail))
+        extents = [padding.spread(axis, extent) for axis, extent in enumerate(source.shape)]
+        interior = [padding.interior_of(axis) for axis in range(len(low))]
+        borders = list(map(Border, extents, low, high, tail, interior))
         origin = [offset - before for offset, before in zip(self.indices(window.offsets), low)]
         is_zero = padding.fill is None or edit.is_zero(padding.fill)
         fill = None if is_zero else self.values[padding.fill]

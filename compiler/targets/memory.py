@@ -6,14 +6,16 @@ is moved cell by cell. A layout is therefore a matter of speed alone.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import gcd, prod
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref, vector
 
 from padc.dialects import dma
-from padc.passes.support import edit, index, maps
+from padc.passes.support import adjoint, edit, index, maps
 from padc.passes.support.index import Condition, Int
+from padc.targets import unrolled_sums
 
 Coordinates = Sequence[Int]
 BASE_ALIGNMENT = 16  # bytes; every binding and every L1 buffer starts at a multiple of it
@@ -108,12 +110,16 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Border:
-    """The padding of one axis of a window's source, in source coordinates."""
+    """The padding of one axis of a window's source, in source coordinates.
+
+    Those count the interior padding too: the source's cell `i` is at `i * (interior + 1)`.
+    """
 
     extent: int
     low: int
     high: int
     tail: int
+    interior: int = 0
 
     @property
     def end(self) -> int:
@@ -122,11 +128,13 @@ class Border:
 
     @property
     def pads(self) -> bool:
-        return max(self.low, self.high, self.tail) > 0
+        return max(self.low, self.high, self.tail, self.interior) > 0
 
     def holds(self, at: Int) -> Condition:
         return index.all_of(
-            self.low <= 0 or at >= 0, max(self.high, self.tail) <= 0 or at < self.end
+            self.low <= 0 or at >= 0,
+            max(self.high, self.tail) <= 0 or at < self.end,
+            at % (self.interior + 1) < 1,
         )
 
     def before_tail(self, at: Int) -> Condition:
@@ -155,7 +163,7 @@ class Window:
         return self.source.element
 
     def simplified(self) -> "Buffer | Window":
-        if any(border.pads for border in self.borders):
+        if self.mode.sums or any(border.pads for border in self.borders):
             return self
         return self.source.part(self.origin, self.shape, self.steps)
 
@@ -177,6 +185,7 @@ class Window:
                 i = index.fold_into_source(i, Int.of(border.extent), self.mode)
             else:
                 found.append(border.holds(i))
+                i //= border.interior + 1
             cell.append(i)
         return cell, index.all_of(*found)
 
@@ -195,7 +204,11 @@ class Window:
         if lanes.width == 1 or not self.borders[lanes.axis].pads:
             return True
         border = self.borders[lanes.axis]
-        if lanes.step > 1 or (self.mode.reads_source and (border.low or border.high)):
+        if (
+            lanes.step > 1
+            or border.interior
+            or (self.mode.reads_source and (border.low or border.high))
+        ):
             return False
         edges = at[lanes.axis].divisor, border.end, border.extent + border.high
         return all(edge % lanes.width == 0 for edge in edges)
@@ -208,6 +221,8 @@ class Window:
     def load(self, at: Coordinates, lanes: Lanes = SCALAR) -> ir.Value:
         first, run = self.in_source(at), self.in_source_lanes(lanes)
         kind = lanes.kind(self.element)
+        if self.mode.sums:
+            return self.load_sums(at, lanes)
 
         def either(found: Condition, cell: Coordinates, rest: Callable[[], ir.Value]) -> ir.Value:
             inside = lambda: [self.source.load(cell, run)]  # noqa: E731
@@ -223,6 +238,54 @@ class Window:
             return vector.maskedload(kind, self.source.memory, [address], mask, outside)
         whole = index.all_of(found, self.holds_all(first, run))
         return either(whole, cell, lambda: lanes.gather(at, self.load))
+
+    def load_sums(self, at: Coordinates, lanes: Lanes) -> ir.Value:
+        """The backward of a pad. Away from the edges a cell is one plain load."""
+        first, run = self.in_source(at), self.in_source_lanes(lanes)
+        last, kind = run.at(first, run.width - 1), lanes.kind(self.element)
+        axes = [
+            adjoint.PaddedAxis(Int.of(b.extent), -b.low, -b.high, self.mode.adjoint)
+            if b.low or b.high
+            else None
+            for b in self.borders
+        ]
+        cell, last_cell = ([i + b.low for i, b in zip(c, self.borders)] for c in (first, last))
+        plain = [axis is None or axis.is_plain(i, j) for axis, i, j in zip(axes, cell, last_cell)]
+        inside = index.all_of(*map(Border.before_tail, self.borders, last))
+
+        def either(condition: Condition, *cases: Callable[[], ir.Value]) -> ir.Value:
+            return index.branch(condition, [kind], lambda: [cases[0]()], lambda: [cases[1]()])[0]
+
+        # With no tail along the lanes, or one that starts between vectors, all lanes agree.
+        edge = self.borders[run.axis]
+        whole = run.step == 1 and (edge.extent + edge.low + edge.high) % run.width == 0
+        if whole and unrolled_sums.can_unroll(axes, cell, run.axis, run.width):
+
+            def load(place: Coordinates, width: int) -> ir.Value:
+                return self.source.load(place, replace(run, width=width))
+
+            unrolled = partial(
+                unrolled_sums.sum_unrolled, axes, cell, run.axis, run.width, load, self.element
+            )
+            return either(inside, unrolled, lambda: edit.splat(edit.zero(self.element), run.width))
+
+        def add_up(axes: Sequence[adjoint.PaddedAxis | None], cell: Coordinates) -> ir.Value:
+            return adjoint.sum_filled(axes, cell, lambda c: self.source.load(c, run), kind)
+
+        def at_an_edge() -> ir.Value:
+            if lanes.width == 1:
+                return either(inside, lambda: add_up(axes, cell), lambda: edit.zero(kind))
+            # Lanes that are plain along their own axis are added up together.
+            others = [None if n == run.axis else axis for n, axis in enumerate(axes)]
+            start = [first[n] if n == run.axis else i for n, i in enumerate(cell)]
+            together = index.all_of(inside, plain[run.axis])
+            return either(
+                together, lambda: add_up(others, start), lambda: lanes.gather(at, self.load)
+            )
+
+        return either(
+            index.all_of(inside, *plain), lambda: self.source.load(first, run), at_an_edge
+        )
 
     def store(self, value: ir.Value, at: Coordinates, lanes: Lanes = SCALAR) -> None:
         first, run = self.in_source(at), self.in_source_lanes(lanes)
@@ -245,13 +308,16 @@ class Window:
 
     def holds_all(self, at: Coordinates, lanes: Lanes) -> Condition:
         border, last = self.borders[lanes.axis], lanes.at(at, lanes.width - 1)
+        if border.interior:
+            return False
         return index.all_of(border.holds(at[lanes.axis]), border.holds(last[lanes.axis]))
 
     def takes_mask(self, lanes: Lanes) -> bool:
         border = self.borders[lanes.axis]
         folds = self.mode.reads_source and (border.low or border.high)
         two_values = self.fill is not None and border.tail
-        return self.masks and self.source.is_run(lanes) and not folds and not two_values
+        simple = not (folds or two_values or border.interior)
+        return self.masks and self.source.is_run(lanes) and simple
 
     def mask(self, at: Coordinates, lanes: Lanes, found: Condition) -> ir.Value:
         """The lanes that lie in the source; none, unless the other axes are `found`."""

@@ -1,39 +1,58 @@
 """The wrapping that lets host code call a kernel: an executable, and its dispatches."""
 
 from itertools import count
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func
 
 from padc.passes.support import edit
 
+# The ops whose regions run on the host, where a dispatch may stand.
+HOST_CODE = ("func.func", "util.func", "scf.for", "scf.while", "scf.if", "scf.index_switch")
 
-def outline(function: func.FuncOp, stem: str, module: ir.Operation, known: dict[str, str]) -> str:
-    """Put `function` into an executable of its own, unless an equal one is `known`; name it."""
-    text = function.get_asm(use_local_scope=True)
-    if text not in known:
-        symbols = ir.SymbolTable(module)
-        name = next(f"{stem}_{n}" for n in count() if f"{stem}_{n}" not in symbols)
+
+class Outliner:
+    """Puts functions into executables of `module`, equal ones only once."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        self.module = module
+        self.names: dict[str, str] = {}  # by the function's text
+
+    def find(self, kinds: edit.Kinds) -> list[Any]:
+        """The ops of `kinds` that a dispatch could replace."""
+
+        def runs_on_host(op: ir.Operation) -> bool:
+            parent = op.parent
+            if parent is None or parent.name not in HOST_CODE:
+                return False
+            return parent.parent == self.module or runs_on_host(parent)
+
+        found = edit.find(self.module, kinds, host_only=True)
+        return [op for op in found if runs_on_host(op.operation)]
+
+    def outline(self, function: func.FuncOp, stem: str) -> str:
+        """The name of the executable that holds `function`."""
+        text = function.get_asm(use_local_scope=True)
+        if text in self.names:
+            return self.names[text]
+        symbols, ops = ir.SymbolTable(self.module), self.module.regions[0].blocks[0].operations
+        name = self.names[text] = next(
+            f"{stem}_{n}" for n in count() if f"{stem}_{n}" not in symbols
+        )
         function.attributes["sym_name"] = ir.StringAttr.get(name)
-        with ir.InsertionPoint(first_function(module)):
+        with ir.InsertionPoint(next(op for op in ops if not isinstance(op, flow.ExecutableOp))):
             executable = flow.ExecutableOp(name, sym_visibility="private")
         with ir.InsertionPoint(executable.body.blocks.append()):
             flow.ExecutableExportOp(name, name)
-            ir.Operation.create("builtin.module", regions=1).regions[0].blocks.append().append(
-                function
-            )
+            inner = ir.Operation.create("builtin.module", regions=1)
+            inner.regions[0].blocks.append().append(function)
             flow.ExecutableEndOp()
-        known[text] = name
-    return known[text]
-
-
-def first_function(module: ir.Operation) -> ir.OpView:
-    ops = module.regions[0].blocks[0].operations
-    return next(op for op in ops if not isinstance(op, flow.ExecutableOp))
+        return name
 
 
 def executable_of(function: func.FuncOp) -> flow.ExecutableOp | None:
-    holder = function.operation.parent.parent
+    holder = function.operation.parent and function.operation.parent.parent
     return holder.opview if holder and isinstance(holder.opview, flow.ExecutableOp) else None
 
 

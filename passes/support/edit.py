@@ -17,6 +17,11 @@ Kinds = type | tuple[type, ...]
 # The ops whose regions hold device code, where no further kernel can be formed.
 DEVICE_CODE = ("flow.executable", "flow.dispatch.", "stream.executable", "hal.executable")
 
+INTEGER_DIVISIONS = tuple(
+    f"arith.{name}"
+    for name in ("divsi", "divui", "remsi", "remui", "ceildivsi", "ceildivui", "floordivsi")
+)
+
 
 def find(root: ir.Operation | ir.OpView, kinds: Kinds, *, host_only: bool = False) -> list[Any]:
     """The ops of `kinds` in `root`, in program order."""
@@ -68,6 +73,13 @@ def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:
     return value if value.type == wanted else tensor.cast(wanted, value)
 
 
+def convert_float(value: ir.Value, wanted: ir.Type) -> ir.Value:
+    if value.type == wanted:
+        return value
+    widens = element_of(value.type).width < element_of(wanted).width
+    return (arith.extf if widens else arith.truncf)(wanted, value)
+
+
 def is_constant(value: ir.Value) -> bool:
     owner = value.owner
     return isinstance(owner, ir.OpView) and owner.name in ("arith.constant", "ub.poison")
@@ -81,7 +93,8 @@ def same(first: ir.Value | None, second: ir.Value | None) -> bool:
 def is_zero(value: ir.Value | None) -> bool:
     """Whether `value` is the constant whose bits are all zero; -0.0 is not."""
     owner = None if value is None else value.owner
-    return isinstance(owner, arith.ConstantOp) and owner.value == zero_attribute(owner.type)
+    attribute = zero_attribute(owner.type) if isinstance(owner, arith.ConstantOp) else None
+    return owner is not None and attribute is not None and owner.value == attribute
 
 
 def zero_attribute(element: ir.Type) -> ir.Attribute | None:
@@ -89,6 +102,8 @@ def zero_attribute(element: ir.Type) -> ir.Attribute | None:
         return ir.FloatAttr.get(element, 0.0)
     if isinstance(element, ir.IntegerType | ir.IndexType):
         return ir.IntegerAttr.get(element, 0)
+    if isinstance(element, ir.VectorType):
+        return ir.DenseElementsAttr.get_splat(element, zero_attribute(element.element_type))
     return None
 
 
@@ -98,7 +113,8 @@ def zero(element: ir.Type) -> ir.Value:
         return ir.Operation.create(
             "complex.constant", [element], attributes={"value": parts}
         ).result
-    return arith.ConstantOp(element, zero_attribute(element)).result
+    attribute = zero_attribute(element)
+    return poison(element) if attribute is None else arith.ConstantOp(element, attribute).result
 
 
 def poison(element: ir.Type) -> ir.Value:
@@ -120,7 +136,7 @@ def copy_op(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:
     for number, value in enumerate(operands):
         clone.operands[number] = value
     for result in clone.results if widths else ():
-        result.set_type(ir.VectorType.get(widths[:1], result.type))
+        result.set_type(ir.VectorType.get(widths[:1], element_of(result.type)))
     return clone
 
 
@@ -148,11 +164,18 @@ def yielded(body: ir.Block) -> ir.Value:
 
 
 def is_scalar_code(body: ir.Block) -> bool:
-    """Whether `inline` takes `body`: arithmetic on its arguments and on constants."""
+    """Whether `body` is arithmetic on its arguments and on constants, which no cell can trap.
+
+    A kernel computes the cells past the end of a tensor too, where a divisor would be zero.
+    """
     ops = list(body.operations)
     known = {*body.arguments, *(result for op in ops for result in op.results)}
-    return all(op.name.startswith(("arith.", "math.")) for op in ops[:-1]) and all(
-        value in known or is_constant(value) for op in ops for value in op.operands
+    operands = [value for op in ops for value in op.operands]
+    return (
+        all(op.name.startswith(("arith.", "math.")) for op in ops[:-1])
+        and all(value in known or is_constant(value) for value in operands)
+        and not any(isinstance(value.type, ir.ShapedType) for value in operands)
+        and all(is_constant(op.operands[1]) for op in ops if op.name in INTEGER_DIVISIONS)
     )
 
 

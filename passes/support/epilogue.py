@@ -1,6 +1,6 @@
 """Which elementwise ops after a reduction can run on its sums before they are stored."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -12,9 +12,12 @@ from padc.passes.support.views import View
 
 # Kernels take at most so many operands besides the image and the filter.
 MAX_SIDES = 8
+MAX_OPS = 100  # in one epilogue
+
+STORABLE = ("f8E4M3FN", "f8E5M2", "f16", "bf16", "f32", "f64", "i1", "i8", "i16", "i32", "i64")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Apply:
     """A scalar body, applied to sums, to side operands, or to the results of other bodies."""
 
@@ -46,24 +49,27 @@ class Epilogue:
         """`other`, which has the shape of `value`, in the shape and order of the sums."""
         return other.select(self.view.storage_order()).reshape(self.view.base.type.shape)
 
-    def sides(self) -> list[View]:
-        found: list[View] = []
-        for view in leaves(self.expression):
-            found += [view] * (view not in found)
-        return found
 
+def sides_of(expression: Expression) -> list[View]:
+    """The side operands of `expression`, each once."""
+    found: list[View] = []
+    seen: set[Apply] = set()  # A body may be reached on exponentially many paths.
 
-def leaves(expression: Expression | None) -> Iterator[View]:
-    if isinstance(expression, View):
-        yield expression
-    elif isinstance(expression, Apply):
-        for argument in expression.arguments:
-            yield from leaves(argument)
+    def visit(part: Expression | None) -> None:
+        if isinstance(part, View) and part not in found:
+            found.append(part)
+        elif isinstance(part, Apply) and part not in seen:
+            seen.add(part)
+            for argument in part.arguments:
+                visit(argument)
+
+    visit(expression)
+    return found
 
 
 def is_storable(kind: ir.Type) -> bool:
     """Whether kernels read and write elements of this type."""
-    return str(edit.element_of(kind)) in ("f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64")
+    return str(edit.element_of(kind)) in STORABLE
 
 
 def longest_epilogue(sums: ir.Value) -> tuple[Epilogue, list[ir.OpView]]:
@@ -71,13 +77,17 @@ def longest_epilogue(sums: ir.Value) -> tuple[Epilogue, list[ir.OpView]]:
     best = Epilogue(sums, View.whole(sums))
     chain, waiting = {sums: best}, set(edit.users(sums))
     block = sums.owner.operation.block
-    while waiting and all(op.operation.block == block for op in waiting):
+    while waiting and len(chain) < MAX_OPS and all(op.operation.block == block for op in waiting):
         op = next(iter(waiting))
         for other in waiting:
             op = other if other.is_before_in_block(op) else op
         step = extend(chain, op)
-        if step is None or len(step.sides()) > MAX_SIDES:
+        if step is None or len(sides_of(step.expression)) > MAX_SIDES:
             break
+        if views.widens(op) and is_contracted(step.value):
+            break  # That contraction reads the narrow cells.
+        if meets_later_contraction(op, chain, sums.owner):
+            break  # That one's kernel takes `op`, when the layout of this result is settled.
         waiting.remove(op)
         if not waiting and is_storable(step.value.type):
             best = step
@@ -87,12 +97,37 @@ def longest_epilogue(sums: ir.Value) -> tuple[Epilogue, list[ir.OpView]]:
     return best, [value.owner for value in values[: values.index(best.value) + 1]]
 
 
+def meets_later_contraction(op: ir.OpView, chain: Container[ir.Value], root: ir.OpView) -> bool:
+    """Whether an operand of `op` from outside `chain` comes from a contraction after `root`."""
+    pending, seen = [op], set()
+    while pending:
+        for value in pending.pop().operands:
+            source = value.owner
+            if value in chain or value in seen or isinstance(source, ir.Block):
+                continue
+            seen.add(value)
+            if source.operation.block == root.operation.block and root.is_before_in_block(source):
+                if maps.LOOPS in source.attributes:
+                    return True
+                pending.append(source)
+    return False
+
+
+def is_contracted(value: ir.Value) -> bool:
+    """Whether contractions alone use `value`, or views of it."""
+    return all(
+        maps.LOOPS in op.attributes
+        or (edit.same(views.viewed(op, padded=True), value) and is_contracted(op.results[0]))
+        for op in edit.users(value)
+    )
+
+
 def extend(chain: dict[ir.Value, Epilogue], op: ir.OpView) -> Epilogue | None:
     """The result of `op` as an expression of the sums, if it is one."""
     if len(op.results) != 1 or not views.is_static(op.results[0]):
         return None
     source = views.viewed(op)
-    if source in chain:
+    if source is not None and source in chain:
         view = views.apply(op, chain[source].view)
         whole = view and prod(view.shape) == prod(source.type.shape)
         return Epilogue(op.results[0], view, chain[source].expression) if view and whole else None

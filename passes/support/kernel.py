@@ -16,11 +16,11 @@ from math import gcd, prod
 from typing import Any, TypeVar
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func, linalg
+from iree.compiler.dialects import arith, func, linalg, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import edit, maps, pads
+from padc.passes.support import edit, maps, pads, views
 from padc.passes.support.maps import Terms
 
 KERNEL = "padc.kernel"  # on a function: the kernel's kind
@@ -145,6 +145,8 @@ class Kernel:
         if len(generics) != 2 or any(maps.LOOPS not in op.attributes for op in generics):
             raise IRError(function, "is no kernel: it needs one reduction and one epilogue")
         reduction, epilogue = map(maps.Structured.read, generics)
+        if fault := malformed(function, reduction, epilogue):
+            raise IRError(function, f"is no kernel: {fault}")
         image, second = (Operand.read(*access) for access in reduction.inputs)
         sides = [Operand.read(*access) for access in epilogue.inputs[1:]]
         output, extents = Operand.read(*epilogue.output), reduction.extents
@@ -184,6 +186,39 @@ class Kernel:
         )
 
 
+def malformed(
+    function: func.FuncOp, reduction: maps.Structured, epilogue: maps.Structured
+) -> str | None:
+    """How a function with these two generics differs from a kernel, if it does."""
+    if not all(map(views.is_static, [*reduction.op.operands, *epilogue.op.operands])):
+        return "its operands must be tensors of static sizes, none of them zero"
+    if not is_contraction(reduction) or edit.constant_fill(reduction.output[0]) is None:
+        return "its first generic must be a contraction that starts from a constant"
+    kept = [loop for loop in reduction.loops if not is_reduction(loop)]
+    if not (
+        epilogue.is_elementwise
+        and list(epilogue.loops) == kept
+        and list(epilogue.inputs[:1]) == [(reduction.op.result, reduction.output[1])]
+        and maps.is_whole(epilogue.output)
+        and isinstance(epilogue.output[0].owner, tensor.EmptyOp)
+        and not any(True for _ in epilogue.body.arguments[-1].uses)
+        and list(function.entry_block.operations[-1].operands) == [epilogue.op.result]
+    ):
+        return "it must return an elementwise epilogue of its sums"
+    if not (edit.is_scalar_code(reduction.body) and edit.is_scalar_code(epilogue.body)):
+        return "the bodies of its generics must be plain arithmetic"
+    (image, _), (second, _) = reduction.inputs
+    pad = pads.read_pad(image.owner)
+    if pad and not pad.window and not any(pad.padding.tail):
+        amounts = pads.static([*pad.padding.low, *pad.padding.high])
+        image = image if dma.DYNAMIC in amounts else pad.source
+    is_read = any(True for _ in reduction.body.arguments[1].uses)
+    read = [image, *[second] * is_read, *(side for side, _ in epilogue.inputs[1:])]
+    if not all(isinstance(value.owner, ir.Block) and views.is_static(value) for value in read):
+        return "it must read its arguments, and pad only its image, by static amounts"
+    return None
+
+
 @dataclass(frozen=True)
 class Tiling:
     """How a kernel is tiled. A loop that a field does not name has size 1 there."""
@@ -214,8 +249,6 @@ class Tiling:
     in_place: Sequence[str] = ()
     # Where the sums are kept.
     accumulator: str = dma.Space.L1
-    # How much later half of a worker's computing threads start, so that the halves take turns.
-    stagger_ns: int = 0
 
     def size(self, loop: str) -> int:
         return self.tile.get(loop, 1)
@@ -228,9 +261,26 @@ class Tiling:
         if TILING not in function.attributes:
             raise IRError(function, f"has no '{TILING}': run --choose-tiles first")
         try:
-            return Tiling(**from_attribute(function.attributes[TILING]))
+            tiling = Tiling(**from_attribute(function.attributes[TILING]))
         except (TypeError, AttributeError) as error:
             raise IRError(function, f"has a malformed '{TILING}': {error}") from None
+        for entry in fields(tiling):
+            if not is_valid(getattr(tiling, entry.name), entry.type):
+                raise IRError(function, f"has a malformed '{entry.name}' in its '{TILING}'")
+        if tiling.width < 1 or tiling.accumulator not in (dma.Space.L1, dma.Space.REGISTERS):
+            raise IRError(function, f"has a malformed 'width' or 'accumulator' in its '{TILING}'")
+        return tiling
+
+
+def is_valid(value: object, kind: object) -> bool:
+    """Whether a field of a tiling has the type `kind`. Sizes are positive."""
+    if kind == Sizes:
+        return isinstance(value, dict) and all(type(n) is int and n > 0 for n in value.values())
+    if kind == Sequence[str]:
+        return isinstance(value, tuple) and all(isinstance(name, str) for name in value)
+    if kind is int:
+        return type(value) is int and value >= 0
+    return not isinstance(kind, type) or isinstance(value, kind)
 
 
 def to_attribute(value: object) -> ir.Attribute:
@@ -261,15 +311,25 @@ def is_tiled(function: func.FuncOp) -> bool:
 
 def kernels(module: ir.Operation, *, bufferized: bool) -> list[func.FuncOp]:
     """The kernel functions that work on buffers, or those that still return a tensor."""
-    return [
-        function
-        for function in edit.find(module, func.FuncOp)
-        if KERNEL in function.attributes and bufferized != bool(function.type.results)
-    ]
+    found = [op for op in edit.find(module, func.FuncOp) if KERNEL in op.attributes]
+    for function in found:
+        kinds = [*function.type.inputs, *function.type.results]
+        wanted = ir.RankedTensorType if function.type.results else ir.MemRefType
+        if not (
+            isinstance(function.attributes[KERNEL], ir.StringAttr)
+            and len(function.body.blocks) == 1
+            and kinds
+            and len(function.type.results) <= 1
+            and all(isinstance(kind, wanted) and kind.has_static_shape for kind in kinds)
+        ):
+            needs = "one block, and static tensors with one result or else static buffers"
+            raise IRError(function, f"is no kernel: it needs a kind, {needs}")
+    return [function for function in found if bufferized != bool(function.type.results)]
 
 
 def name_of(op: ir.OpView) -> str | None:
-    return op.attributes[OPERAND].value if OPERAND in op.attributes else None
+    name = op.attributes[OPERAND] if OPERAND in op.attributes else None  # noqa: SIM401 (no dict)
+    return name.value if isinstance(name, ir.StringAttr) else None
 
 
 def named(op: Op, name: str | None) -> Op:

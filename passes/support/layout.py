@@ -28,12 +28,10 @@ class Argument:
         return [axis.extent for axis in self.stored]
 
     @property
-    def low(self) -> list[int]:
-        return [axis.low for axis in self.stored]
-
-    @property
-    def high(self) -> list[int]:
-        return [axis.high for axis in self.stored]
+    def padding(self) -> dma.Padding:
+        low, high = [axis.low for axis in self.stored], [axis.high for axis in self.stored]
+        interior = [axis.interior for axis in self.stored]
+        return dma.Padding(low, high, self.mode, self.fill, interior=interior)
 
     def renamed(self, names: dict[str, str]) -> "Argument":
         """With the loops renamed. One that has no new name is dropped."""

@@ -1,5 +1,6 @@
 """Linear indexing maps as plain data, and `linalg.generic` built from them."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,7 @@ class Structured:
             return None
         loops: list[Any] = list(range(maps[0].value.n_dims))
         if LOOPS in op.attributes:
-            loops = [name.value for name in op.attributes[LOOPS]]
+            loops = loop_names(op, len(loops))
         accesses = []
         for value, attribute in zip(op.operands, maps):
             axes = [read_terms(expression, loops) for expression in attribute.value.results]
@@ -110,6 +111,18 @@ class Structured:
         return {loop: sizes[loop] for loop in self.loops}
 
 
+def loop_names(op: ir.OpView, count: int) -> list[str]:
+    attribute = op.attributes[LOOPS]
+    listed = list(attribute) if isinstance(attribute, ir.ArrayAttr) else [None]
+    names = [name.value if isinstance(name, ir.StringAttr) else "" for name in listed]
+    known = all(re.fullmatch("[pr][0-9]+|[gkc]", name) for name in names)
+    if not known or not count == len(names) == len(set(names)):
+        raise IRError(
+            op, f"needs '{LOOPS}' to give its {count} loops names from p0.., g, k, r0.., c"
+        )
+    return names
+
+
 def loops_in(axes: Sequence[Terms]) -> list[Any]:
     return [loop for terms in axes for loop in terms]
 
@@ -118,6 +131,12 @@ def is_projection(axes: Sequence[Terms]) -> bool:
     """Whether each axis is a loop of its own, or stays at zero."""
     loops = loops_in(axes)
     return len(set(loops)) == len(loops) and all(sum(terms.values()) <= 1 for terms in axes)
+
+
+def is_whole(access: Access) -> bool:
+    """Whether `access` meets each cell of its tensor, along loops of their own."""
+    value, axes = access
+    return is_projection(axes) and all(terms or n == 1 for terms, n in zip(axes, value.type.shape))
 
 
 def affine_map(loops: Sequence[Hashable], axes: Sequence[Terms]) -> ir.AffineMap:
@@ -134,7 +153,10 @@ def generic(
     output: Access,
     body: Callable[..., ir.Value],
 ) -> linalg.GenericOp:
-    """A generic that reduces over the loops which its output lacks. Named loops are recorded."""
+    """A generic that reduces over the loops which its output lacks.
+
+    The loops are a range of numbers, or else names, which are recorded on the op.
+    """
     kept = loops_in(output[1])
     operands = [*inputs, output]
     op = linalg.GenericOp(
@@ -144,7 +166,7 @@ def generic(
         [affine_map(loops, axes) for _, axes in operands],
         ["parallel" if loop in kept else "reduction" for loop in loops],
     )
-    if all(isinstance(loop, str) for loop in loops):
+    if not isinstance(loops, range):
         op.attributes[LOOPS] = ir.ArrayAttr.get([ir.StringAttr.get(loop) for loop in loops])
     block = op.regions[0].blocks.append(*[edit.element_of(value.type) for value, _ in operands])
     with ir.InsertionPoint(block):

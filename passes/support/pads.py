@@ -50,15 +50,30 @@ def static(indices: Sequence[dma.Index]) -> list[int]:
     return edit.split(indices)[1]
 
 
+def padded_type(source: ir.Value, padding: dma.Padding) -> ir.RankedTensorType:
+    """The type of a static `source` after a pad by static amounts."""
+    amounts = zip(static(padding.low), source.type.shape, static(padding.high))
+    shape = [
+        max(low + padding.spread(axis, extent) + high + padding.tail_of(axis), 0)
+        for axis, (low, extent, high) in enumerate(amounts)
+    ]
+    return ir.RankedTensorType.get(shape, source.type.element_type)
+
+
+def build_dma_pad(source: ir.Value, padding: dma.Padding) -> dma.PadOp | dma.UnpadOp:
+    if padding.mode.sums:
+        return dma.UnpadOp(padded_type(source, padding), source, padding.adjoint())
+    return dma.PadOp(padded_type(source, padding), source, padding)
+
+
 def build_pad(source: ir.Value, padding: dma.Padding) -> ir.Value:
-    """Pad a static `source` by static amounts."""
-    low, high, element = static(padding.low), static(padding.high), source.type.element_type
-    if not any(low + high):
+    """Pad a static `source` by static amounts, with a `tensor.pad` if that can say it."""
+    low, high, result = static(padding.low), static(padding.high), padded_type(source, padding)
+    if not any([*low, *high, *padding.interior]):
         return source
-    result = ir.RankedTensorType.get(list(map(sum, zip(low, source.type.shape, high))), element)
-    if padding.mode.reads_source:
-        return dma.PadOp(result, source, padding).result
-    fill = edit.poison(element) if padding.fill is None else padding.fill
+    if padding.mode.reads_source or any(padding.interior) or min(low + high) < 0:
+        return build_dma_pad(source, padding).result
+    fill = edit.poison(result.element_type) if padding.fill is None else padding.fill
     pad = tensor.PadOp(result, source, [], [], low, high)
     with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * len(low))):
         tensor.yield_(fill)

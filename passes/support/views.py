@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg, tensor
+from iree.compiler.dialects import arith, flow, linalg, tensor
 
 from padc.dialects import dma
 from padc.passes.support import edit, maps, pads
@@ -17,14 +17,15 @@ class Axis:
     stride: int  # in elements of the base; 0 where the axis is a broadcast
     low: int = 0
     high: int = 0
+    interior: int = 0
 
     @property
     def size(self) -> int:
-        return self.low + self.extent + self.high
+        return self.low + self.extent + (self.extent - 1) * self.interior + self.high
 
     @property
     def is_padded(self) -> bool:
-        return bool(self.low or self.high)
+        return bool(self.low or self.high or self.interior)
 
     @property
     def is_stored(self) -> bool:
@@ -98,23 +99,33 @@ class View:
 
     def pad(self, padding: dma.Padding) -> "View | None":
         low, high = pads.static(padding.low), pads.static(padding.high)
-        if (
-            dma.DYNAMIC in low + high
-            or any([*padding.tail, *padding.interior])
-            or padding.mode.sums
-        ):
+        if dma.DYNAMIC in low + high:
             return None
-        if not any(low + high):
+        if any(padding.tail):  # It is more of the fill, or else a pad of this pad.
+            if not edit.is_zero(padding.fill) or min(high) < 0:
+                return None
+            high = [n + tail for n, tail in zip(high, padding.tail)]
+        if not any([*low, *high, *padding.interior]):
             return self
         if self.is_padded and not self.continues_as(padding):
             return None
         axes = []
-        for axis, before, after in zip(self.axes, low, high):
-            crops_padding = min(before, after, axis.low, axis.high) < 0 and axis.is_padded
-            if (before or after) and (crops_padding or (axis.extent > 1 and not axis.stride)):
-                return None
-            axes.append(replace(axis, low=axis.low + before, high=axis.high + after))
-        return View(self.base, axes, padding.mode, padding.fill)
+        for number, (axis, before, after) in enumerate(zip(self.axes, low, high)):
+            between = padding.interior_of(number) if axis.size > 1 else 0
+            if before or after or between:
+                crops = min(before, after, axis.low, axis.high) < 0
+                if (axis.is_padded and (crops or between)) or (axis.extent > 1 and not axis.stride):
+                    return None
+                amounts = axis.low + before, axis.high + after, axis.interior + between
+                axis = Axis(axis.extent, axis.stride, *amounts)
+            axes.append(axis)
+        padded = View(self.base, axes, padding.mode, padding.fill)
+        return padded if padded.is_padded else self
+
+    def takes(self, padding: dma.Padding, element: ir.Type) -> bool:
+        """Whether `padding` of cells of `element` is the same before a cast from the base's."""
+        exact = not padding.mode.sums and (padding.fill is None or edit.is_zero(padding.fill))
+        return exact or element == self.base.type.element_type
 
     def continues_as(self, padding: dma.Padding) -> bool:
         """Whether a further `padding` just widens this view's own."""
@@ -126,19 +137,33 @@ class View:
 
 def is_static(value: ir.Value) -> bool:
     kind = value.type
-    return isinstance(kind, ir.RankedTensorType) and kind.has_static_shape and all(kind.shape)
+    plain = isinstance(kind, ir.RankedTensorType) and kind.encoding is None
+    return plain and kind.has_static_shape and all(kind.shape)
 
 
-def viewed(op: ir.OpView | ir.Block, *, padded: bool = False) -> ir.Value | None:
-    """The tensor that `op` merely rearranges, or pads if `padded` is set."""
+def widens(op: ir.OpView | ir.Block) -> bool:
+    """Whether all that `op` computes is to cast one tensor to a wider float."""
+    cast = maps.Structured.match(op)
+    if cast is None or not cast.is_elementwise or len(cast.inputs) != 1:
+        return False
+    last = edit.yielded(cast.body).owner
+    return isinstance(last, arith.ExtFOp) and last.in_ == cast.body.arguments[0]
+
+
+def viewed(
+    op: ir.OpView | ir.Block, *, padded: bool = False, widened: bool = False
+) -> ir.Value | None:
+    """The tensor that `op` merely rearranges, or pads or widens if those are allowed."""
     source = None
     if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
         source = op.src
     elif padded and (pad := pads.read_pad(op)):
         source = None if pad.window else pad.source
+    elif widened and widens(op):
+        source = op.operands[0]
     elif (copy := maps.Structured.match(op)) and copy.is_elementwise and len(copy.inputs) == 1:
         source = copy.inputs[0][0] if edit.yielded(copy.body) == copy.body.arguments[0] else None
-    if source is None or not (is_static(source) and is_static(op.results[0])):
+    if source is None or not (op.results and is_static(source) and is_static(op.results[0])):
         return None
     return source
 
@@ -146,7 +171,8 @@ def viewed(op: ir.OpView | ir.Block, *, padded: bool = False) -> ir.Value | None
 def apply(op: ir.OpView, view: View) -> View | None:
     """What `op` makes of `view`, which stands for `viewed(op)`."""
     if pad := pads.read_pad(op):
-        return view.pad(pad.padding)
+        takes = view.takes(pad.padding, op.results[0].type.element_type)
+        return view.pad(pad.padding) if takes else None
     if copy := maps.Structured.match(op):
         by_loop = view.through(copy.inputs[0][1], copy.extents)
         order = [copy.loops.index(loop) for loop in maps.loops_in(copy.output[1])]
@@ -154,10 +180,10 @@ def apply(op: ir.OpView, view: View) -> View | None:
     return view.reshape(op.results[0].type.shape)
 
 
-def views_of(value: ir.Value, *, padded: bool = False) -> list[View]:
+def views_of(value: ir.Value, *, padded: bool = False, widened: bool = False) -> list[View]:
     """The ways to see `value` as a view, the one that looks through the most ops first."""
-    source = viewed(value.owner, padded=padded)
-    deeper = [] if source is None else views_of(source, padded=padded)
+    source = viewed(value.owner, padded=padded, widened=widened)
+    deeper = [] if source is None else views_of(source, padded=padded, widened=widened)
     return [*filter(None, (apply(value.owner, view) for view in deeper)), View.whole(value)]
 
 
@@ -166,7 +192,9 @@ def build_reshape(value: ir.Value, shape: Sequence[int]) -> ir.Value:
     element, shape = edit.element_of(value.type), list(shape)
     result = ir.RankedTensorType.get(shape, element)
     if not isinstance(value.type, ir.ShapedType):
-        return tensor.from_elements(result, [value])
+        if edit.is_constant(value):
+            return tensor.from_elements(result, [value])
+        return flow.TensorSplatOp(result, value, []).result  # IREE needs no dispatch for this
     if value.type == result:
         return value
     if value.type.rank > 1 or not shape:
