@@ -8,6 +8,7 @@ from padc import targets
 from padc.passes.assign_ring_slots import assign_ring_slots
 from padc.passes.bufferize import bufferize
 from padc.passes.conv_to_implicit_gemm import conv_to_implicit_gemm
+from padc.passes.expand_f64_math import expand_f64_math
 from padc.passes.expand_pads import expand_pads
 from padc.passes.form_kernels import form_kernels
 from padc.passes.pack_constants import pack_constants
@@ -24,6 +25,7 @@ from padc.targets.cuda.lower import lower_to_cuda
 Pass = Callable[..., None]
 
 PASSES: dict[str, Pass] = {
+    "expand-f64-math": expand_f64_math,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
     "form-kernels": form_kernels,
     "choose-tiles": choose_tiles,
@@ -44,6 +46,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
     return {
+        "expand-f64-math": {},
         # Host code: each convolution, product, pooling and pad becomes a dispatch of a kernel.
         "conv-to-implicit-gemm": {},
         "form-kernels": {},
