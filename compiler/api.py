@@ -53,13 +53,15 @@ def lower(
 ) -> "Program":
     """Import `model` and run the target's steps: all, up to `until`, or none for "input"."""
     from padc import frontends, pipeline
-    from padc.frontends.program import reporting
+    from padc.frontends.program import record_tf32, reporting
 
     steps = ["input", *pipeline.steps(target)]
     if until not in (None, *steps):
         raise Error(f"unknown step {until!r}: choose from {', '.join(steps)}")
     program = frontends.import_model(model, inputs)
-    if until != "input":
-        with reporting(program.module.context):
+    with reporting(program.module.context):
+        if target == "cuda":
+            record_tf32(program)
+        if until != "input":
             pipeline.run(program.module, target, until)
     return program

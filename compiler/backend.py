@@ -6,13 +6,16 @@ IREE runs as the `iree-compile` of its wheel, because some of the flags are glob
 import io
 import os
 import re
+from dataclasses import replace
 
 from iree.compiler import ir, tools
+from iree.compiler.dialects import arith, flow
 
-from padc import entry_points, targets
+from padc import alignment, entry_points, targets
 from padc.dialects import dma
 from padc.errors import Error
-from padc.frontends.program import Program, find, reporting
+from padc.frontends.program import Program, find, recorded_tf32, reporting
+from padc.passes.support import constants, edit
 from padc.runtime.signature import MAIN, Kernel, Manifest
 
 FLAGS = [
@@ -29,26 +32,46 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
     if dump_to is not None:
         flags.append(f"--iree-hal-dump-executable-intermediates-to={dump_to}")
         flags.append(f"--iree-hal-dump-executable-binaries-to={dump_to}")
+    with reporting(program.module.context):
+        inline_fp8(program.module)
     # The dispatches are final after the flow phase, so that is where they are listed.
-    flow = run_iree(program.module, *flags, "--compile-to=flow", "--emit-mlir-bytecode")
+    formed = run_iree(program.module, *flags, "--compile-to=flow", "--emit-mlir-bytecode")
     with reporting(dma.new_context()):
-        module = ir.Module.parse(flow)
+        module = ir.Module.parse(formed)
         main = ir.SymbolTable(module.operation)[MAIN]
-        entry_points.add_main_into(main, program.signature)
-        manifest = Manifest(target, program.signature, kernels(main))
+        for dispatch in edit.find(module.operation, flow.DispatchOp):
+            if kernel_of(dispatch).by == "padc":
+                alignment.align_buffers(dispatch)
+        signature = replace(program.signature, unread=unread_inputs(main))
+        entry_points.add_main_into(main, signature)
+        found = [kernel_of(dispatch) for dispatch in find(main, "flow.dispatch")]
+        prefixes = tuple(f"padc_{kind}" for kind in recorded_tf32(program.module))
+        tf32 = target == "cuda" and any(kernel.name.startswith(prefixes) for kernel in found)
+        manifest = Manifest(target, signature, found, tf32)
         reflection = {entry.name: entry.attr for entry in main.attributes["iree.reflection"]}
         reflection |= {k: ir.StringAttr.get(v) for k, v in manifest.to_reflection().items()}
         main.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
     return run_iree(module, *flags, "--compile-from=flow")
 
 
-def kernels(function: ir.OpView) -> list[Kernel]:
-    found = []
-    for dispatch in find(function, "flow.dispatch"):
-        executable, *_, export = dispatch.attributes["entry_points"][0].value
-        ours = executable.startswith("padc_")
-        found.append(Kernel(executable, "padc") if ours else Kernel(export, "iree"))
-    return found
+def inline_fp8(module: ir.Module) -> None:
+    """IREE cannot write a resource of 8-bit floats to the `.vmfb`, but can a dense attribute."""
+    for op in edit.find(module.operation, arith.ConstantOp, host_only=True):
+        element = edit.element_of(op.type)
+        is_fp8 = isinstance(element, ir.FloatType) and element.width == 8
+        if is_fp8 and constants.is_resource(op.value):
+            bits = constants.read_bits(op.result)
+            op.attributes["value"] = ir.DenseElementsAttr.get(bits, type=op.type)
+
+
+def unread_inputs(main: ir.OpView) -> tuple[int, ...]:
+    arguments = main.regions[0].blocks[0].arguments
+    return tuple(number for number, argument in enumerate(arguments) if not edit.users(argument))
+
+
+def kernel_of(dispatch: ir.OpView) -> Kernel:
+    executable, *_, export = dispatch.attributes["entry_points"][0].value
+    return Kernel(executable, "padc") if executable.startswith("padc_") else Kernel(export, "iree")
 
 
 def run_iree(module: ir.Module, *flags: str) -> bytes:

@@ -22,6 +22,7 @@ TOLERANCES = {
     "float16": 4e-3,
     "bfloat16": 3e-2,
 }
+TF32_TOLERANCE = 4e-3
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def check(model: Model, source: Any, inputs: Sequence[Any]) -> Verdict:
     source, signature = frontends.read(source), model.signature
     values = signature.inputs + signature.results
     tolerance = max((TOLERANCES.get(value.dtype, 0.0) for value in values), default=0.0)
+    if model.tf32 and any(value.dtype == "float32" for value in values):
+        tolerance = max(tolerance, TF32_TOLERANCE)
     actual = outcome(model, inputs, signature.mutated)
 
     def against(name: str, reference: Callable[..., Any], given: Sequence[Any]) -> Verdict:

@@ -19,6 +19,8 @@ def checked(signature: Signature, number: int, given: Any) -> Any:
     value = signature.inputs[number]
     if value.scalar:
         return checked_scalar(signature, number, given)
+    if takes_number(signature, number, given):
+        return np.array(checked_scalar(signature, number, given), value.dtype)
     if not isinstance(given, np.ndarray | np.generic):
         raise signature.mismatch(number, f"a {type(given).__name__}")
     if given.dtype != value.dtype or not value.admits(given.shape):
@@ -28,13 +30,19 @@ def checked(signature: Signature, number: int, given: Any) -> Any:
     return np.asarray(given)
 
 
+def takes_number(signature: Signature, number: int, given: Any) -> bool:
+    """Whether `given` is a Python number that can stand for the 0-d input `number`."""
+    is_fixed_cell = not signature.inputs[number].shape and number not in signature.mutated
+    return is_fixed_cell and isinstance(given, int | float)
+
+
 def checked_scalar(signature: Signature, number: int, given: Any) -> float | int:
     dtype = np.dtype(signature.inputs[number].dtype)
     if isinstance(given, np.ndarray | np.generic):
         if given.ndim:
             raise signature.mismatch(number, describe(given.dtype, given.shape))
         given = given.item()
-    if dtype.kind not in "bi" and isinstance(given, numbers.Real):
+    if dtype.kind not in "biu" and isinstance(given, numbers.Real):
         return float(given)
     if not isinstance(given, int):
         raise signature.mismatch(number, f"a {type(given).__name__}")

@@ -31,6 +31,7 @@ class Model:
         self.target = manifest.target
         self.signature = manifest.signature
         self.kernels: list[Kernel] = manifest.kernels
+        self.tf32 = manifest.tf32
         self._takes_buffers = self._module.lookup_function(MAIN_INTO) is not None
         self._sessions: dict[int, Session] = {}
         self._calls: dict[Any, Call] = {}  # by torch device, or None for NumPy
@@ -46,7 +47,8 @@ class Model:
         results = call(inputs)
         for number, result in zip(reversed(signature.mutated), reversed(results)):
             given = inputs[number]
-            (given.detach() if is_tensor(given) else given)[...] = result
+            if result is not given:
+                (given.detach() if is_tensor(given) else given)[...] = result
         return nest(signature.tree, results)
 
     def __repr__(self) -> str:
@@ -96,11 +98,14 @@ def is_tensor(value: Any) -> bool:
 
 
 def torch_device(inputs: Sequence[Any]) -> Any:
-    """The device of the first torch tensor, if there is one."""
+    """The device of the first torch tensor. As in torch, a 0-d one on the host has no say."""
+    host = None
     for given in inputs:
         if is_tensor(given):
-            return given.device
-    return None
+            if given.ndim or not given.is_cpu:
+                return given.device
+            host = given.device
+    return host
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:

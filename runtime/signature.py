@@ -69,12 +69,16 @@ class Value:
 
 @dataclass(frozen=True)
 class Signature:
-    """The entry point's contract. Its last results are the new values of the `mutated` inputs."""
+    """The entry point's contract. Its last results are the new values of the `mutated` inputs.
+
+    The contents of the `unread` inputs have no effect.
+    """
 
     inputs: tuple[Value, ...]
     results: tuple[Value, ...]
     tree: Tree
     mutated: tuple[int, ...] = ()
+    unread: tuple[int, ...] = ()
 
     def require_count(self, count: int) -> None:
         if count != len(self.inputs):
@@ -92,6 +96,7 @@ class Manifest:
     target: str
     signature: Signature
     kernels: list[Kernel] = field(default_factory=list)
+    tf32: bool = False  # whether any kernel may round f32 operands to TF32
 
     def to_reflection(self) -> dict[str, str]:
         return {"padc.format": str(FORMAT_VERSION), "padc.manifest": json.dumps(asdict(self))}
@@ -110,8 +115,10 @@ class Manifest:
             tuple(Value(v["dtype"], tuple(v["shape"]), tuple(v["order"]), v["scalar"]) for v in vs)
             for vs in (stored["inputs"], stored["results"])
         )
-        signature = Signature(inputs, results, stored["tree"], tuple(stored["mutated"]))
-        return Manifest(manifest["target"], signature, [Kernel(**k) for k in manifest["kernels"]])
+        mutated, unread = tuple(stored["mutated"]), tuple(stored["unread"])
+        signature = Signature(inputs, results, stored["tree"], mutated, unread)
+        kernels = [Kernel(**kernel) for kernel in manifest["kernels"]]
+        return Manifest(manifest["target"], signature, kernels, manifest["tf32"])
 
 
 def describe(dtype: object, shape: Sequence[int | None]) -> str:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from padc.runtime.arrays import ALIGNMENT
+from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
 from padc.runtime.session import Session
 from padc.runtime.signature import Signature, Value, describe
 
@@ -41,10 +41,15 @@ class InPlaceCall:
         self.inputs = [Layout(value) for value in signature.inputs]
         self.results = [Layout(value) for value in signature.results]
         self.on_gpu = device.type == "cuda"
+        # For each result that replaces the whole of an input, the number of that input.
+        changed = enumerate(signature.mutated, len(self.results) - len(signature.mutated))
+        self.overwrites = {y: x for y, x in changed if x in signature.unread}
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         device, arguments = self.device, []
         for number, (x, layout) in enumerate(zip(inputs, self.inputs)):
+            if not layout.shape:
+                x = self.as_cell(number, x)
             if not (
                 isinstance(x, torch.Tensor)
                 and x.dtype is layout.dtype
@@ -54,15 +59,34 @@ class InPlaceCall:
             ):
                 raise self.signature.mismatch(number, describe_input(x, device))
             if not layout.holds(x):
-                x = layout.empty(device).copy_(x.detach())
+                dense = layout.empty(device)
+                x = dense if number in self.signature.unread else dense.copy_(x.detach())
             arguments.append(x)
         results = [layout.empty(device) for layout in self.results]
+        for result, number in self.overwrites.items():
+            if is_alone(arguments[number], arguments):
+                results[result] = arguments[number]
+                torch.autograd.graph.increment_version(arguments[number])
         if self.on_gpu:
             # IREE has a stream of its own, and returns once that is done. Torch's must be done
             # first: it writes the inputs, and may still use the memory it gave the results.
             torch.cuda.current_stream(device).synchronize()
         self.session.call_into([x.data_ptr() for x in arguments + results])
         return results
+
+    def as_cell(self, number: int, given: Any) -> Any:
+        """A 0-d input may come as a Python number, or as a tensor on the host."""
+        if takes_number(self.signature, number, given):
+            value = checked_scalar(self.signature, number, given)
+            return torch.tensor(value, dtype=self.inputs[number].dtype, device=self.device)
+        on_host = isinstance(given, torch.Tensor) and given.is_cpu and not given.ndim
+        return given.to(self.device) if on_host else given
+
+
+def is_alone(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -> bool:
+    """Whether no other argument may share memory with `x`."""
+    start, end = x.data_ptr(), x.data_ptr() + x.nbytes
+    return sum(y.data_ptr() < end and start < y.data_ptr() + y.nbytes for y in arguments) == 1
 
 
 def describe_input(given: Any, device: torch.device) -> str:

@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+
+from padc.errors import Error
+from padc.frontends.fx_boundary import PAD_GRADIENTS
 
 aten = torch.ops.aten
 
@@ -21,7 +25,8 @@ def convolution(
 ) -> torch.Tensor:
     """Any `convNd` as an `aten.convolution` with a batch axis and a number for each axis."""
     if x.ndim < weight.ndim:
-        return convolution(x.unsqueeze(0), weight, bias, stride, padding, dilation, groups)[0]
+        options = stride, padding, dilation, groups
+        return convolution(x.unsqueeze(0), weight, bias, *options).squeeze(0)
     rank = weight.ndim - 2
     stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
     if padding == "same":
@@ -30,6 +35,43 @@ def convolution(
         x = aten.constant_pad_nd(x, amounts)
     padding = per_axis([0] if isinstance(padding, str) else padding, rank)
     return aten.convolution(x, weight, bias, stride, padding, dilation, False, [0] * rank, groups)
+
+
+def transposed_convolution(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    output_padding: Sequence[int] = (0,),
+    groups: int = 1,
+    dilation: Sequence[int] = (1,),
+) -> torch.Tensor:
+    if x.ndim < weight.ndim:
+        options = stride, padding, output_padding, groups, dilation
+        return transposed_convolution(x.unsqueeze(0), weight, bias, *options).squeeze(0)
+    stride, padding, dilation, extra = (
+        per_axis(given, weight.ndim - 2) for given in (stride, padding, dilation, output_padding)
+    )
+    return aten.convolution(x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
+def scaled_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """`torch._scaled_mm`, with a scale for each tensor or for each row and column."""
+    product = aten.mm(a.float(), b.float()) * scale_a * scale_b
+    product = product if bias is None else product + bias
+    if scale_result is not None and (out_dtype or a.dtype).itemsize == 1:
+        raise Error("torch._scaled_mm is not supported with both scale_result and an fp8 result")
+    return product.to(out_dtype or a.dtype)
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -49,6 +91,54 @@ def adaptive_average(x: torch.Tensor, size: Sequence[int]) -> Any:
     return aten.avg_pool2d(x.to(wide), window, window).to(x.dtype)
 
 
+def clamp(x: torch.Tensor, least: float | None = None, most: float | None = None) -> Any:
+    """IREE's clamp turns a NaN into a bound."""
+    if not x.is_floating_point():
+        return NotImplemented
+    x = x if least is None else torch.where(x < least, least, x)
+    return x if most is None else torch.where(x > most, most, x)
+
+
+def extreme(beats: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.Tensor) -> Any:
+    """IREE's maximum and minimum drop a NaN of their second operand."""
+    if not (a.is_floating_point() and b.is_floating_point()):
+        return NotImplemented
+    return torch.where(beats(a, b), a, torch.where(beats(b, a) | (a == b), b, a + b))
+
+
+def clamp_between(
+    x: torch.Tensor, least: torch.Tensor | None = None, most: torch.Tensor | None = None
+) -> torch.Tensor:
+    x = x if least is None else torch.maximum(x, least)
+    return x if most is None else torch.minimum(x, most)
+
+
+def pad_gradient(gradient: torch.Tensor, x: torch.Tensor, padding: Sequence[int]) -> Any:
+    """That of an empty batch. The others stay whole."""
+    return NotImplemented if gradient.numel() else torch.zeros_like(x)
+
+
+def convolution_gradients(
+    gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *options: Any
+) -> Any:
+    """Those of an empty batch. The others stay whole."""
+    if gradient.numel():
+        return NotImplemented
+    zeros = torch.zeros_like(x), torch.zeros_like(weight), x.new_zeros(gradient.shape[1])
+    return tuple(y if wanted else None for y, wanted in zip(zeros, options[-1]))
+
+
+def diagonal_scatter(
+    x: torch.Tensor, cells: torch.Tensor, offset: int = 0, first: int = 0, second: int = 1
+) -> torch.Tensor:
+    """What a write to a diagonal becomes. IREE does not lower it."""
+    matrices, above = x.movedim((first, second), (-2, -1)), max(-offset, 0)
+    rows, columns = (torch.arange(size, device=x.device) for size in matrices.shape[-2:])
+    by_row = aten.constant_pad_nd(cells, [above, len(rows) - above - cells.shape[-1]])
+    result = torch.where(columns - rows[:, None] == offset, by_row.unsqueeze(-1), matrices)
+    return result.movedim((-2, -1), (first, second))
+
+
 def per_axis(values: Sequence[int], rank: int) -> list[int]:
     return list(values) * rank if len(values) == 1 else list(values)
 
@@ -57,6 +147,22 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **get_decompositions([aten.gru.input, aten.lstm.input, aten.fill, aten.unsafe_split]),
     aten.gru_cell.default: torch.export.default_decompositions()[aten.gru_cell.default],
     aten.linear.default: linear,
+    aten.diagonal_scatter.default: diagonal_scatter,
+    aten.convolution_backward.default: convolution_gradients,
+    **{op.default: pad_gradient for op in PAD_GRADIENTS},
+    aten.clamp.default: clamp,
+    aten.clip.default: lambda x, least=None, most=None: aten.clamp(x, least, most),
+    aten.clamp.Tensor: clamp_between,
+    aten.maximum.default: partial(extreme, torch.gt),
+    aten.minimum.default: partial(extreme, torch.lt),
+    aten.relu6.default: lambda x: aten.clamp(x, 0, 6),
+    aten.clamp_min.default: clamp,
+    aten.clamp_max.default: lambda x, most: clamp(x, None, most),
+    aten.hardtanh.default: lambda x, least=-1.0, most=1.0: clamp(x, least, most),
+    aten._scaled_mm.default: scaled_product,
+    aten.conv_transpose1d.default: transposed_convolution,
+    aten.conv_transpose2d.input: transposed_convolution,
+    aten.conv_transpose3d.input: transposed_convolution,
     aten.adaptive_avg_pool2d.default: adaptive_average,
     **{
         overload: convolution

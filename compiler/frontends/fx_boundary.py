@@ -17,6 +17,12 @@ from padc.runtime.signature import Signature, Tree, Value
 
 aten = torch.ops.aten
 
+PAD_GRADIENTS = [
+    getattr(aten, f"{mode}_pad{rank}d_backward")
+    for mode in ("reflection", "replication")
+    for rank in (1, 2, 3)
+]
+
 
 def signature_of(
     exported: ExportedProgram, functional: ExportedProgram, inputs: Sequence[torch.Tensor]
@@ -41,7 +47,7 @@ def signature_of(
 
 
 class EagerLayouts(fx.Interpreter):
-    """Runs a graph on fake tensors, which lose channels-last in 3-D where real ones keep it."""
+    """Runs a graph on fake tensors, some of which lose channels-last where real ones keep it."""
 
     def __init__(self, program: ExportedProgram) -> None:
         super().__init__(program.graph_module, garbage_collect_values=False)
@@ -57,15 +63,22 @@ class EagerLayouts(fx.Interpreter):
     def call_function(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         # Export checked each view against the layouts that this class corrects.
         result = (aten.reshape if target is aten.view.default else target)(*args, **kwargs)
-        if getattr(target, "overloadpacket", None) in (
-            aten.conv3d,
-            aten.conv_transpose3d,
-            aten.pad,
-        ):
-            operands = [x for x in args[:2] if isinstance(x, torch.Tensor)]
-            if result.ndim == 5 and torch.channels_last_3d in map(suggest_memory_format, operands):
-                return result.contiguous(memory_format=torch.channels_last_3d)
+        op = getattr(target, "overloadpacket", None)
+        if op in (aten.conv3d, aten.conv_transpose3d) or op is aten.pad and "circular" not in args:
+            return keeping_channels_last(result, args[:2], rank=5)
+        if op is aten.convolution_backward:
+            return [keeping_channels_last(y, args[1:3], rank=5) for y in result]
+        if op in PAD_GRADIENTS:
+            return keeping_channels_last(result, args[1:2], rank=len(args[2]) // 2 + 2)
         return result
+
+
+def keeping_channels_last(result: Any, operands: Sequence[Any], rank: int) -> Any:
+    """`result`, in channels-last if it has that `rank` and any of `operands` is."""
+    for layout in [suggest_memory_format(x) for x in operands if isinstance(x, torch.Tensor)]:
+        if layout != torch.contiguous_format and result is not None and result.ndim == rank:
+            return result.contiguous(memory_format=layout)
+    return result
 
 
 def outputs(program: ExportedProgram, kind: OutputKind) -> list[Any]:

@@ -9,6 +9,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from padc.frontends import fx_scales
+
 aten = torch.ops.aten
 
 # The value of each node that is known at compile time.
@@ -28,6 +30,7 @@ def freeze(program: ExportedProgram) -> fx.GraphModule:
     }
     for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(check)
+    fx_scales.defer_scales(graph)
     fold_constants(graph, known)
     for norm in graph.find_nodes(
         op="call_function", target=aten._native_batch_norm_legit_no_training.default
@@ -66,12 +69,13 @@ def fold_constants(graph: fx.Graph, known: Known) -> None:
 
 
 def foldable(node: fx.Node, known: Known) -> bool:
-    """A broadcast is not: it is cheaper to compute than to read."""
+    """A broadcast or a widening of fp8 is not: it is cheaper to compute than to read."""
     operands = node.all_input_nodes
     return (
         bool(operands)
         and all(operand in known for operand in operands)
         and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
+        and not fx_scales.widens_fp8(node)
         and elements(node) <= sum(map(elements, operands))
     )
 

@@ -13,6 +13,7 @@ from iree.compiler.extras import onnx_importer
 
 from padc.dialects import dma
 from padc.frontends import entry, torch_dialect
+from padc.frontends.onnx_gru import unroll_grus
 from padc.frontends.program import Program, blaming, reporting
 from padc.runtime.signature import Signature, Value
 
@@ -38,7 +39,7 @@ class OnnxSource:
                 fix_sizes(model.graph, inputs)
             if any(not o.domain and o.version < OLDEST_OPSET for o in model.opset_import):
                 model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
-            model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+            model = unroll_grus(onnx.shape_inference.infer_shapes(model, data_prop=True))
         with reporting(dma.new_context()):
             module = ir.Module.create()
             with blaming(f"cannot import {self.path}"):

@@ -11,6 +11,9 @@ from padc.errors import Error
 from padc.passes.support import edit
 from padc.runtime.signature import Signature
 
+# On a module: the kinds of kernel that may round f32 operands to TF32. Without it, none may.
+TF32 = "padc.tf32"
+
 
 @dataclass(frozen=True)
 class Program:
@@ -18,6 +21,19 @@ class Program:
 
     module: ir.Module
     signature: Signature
+    # The kinds of kernel that the model's framework would let round f32 operands to TF32.
+    tf32: tuple[str, ...] = ()
+
+
+def record_tf32(program: Program) -> None:
+    if program.tf32:
+        kinds = [ir.StringAttr.get(kind) for kind in program.tf32]
+        program.module.operation.attributes[TF32] = ir.ArrayAttr.get(kinds)
+
+
+def recorded_tf32(module: ir.Module) -> list[str]:
+    attributes = module.operation.attributes
+    return [kind.value for kind in attributes[TF32]] if TF32 in attributes else []
 
 
 @contextlib.contextmanager
@@ -49,6 +65,7 @@ def blaming(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         first = str(error).strip().partition("\n")[0]
+        first += "".join(f" ({note})" for note in getattr(error, "__notes__", [])[:1])
         raise Error(f"{what}: {type(error).__name__}: {first}") from error
 
 

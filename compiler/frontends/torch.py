@@ -15,16 +15,17 @@ from typing import Any
 import numpy as np
 import torch
 from iree.compiler.extras.fx_importer import FxImporter
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from padc.dialects import dma
 from padc.errors import Error
-from padc.frontends import fx_boundary, fx_weights, torch_dialect
+from padc.frontends import fx_boundary, fx_checks, fx_weights, torch_dialect
 from padc.frontends.decompositions import DECOMPOSITIONS
 from padc.frontends.program import Program, blaming, reporting
 from padc.runtime import tensors
-from padc.runtime.signature import MAIN
+from padc.runtime.signature import MAIN, Signature
 
 
 class TorchSource:
@@ -52,12 +53,17 @@ class TorchSource:
             raise Error("a torch module needs example inputs")
         examples = as_tensors(inputs, self.module)
         with blaming("torch cannot export the model"), quietly(), torch.no_grad():
-            # Export would take two inputs that are one tensor to be the same in every call.
-            distinct = tuple(x.detach() for x in examples)
-            with contextlib.redirect_stderr(io.StringIO()):  # a failure prints the graph so far
+            # Export would take two inputs that share memory to do so in every call.
+            distinct = tuple(x.new_empty_strided(x.shape, x.stride()) for x in examples)
+            # A failure prints the graph so far.
+            with contextlib.redirect_stderr(io.StringIO()), fx_checks.NamingFailedCalls():
                 exported = torch.export.export(self.module, distinct)
             functional = exported.run_decompositions(DECOMPOSITIONS)
+            for program in (exported, functional):
+                fx_checks.require_valid(program.graph)
             signature = fx_boundary.signature_of(exported, functional, examples)
+            if any(map(is_number, inputs)):
+                require_same_types(self.module, inputs, signature)
             graph_module = fx_weights.freeze(functional)
         fx_boundary.use_physical_order(graph_module.graph, functional, signature)
         with reporting(dma.new_context()) as context:
@@ -65,7 +71,7 @@ class TorchSource:
             with blaming("cannot import the model"):
                 importer.import_graph_module(graph_module, func_name=MAIN)
             torch_dialect.lower(importer.module)
-        return Program(importer.module, signature)
+        return Program(importer.module, signature, tf32_kinds())
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return run_eagerly(self.module, inputs)
@@ -104,13 +110,43 @@ def from_script(path: Path, name: str) -> TorchSource:
 
 
 def as_tensors(inputs: Sequence[Any], module: torch.nn.Module) -> list[torch.Tensor]:
-    """Arrays go to the device that has the weights of `module`."""
+    """Arrays go to the device that has the weights of `module`. A number becomes a 0-d tensor."""
+    inputs = [torch.tensor(np.asarray(x)) if is_number(x) else x for x in inputs]
     for number, given in enumerate(inputs):
         if not isinstance(given, torch.Tensor | np.ndarray):
             kind = type(given).__name__
-            raise Error(f"input {number}: expected a tensor or an array, but got a {kind}")
+            raise Error(
+                f"input {number}: expected a tensor, an array or a number, but got a {kind}"
+            )
     device = next((weight.device for weight in module.parameters()), "cpu")
     return [tensors.from_numpy(x).to(device) if isinstance(x, np.ndarray) else x for x in inputs]
+
+
+def is_number(given: Any) -> bool:
+    return isinstance(given, int | float | np.number | np.bool_)
+
+
+def require_same_types(
+    module: torch.nn.Module, inputs: Sequence[Any], signature: Signature
+) -> None:
+    """A 0-d tensor may promote a result where a Python number would not."""
+    given = as_tensors(inputs, module)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fakes = [x if is_number(x) else mode.from_tensor(y) for x, y in zip(inputs, given)]
+        results = [y for y in pytree.tree_leaves(module(*fakes)) if y is not None]
+    for number, (y, value) in enumerate(zip(results, signature.results)):
+        if y.dtype != getattr(torch, value.dtype):
+            raise Error(
+                f"a number among the inputs would make result {number} {value}, not {y.dtype}: "
+                "pass it as a 0-d tensor of the type that you mean"
+            )
+
+
+def tf32_kinds() -> tuple[str, ...]:
+    """These also reflect torch's older switches, `allow_tf32`."""
+    backends: Any = torch.backends
+    switches = {"conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}
+    return tuple(kind for kind, switch in switches.items() if switch.fp32_precision == "tf32")
 
 
 @contextlib.contextmanager

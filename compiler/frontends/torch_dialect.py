@@ -4,7 +4,14 @@ from iree.compiler import ir
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.frontends import entry, torch_depthwise, torch_pads
+from padc.frontends import (
+    entry,
+    onnx_pads,
+    onnx_windows,
+    torch_convolutions,
+    torch_fills,
+    torch_pads,
+)
 from padc.frontends.program import find
 from padc.passes.support import edit
 
@@ -23,14 +30,18 @@ def lower(module: ir.Module) -> None:
     """Leave linalg on tensors, with a `func.func @main`."""
     operators = find(module.operation, "torch.operator")
     if any(op.attributes["name"].value.startswith("onnx.") for op in operators):
+        onnx_windows.capture(module)
+        onnx_pads.capture(module)
         kept = ",".join(KEPT)
         edit.run_upstream(
             module.operation, f"torch-onnx-to-torch-backend-pipeline{{backend-legal-ops={kept}}}"
         )
+    torch_pads.capture(module)
+    torch_convolutions.capture(module)
+    torch_fills.capture(module)
     for op in find(module.operation, "torch.operator"):
         raise IRError(op, f"{op.attributes['name']} has no lowering to linalg")
-    torch_pads.capture(module)
-    torch_depthwise.capture(module)
+    edit.erase_unused(module.operation)
     dma.verify(module.operation)
     edit.run_upstream(module.operation, "torch-to-iree{emit-async-entry-points=false}")
     for op in find(module.operation, "torch.aten."):

@@ -1,19 +1,34 @@
 """Reading and building values of the torch dialect, for which the bindings have no classes."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 
 from padc.dialects.dma import DYNAMIC
 from padc.passes.support import edit
 
 VTENSOR = re.compile(r"!torch\.vtensor<\[([\d,?]*)\],(?!unk)(.+)>")
 
+# The ops that give a constant tensor, and the attribute that holds it.
+LITERALS = {"torch.vtensor.literal": "value", "onnx.Constant": "torch.onnx.value"}
+
+
+def name_of(op: ir.OpView) -> str:
+    """An op that the dialect lacks is a `torch.operator`, with its name in an attribute."""
+    name = op.operation.name
+    return op.attributes["name"].value if name == "torch.operator" else name
+
 
 def producer(value: ir.Value) -> str:
-    return value.owner.operation.name if isinstance(value, ir.OpResult) else ""
+    return name_of(value.owner) if isinstance(value, ir.OpResult) else ""
+
+
+def literal(value: ir.Value) -> Any:
+    """The attribute with the cells of a constant tensor, or else None."""
+    key = LITERALS.get(producer(value))
+    return value.owner.attributes[key] if key and key in value.owner.attributes else None
 
 
 def constant(value: ir.Value) -> Any:
@@ -21,18 +36,15 @@ def constant(value: ir.Value) -> Any:
     if producer(value) == "torch.prim.ListConstruct":
         items = [constant(item) for item in value.owner.operands]
         return None if None in items else items
-    known = producer(value) in ("torch.constant.int", "torch.constant.bool", "torch.constant.str")
+    known = producer(value) in [f"torch.constant.{k}" for k in ("int", "float", "bool", "str")]
     return value.owner.attributes["value"].value if known else None
 
 
-def integer_list(numbers: Sequence[int]) -> ir.Value:
-    integer, i64 = ir.Type.parse("!torch.int"), ir.IntegerType.get_signless(64)
-    items = [
-        ir.Operation.create("torch.constant.int", [integer], [], {"value": value}).result
-        for value in (ir.IntegerAttr.get(i64, number) for number in numbers)
-    ]
-    kind = ir.Type.parse("!torch.list<int>")
-    return ir.Operation.create("torch.prim.ListConstruct", [kind], items).result
+def onnx_attribute(op: ir.OpView, name: str, default: Any) -> Any:
+    if f"torch.onnx.{name}" not in op.attributes:
+        return default
+    found = op.attributes[f"torch.onnx.{name}"]
+    return [item.value for item in found] if isinstance(found, ir.ArrayAttr) else found.value
 
 
 def builtin_type(value: ir.Value) -> Any:
@@ -44,8 +56,33 @@ def builtin_type(value: ir.Value) -> Any:
     return ir.RankedTensorType.get(shape, ir.Type.parse(re.sub("^[su]i", "i", match[2])))
 
 
+def is_static(value: ir.Value) -> bool:
+    """Whether `value` is a tensor whose sizes are all known, and none of them zero."""
+    kind = builtin_type(value)
+    return kind is not None and kind.has_static_shape and all(kind.shape)
+
+
+def is_static_float(value: ir.Value) -> bool:
+    return is_static(value) and isinstance(builtin_type(value).element_type, ir.FloatType)
+
+
+def is_unsigned(value: ir.Value) -> bool:
+    return ",ui" in str(value.type)
+
+
+def is_none(value: ir.Value) -> bool:
+    return str(value.type) == "!torch.none"
+
+
 def to_builtin(value: ir.Value) -> ir.Value:
-    return ir.Operation.create("torch_c.to_builtin_tensor", [builtin_type(value)], [value]).result
+    cells, kind = literal(value), builtin_type(value)
+    if cells is not None and cells.type == kind:
+        return arith.ConstantOp(kind, cells).result
+    return ir.Operation.create("torch_c.to_builtin_tensor", [kind], [value]).result
+
+
+def optional(value: ir.Value) -> ir.Value | None:
+    return None if is_none(value) else to_builtin(value)
 
 
 def from_builtin(value: ir.Value, like: ir.Value) -> ir.Value:
@@ -55,8 +92,15 @@ def from_builtin(value: ir.Value, like: ir.Value) -> ir.Value:
     return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [value]).result
 
 
-def replace(op: ir.OpView, value: ir.Value) -> None:
-    """Replace `op` by the builtin tensor `value`, which has the element type of operand 0."""
-    result = from_builtin(value, op.operands[0])
-    cast = ir.Operation.create("torch.tensor_static_info_cast", [op.result.type], [result])
-    edit.replace(op, cast.result)
+def replace(op: ir.OpView, *tensors: ir.Value) -> None:
+    """Replace the results of `op` that are used by builtin `tensors`."""
+    for result, value in zip(op.results, tensors):
+        if not is_none(result):
+            typed = from_builtin(value, result if builtin_type(result) else op.operands[0])
+            cast = ir.Operation.create("torch.tensor_static_info_cast", [result.type], [typed])
+            result.replace_all_uses_with(cast.result)
+        elif any(True for _ in result.uses):
+            result.replace_all_uses_with(
+                ir.Operation.create("torch.constant.none", [result.type]).result
+            )
+    edit.erase(op)

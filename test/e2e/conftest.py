@@ -4,6 +4,12 @@ import pytest
 import torch
 
 
+@pytest.fixture(autouse=True)
+def exact_f32(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Torch lets convolutions use TF32 by default. A test that wants it turns it on."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
     config.addinivalue_line("markers", "slow: left out unless -m names it")

@@ -244,7 +244,7 @@ def test_compiling_for_cuda_needs_no_gpu(tmp_path: Path) -> None:
     ("arguments", "message"),
     [
         ((nn.ReLU(),), "needs example inputs"),
-        ((nn.ReLU(), [3]), "input 0: expected a tensor or an array"),
+        ((nn.ReLU(), ["x"]), "input 0: expected a tensor, an array or a number"),
         ((nn.ReLU(), [image()], "tpu"), "unknown target 'tpu': choose from cpu, cuda"),
         ((nn.ReLU(), [image()], "cpu", 0), "threads must be a number from 1 to 64"),
         ((nn.Linear(7, 2), [image()]), "torch cannot export the model"),

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 
 import padc
 from padc import check, frontends
-from padc.dialects import dma
 from padc.frontends.program import find
 
 DYNAMIC_PAD = """
@@ -119,7 +118,7 @@ def test_a_padding_mode_is_one_opaque_op(mode: str) -> None:
     layer = nn.Conv2d(3, 4, 3, padding=(1, 2), padding_mode=mode, bias=False)
     module = frontends.import_model(layer, [torch.zeros(1, 3, 5, 5)]).module
     (pad,) = find(module.operation, "dma.", "tensor.pad", "tensor.extract")
-    assert pad.padding == dma.Padding([0, 0, 1, 2], [0, 0, 1, 2], dma.Mode(mode), tail=[])
+    assert (pad.padding.low, pad.padding.high, pad.mode) == ([0, 0, 1, 2], [0, 0, 1, 2], mode)
     assert [use.owner.name for use in pad.result.uses] == ["linalg.conv_2d_nchw_fchw"]
 
 
@@ -213,7 +212,7 @@ def test_onnx(tmp_path: Path, mode: str, opset: int) -> None:
     verdict = check.check(f, path, [x])
     assert (verdict.reference, verdict.wrong) == ("ONNX Runtime", 0)
     assert f.signature.results[0].shape == (2, 4, 6, 6)
-    assert op_names(path, [x])[0] == ("tensor.pad" if mode == "constant" else "dma.pad")
+    assert op_names(path, [x])[0] == "dma.pad"
 
 
 def test_onnx_refuses_a_size_that_is_not_symbolic(tmp_path: Path) -> None:
