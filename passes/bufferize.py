@@ -22,15 +22,13 @@ def bufferize(module: ir.Operation) -> None:
     what lies past the end. An operand that the tiling keeps in place is used through its window,
     with no buffer and no transfer. Upstream's one-shot bufferization does the rest.
     """
-    functions = kernels(module, bufferized=False)
-    for function in functions:
+    for function in kernels(module, bufferized=False):
         if not is_tiled(function) or edit.find(function, WHOLE_TENSOR_OPS):
             needed = "--tile-for-l1, --pack-constants and --promote-pads-to-l1"
             raise IRError(function, f"cannot be bufferized before {needed} have taken all of it")
         with function.location:
             lower_to_bridges(function, Tiling.read(function))
-    for holder in {function.operation.parent for function in functions}:
-        edit.run_upstream(holder, "one-shot-bufferize{allow-unknown-ops},canonicalize,cse")
+        edit.run_upstream_alone(function, "one-shot-bufferize{allow-unknown-ops},canonicalize,cse")
 
 
 def lower_to_bridges(function: func.FuncOp, tiling: Tiling) -> None:

@@ -91,7 +91,8 @@ class Tiled:
         covered = {loop: size * trips.get(loop, 1) for loop, size in self.tile.items()}
         offsets, sizes, strides = [], [], []
         for axis, terms in enumerate(self.axes):
-            first, count = (origin, covered)
+            first: Position = origin
+            count: Sizes = covered
             if self.outer:
                 first, count = (at, trips) if axis < self.outer else ({}, self.tile)
             size, stride = footprint(terms, count)
@@ -131,17 +132,20 @@ class Tiler:
         self.inner = [loop for loop in kernel.taps if loop in tiling.halo]
         self.outer = [loop for loop in kernel.extents if loop not in kernel.parallel + self.inner]
         self.image = self.prepare(Name.IMAGE, kernel.image)
-        self.filter = kernel.filter and (
-            self.pack(kernel.filter) if tiling.packed else self.prepare(Name.FILTER, kernel.filter)
-        )
+        self.filter: Tiled | None = None
+        if weights := kernel.filter:
+            self.filter = (
+                self.pack(weights) if tiling.packed else self.prepare(Name.FILTER, weights)
+            )
         self.sides = [self.prepare(Name.SIDE, side) for side in kernel.sides]
 
     def l1_order(self, axes: Sequence[Terms]) -> list[int]:
         """The order of an operand's axes in L1: pixels, taps, g, c, k, but the lanes last."""
 
         def place(axis: int) -> tuple[bool, int, str]:
-            first = min((("prgck".index(loop[0]), loop) for loop in axes[axis]), default=(-1, ""))
-            return self.tiling.lanes in axes[axis], *first
+            roles = (("prgck".index(loop[0]), loop) for loop in axes[axis])
+            role, loop = min(roles, default=(-1, ""))
+            return self.tiling.lanes in axes[axis], role, loop
 
         return sorted(range(len(axes)), key=place)
 
@@ -190,7 +194,7 @@ class Tiler:
 
         def with_resident_filter(block: Position, output: ir.Value) -> ir.Value:
             whole = {loop: self.trips[loop] for loop in self.outer + self.inner}
-            weights = self.filter and self.filter.copied(block, whole)
+            weights = self.filter.copied(block, whole) if self.filter else None
             sharing = max(workers // prod(filters.values()), 1)
             return deal(
                 pixels, sharing, output, lambda at, y: self.tile_at({**block, **at}, y, weights)

@@ -299,11 +299,10 @@ class Window:
             vector.maskedstore(self.source.memory, [address], mask, value)
         else:
             whole = index.all_of(found, self.holds_all(first, run))
-            index.branch(
+            index.either(
                 whole,
-                [],
-                lambda: self.source.store(value, cell, run) or [],
-                lambda: lanes.scatter(value, at, self.store) or [],
+                lambda: self.source.store(value, cell, run),
+                lambda: lanes.scatter(value, at, self.store),
             )
 
     def holds_all(self, at: Coordinates, lanes: Lanes) -> Condition:

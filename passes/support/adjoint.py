@@ -78,7 +78,7 @@ def sum_filled(
     is_float = isinstance(element, ir.FloatType)
     wide = ir.F32Type.get() if is_float and element.width < 32 else element
     start = edit.splat(edit.zero(wide), kind.shape[0] if isinstance(kind, ir.VectorType) else 1)
-    filled = [axis and axis.filled_by(i) for axis, i in zip(axes, cell)]
+    filled = [axis.filled_by(i) if axis else None for axis, i in zip(axes, cell)]
 
     def add_from(at: list[Int], total: ir.Value) -> ir.Value:
         if len(at) == len(cell):

@@ -69,6 +69,15 @@ def run_upstream(op: ir.Operation | ir.OpView, pipeline: str) -> None:
     PassManager.parse(f"any({pipeline})").run(op.operation)
 
 
+def run_upstream_alone(function: ir.OpView, pipeline: str) -> None:
+    """Run a pipeline of module passes on `function`, and not on its neighbours."""
+    holder = ir.Operation.create("builtin.module", regions=1, ip=ir.InsertionPoint(function))
+    holder.regions[0].blocks.append().append(function)
+    run_upstream(holder, pipeline)
+    function.move_before(holder)
+    erase(holder)
+
+
 def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:
     return value if value.type == wanted else tensor.cast(wanted, value)
 

@@ -145,7 +145,7 @@ def extend(chain: dict[ir.Value, Epilogue], op: ir.OpView) -> Epilogue | None:
     if any(view is None or stored(view) != stored(placed[0]) for view in placed):
         return None
     expression = apply_body(structured, chain, Epilogue(op.results[0], placed[0]).among_sums)
-    return expression and Epilogue(op.results[0], placed[0], expression)
+    return Epilogue(op.results[0], placed[0], expression) if expression else None
 
 
 def stored(view: View) -> list[views.Axis]:

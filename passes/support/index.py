@@ -219,3 +219,13 @@ def branch(
         with ir.InsertionPoint(block):
             scf.yield_(list(build()))
     return list(op.results)
+
+
+def either(condition: Condition, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    """`branch` with no results."""
+
+    def run(case: Callable[[], None]) -> list[ir.Value]:
+        case()
+        return []
+
+    branch(condition, [], lambda: run(then), lambda: run(otherwise))

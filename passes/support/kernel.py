@@ -176,7 +176,8 @@ class Kernel:
     @property
     def is_product(self) -> bool:
         """Whether it is a sum of plain products, to which a tail of zeros adds nothing."""
-        *casts, product, total, _ = [None, None, *self.reduction.body.operations]
+        ops: list[Any] = [None, None, *self.reduction.body.operations]
+        *casts, product, total, _ = ops
         widening = (arith.ExtFOp, arith.ExtSIOp, arith.ExtUIOp, type(None))
         return (
             isinstance(total, arith.AddFOp | arith.AddIOp)
