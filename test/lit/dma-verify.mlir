@@ -492,3 +492,232 @@ func.func @one_side() {
   }) : () -> ()
   return
 }
+
+// -----
+
+func.func @negative_size(%x: tensor<?xf32>) {
+  // expected-error @+1 {{'sizes' must not be negative}}
+  %pending, %token = "dma.start_tensor_copy"(%x) {
+    low = array<i64: 0>, high = array<i64: 0>, mode = "poison",
+    offsets = array<i64: 0>, sizes = array<i64: -2>, strides = array<i64: 1>
+  } : (tensor<?xf32>) -> (tensor<?xf32>, !dma.token)
+  return
+}
+
+// -----
+
+func.func @crop_past_the_extent(%x: tensor<4xf32>) {
+  // expected-error @+1 {{cannot crop 5 cells from axis 0, which has 4}}
+  %y = "dma.pad"(%x) {low = array<i64: -2>, high = array<i64: -3>, mode = "poison"}
+      : (tensor<4xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @reflect_crops_a_dynamic_axis(%x: tensor<?xf32>) {
+  // expected-error @+1 {{cannot pad axis 0 by -1 in reflect mode}}
+  %y = "dma.pad"(%x) {low = array<i64: -1>, high = array<i64: 0>, mode = "reflect"}
+      : (tensor<?xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @interior_without_a_fill(%x: tensor<4xf32>) {
+  // expected-error @+1 {{cannot have interior padding in reflect mode}}
+  %y = "dma.pad"(%x) {low = array<i64: 0>, high = array<i64: 0>, interior = array<i64: 1>, mode = "reflect"}
+      : (tensor<4xf32>) -> tensor<7xf32>
+  return
+}
+
+// -----
+
+func.func @negative_interior(%x: tensor<4xf32>, %fill: f32) {
+  // expected-error @+1 {{'interior' must not be negative}}
+  %y = "dma.pad"(%x, %fill) {low = array<i64: 0>, high = array<i64: 0>, interior = array<i64: -1>, mode = "constant"}
+      : (tensor<4xf32>, f32) -> tensor<1xf32>
+  return
+}
+
+// -----
+
+func.func @interior_has_no_ends(%x: tensor<4xf32>, %fill: f32) {
+  // expected-error @+1 {{result axis 0 has 8 cells, but should have 7}}
+  %y = "dma.pad"(%x, %fill) {low = array<i64: 0>, high = array<i64: 0>, interior = array<i64: 1>, mode = "constant"}
+      : (tensor<4xf32>, f32) -> tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @pad_that_sums(%x: tensor<4xf32>) {
+  // expected-error @+1 {{cannot be in unreflect mode: that is a 'dma.unpad'}}
+  %y = "dma.pad"(%x) {low = array<i64: -1>, high = array<i64: 0>, mode = "unreflect"}
+      : (tensor<4xf32>) -> tensor<3xf32>
+  return
+}
+
+// -----
+
+func.func @unpad_of_a_constant_pad(%x: tensor<4xf32>) {
+  // expected-error @+1 {{'mode' must be reflect, replicate or circular}}
+  %y = "dma.unpad"(%x) {low = array<i64: 1>, high = array<i64: 0>, mode = "poison"}
+      : (tensor<4xf32>) -> tensor<3xf32>
+  return
+}
+
+// -----
+
+func.func @unpad_to_another_size(%x: tensor<4xf32>) {
+  // expected-error @+1 {{result axis 0 has 5 cells, but should have 3}}
+  %y = "dma.unpad"(%x) {low = array<i64: 1>, high = array<i64: 0>, mode = "reflect"}
+      : (tensor<4xf32>) -> tensor<5xf32>
+  return
+}
+
+// -----
+
+func.func @unpad_of_no_possible_pad(%x: tensor<4xf32>) {
+  // expected-error @+1 {{cannot pad axis 0 of 2 cells by 2 in reflect mode}}
+  %y = "dma.unpad"(%x) {low = array<i64: 2>, high = array<i64: 0>, mode = "reflect"}
+      : (tensor<4xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @unpad_wraps_more_than_a_crop_leaves(%x: tensor<5xf32>) {
+  // expected-error @+1 {{cannot pad axis 0 of 4 cells by 3 in circular mode}}
+  %y = "dma.unpad"(%x) {low = array<i64: -2>, high = array<i64: 3>, mode = "circular"}
+      : (tensor<5xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @unpad_by_a_value(%x: tensor<4xf32>) {
+  // expected-error @+1 {{needs static amounts}}
+  %y = "dma.unpad"(%x) {low = array<i64: -9223372036854775808>, high = array<i64: 0>, mode = "reflect"}
+      : (tensor<4xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @unpad_with_a_window(%x: tensor<4xf32>) {
+  // expected-error @+1 {{takes no window}}
+  %y = "dma.unpad"(%x) {low = array<i64: 0>, high = array<i64: 0>,
+    offsets = array<i64: 0>, sizes = array<i64: 4>, strides = array<i64: 1>, mode = "reflect"}
+      : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @unpad_with_a_tail(%x: tensor<4xf32>) {
+  // expected-error @+1 {{takes no tail}}
+  %y = "dma.unpad"(%x) {low = array<i64: 0>, high = array<i64: 0>, tail = array<i64: 1>, mode = "reflect"}
+      : (tensor<4xf32>) -> tensor<5xf32>
+  return
+}
+
+// -----
+
+func.func @unpad_of_indices(%x: tensor<4xindex>) {
+  // expected-error @+1 {{cannot add up cells of index}}
+  %y = "dma.unpad"(%x) {low = array<i64: 1>, high = array<i64: 0>, mode = "reflect"}
+      : (tensor<4xindex>) -> tensor<3xindex>
+  return
+}
+
+// -----
+
+func.func @window_without_a_box(%x: memref<4xf32>) {
+  // expected-error @+1 {{needs 'offsets', 'sizes' and 'strides'}}
+  %y = "dma.window"(%x) {low = array<i64: 0>, high = array<i64: 0>, mode = "poison"}
+      : (memref<4xf32>) -> memref<4xf32, "window">
+  return
+}
+
+// -----
+
+func.func @window_in_l1(%x: memref<4xf32>) {
+  // expected-error @+1 {{must be in the "window" space}}
+  %y = "dma.window"(%x) {low = array<i64: 0>, high = array<i64: 0>,
+    offsets = array<i64: 0>, sizes = array<i64: 4>, strides = array<i64: 1>, mode = "poison"}
+      : (memref<4xf32>) -> memref<4xf32, "l1">
+  return
+}
+
+// -----
+
+func.func @transfer_within_main_memory(%x: memref<4xf32>, %y: memref<4xf32>) {
+  // expected-error @+1 {{one must be in L1 and the other in main memory}}
+  %token = "dma.start_transfer"(%x, %y) : (memref<4xf32>, memref<4xf32>) -> !dma.token
+  return
+}
+
+// -----
+
+func.func @slot_in_an_unknown_space() {
+  // expected-error @+1 {{'slot' memref<4xf32, "l7"> must be in L1}}
+  %ring = "dma.ring"() {slot = memref<4xf32, "l7">, depth = 2} : () -> !dma.ring
+  return
+}
+
+// -----
+
+func.func @stray_end() {
+  // expected-error @+1 {{must be the last op in a region of 'dma.sides'}}
+  "dma.end"() : () -> ()
+  return
+}
+
+// -----
+
+func.func @pad_with_a_region(%x: tensor<4xf32>) {
+  // expected-error @+1 {{takes no region}}
+  %y = "dma.pad"(%x) ({}) {low = array<i64: 0>, high = array<i64: 0>, mode = "poison"}
+      : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @side_with_an_argument() {
+  // expected-error @+1 {{regions take no arguments}}
+  "dma.sides"() ({
+  ^bb0(%i: index):
+    "dma.end"() : () -> ()
+  }, {
+    "dma.end"() : () -> ()
+  }) : () -> ()
+  return
+}
+
+// -----
+
+func.func @side_with_no_end() {
+  // expected-error @+1 {{regions must end with 'dma.end'}}
+  "dma.sides"() ({
+    %ring = "dma.ring"() {slot = memref<4xf32, "l1">, depth = 2} : () -> !dma.ring
+  }, {
+    "dma.end"() : () -> ()
+  }) : () -> ()
+  return
+}
+
+// -----
+
+// In a module, a use may come before its definition.
+%slot = "dma.acquire"(%ring) : (!dma.ring) -> memref<4xf32, "l1">
+// expected-error @+1 {{'slot' must be a memref type of static shape}}
+%ring = "dma.ring"() : () -> !dma.ring
+
+// -----
+
+%x = arith.constant dense<0.0> : tensor<4xf32>
+%tile = "dma.wait_for_tensor_copy"(%x, %token, %x) : (tensor<4xf32>, !dma.token, tensor<4xf32>) -> tensor<4xf32>
+// expected-error @+1 {{needs 2 result(s), but has 1}}
+%token = "dma.start_tensor_copy"() : () -> !dma.token
