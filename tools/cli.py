@@ -12,9 +12,11 @@ from padc.errors import Error
 MODEL_HELP = "a .mlir, .mlirbc, .pt2 or .onnx file, file.py:function, or - for MLIR on stdin"
 
 
-def parser(name: str, description: str, model_help: str = MODEL_HELP) -> argparse.ArgumentParser:
+def parser(
+    name: str, description: str, model_help: str = MODEL_HELP, model_count: str | None = None
+) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(prog=name, description=description)
-    result.add_argument("model", metavar="MODEL", help=model_help)
+    result.add_argument("model", metavar="MODEL", nargs=model_count, help=model_help)
     result.add_argument("--target", metavar="T", help="cpu (the default) or cuda")
     add_files(result, "--input", "the inputs, in order; they fix any size that MODEL leaves open")
     return result

@@ -11,6 +11,10 @@ from padc.tools import cli
 
 
 def command(flags: argparse.Namespace) -> int:
+    if flags.iree_flags:
+        return print_iree_flags(flags)
+    if flags.model is None:
+        raise Error("give the MODEL to compile")
     if flags.output is None and flags.compile_to is None:
         raise Error("give the file to write with -o, or a step to print with --compile-to")
     inputs, target = cli.load_arrays(flags.input), flags.target or "cpu"
@@ -28,8 +32,20 @@ def command(flags: argparse.Namespace) -> int:
     return 0
 
 
+def print_iree_flags(flags: argparse.Namespace) -> int:
+    from padc.plugin.flags import iree_flags
+
+    if any(value for name, value in vars(flags).items() if name not in ("iree_flags", "target")):
+        raise Error("--iree-flags takes only --target: give the model and the rest to iree-compile")
+    print(*iree_flags(flags.target or "cpu"))
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.parser("padc-compile", "Compile a model to a .vmfb.")
+    parser = cli.parser("padc-compile", "Compile a model to a .vmfb.", model_count="?")
+    parser.add_argument(
+        "--iree-flags", action="store_true", help="print the flags that plug padc into iree-compile"
+    )
     parser.add_argument("-o", dest="output", metavar="FILE", help="where to write the result")
     parser.add_argument(
         "--compile-to", metavar="STEP", help="print MLIR after 'input' or a step of the pipeline"

@@ -28,6 +28,11 @@ KEPT = (
 
 def lower(module: ir.Module) -> None:
     """Leave linalg on tensors, with a `func.func @main`."""
+    to_linalg(module)
+    entry.make_main(module)
+
+
+def to_linalg(module: ir.Module) -> None:
     operators = find(module.operation, "torch.operator")
     if any(op.attributes["name"].value.startswith("onnx.") for op in operators):
         onnx_windows.capture(module)
@@ -46,4 +51,3 @@ def lower(module: ir.Module) -> None:
     edit.run_upstream(module.operation, "torch-to-iree{emit-async-entry-points=false}")
     for op in find(module.operation, "torch.aten."):
         raise IRError(op, "has no lowering to linalg")
-    entry.make_main(module)

@@ -1,0 +1,62 @@
+"""What the hook does with a module: padc's usual steps, keeping the functions as they are named."""
+
+from iree.compiler import ir
+from iree.compiler.dialects import flow, util
+
+from padc import alignment, backend, pipeline
+from padc.dialects import dma
+from padc.dialects.diagnostics import source_line
+from padc.frontends import mlir, torch_dialect
+from padc.frontends.program import find
+from padc.passes.support import edit
+
+# IREE's own way to linalg, for the dialects that padc has no front end for.
+INPUT_PIPELINES = {
+    ("stablehlo.", "chlo.", "vhlo."): "iree-stablehlo-input-transformation-pipeline",
+    ("tosa.",): "iree-tosa-input-transformation-pipeline",
+}
+
+
+def lower(module: ir.Module, target: str) -> tuple[ir.Module, list[str]]:
+    """`module` with its dispatches formed, and a line for each one and for each declined op."""
+    declined: list[str] = []
+
+    def on_remark(remark: ir.Remark) -> None:
+        place = ir.Location.from_attr(remark.location.attr)  # as its own subclass
+        declined.append(f"padc.declined {source_line(place)}: {dict(remark.args)['Remark']}")
+
+    module.context.enable_multithreading(False)  # the handler needs Python's lock
+    module.context.enable_remarks(all_filter="padc", callback=on_remark)
+    to_linalg(module)
+    pipeline.run(module, target)
+    if "hal.device.targets" in module.operation.attributes:
+        forget_device(module)
+    backend.inline_fp8(module)
+    # Which buffers IREE would misalign shows only once it has formed its own dispatches.
+    flags = [*backend.FLAGS, "--compile-to=flow", "--emit-mlir-bytecode"]
+    formed = ir.Module.parse(backend.run_iree(module, *flags))
+    report = []
+    for dispatch in edit.find(formed.operation, flow.DispatchOp):
+        kernel = backend.kernel_of(dispatch)
+        report.append(f"{kernel.by}.{kernel.name}")
+        if kernel.by == "padc":
+            alignment.align_buffers(dispatch)
+    return formed, report + declined
+
+
+def to_linalg(module: ir.Module) -> None:
+    mlir.require_known_ops(module)
+    dma.verify(module.operation)
+    if find(module.operation, "torch."):
+        torch_dialect.to_linalg(module)
+    for prefixes, name in INPUT_PIPELINES.items():
+        if find(module.operation, *prefixes):
+            edit.run_upstream(module.operation, name)
+
+
+def forget_device(module: ir.Module) -> None:
+    """Drop the device of the flags: the module has named one that IREE has no flag for."""
+    for op in edit.find(module.operation, util.GlobalOp):
+        if str(op.attributes["type"]) == "!hal.device":
+            edit.erase(op)
+    del module.operation.attributes["stream.affinity.default"]
