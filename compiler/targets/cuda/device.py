@@ -7,6 +7,7 @@ from iree.compiler.dialects import arith, llvm, memref, nvvm
 
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
+from padc.targets import fp8
 
 GENERIC, GLOBAL, SHARED = 0, 1, 3  # address spaces
 SUSPEND_TICKS = 10_000_000  # how long a waiting thread may sleep before it asks again
@@ -64,14 +65,17 @@ class Variable:
 
     def __init__(self, initial: ir.Value) -> None:
         self.kind = initial.type
-        self.cell = llvm.alloca(llvm.PointerType.get(), i32(1), self.kind)
+        # LLVM has no 8-bit floats.
+        self.held = fp8.like(initial, int_type(8)) if fp8.format_of(initial) else self.kind
+        self.cell = llvm.alloca(llvm.PointerType.get(), i32(1), self.held)
         self.set(initial)
 
     def get(self) -> ir.Value:
-        return llvm.load(self.kind, self.cell)
+        value = llvm.load(self.held, self.cell)
+        return value if self.held == self.kind else arith.bitcast(self.kind, value)
 
     def set(self, value: ir.Value) -> None:
-        llvm.store(value, self.cell)
+        llvm.store(value if self.held == self.kind else arith.bitcast(self.held, value), self.cell)
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,11 @@ class Barrier:
 
     def wait(self, parity: ir.Value) -> None:
         nvvm.MBarrierTryWaitParityOp(self.address, parity, i32(SUSPEND_TICKS))
+
+
+def prefetch(memory: ir.Value, cell: Int) -> None:
+    """Start bringing the line of `cell` from main memory to L2."""
+    nvvm.PrefetchOp(pointer(memory, cell, GLOBAL), cacheLevel=nvvm.PrefetchCacheLevel.L2)
 
 
 def fence_shared_for_async() -> None:
