@@ -23,6 +23,7 @@ FLAGS = [
     "--iree-input-demote-i64-to-i32=false",
     "--iree-opt-const-eval=false",  # it compiles every constant expression a second time
     "--iree-flow-inline-constants-max-byte-length=0",  # llvm-cpu fails on an inline bf16 constant
+    "--iree-llvmgpu-enable-small-float-emulation",  # for casts to and from fp8
 ]
 
 
@@ -43,7 +44,9 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
             if kernel_of(dispatch).by == "padc":
                 alignment.align_buffers(dispatch)
         signature = replace(program.signature, unread=unread_inputs(main))
-        entry_points.add_main_into(main, signature)
+        offload = targets.get(target).offload
+        if offload is None:
+            entry_points.add_main_into(main, signature)
         found = [kernel_of(dispatch) for dispatch in find(main, "flow.dispatch")]
         prefixes = tuple(f"padc_{kind}" for kind in recorded_tf32(program.module))
         tf32 = target == "cuda" and any(kernel.name.startswith(prefixes) for kernel in found)
@@ -51,6 +54,8 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
         reflection = {entry.name: entry.attr for entry in main.attributes["iree.reflection"]}
         reflection |= {k: ir.StringAttr.get(v) for k, v in manifest.to_reflection().items()}
         main.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
+        if offload:
+            offload.link(module, dump_to)
     return run_iree(module, *flags, "--compile-from=flow")
 
 

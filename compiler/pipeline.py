@@ -10,6 +10,7 @@ from padc.passes.bufferize import bufferize
 from padc.passes.conv_to_implicit_gemm import conv_to_implicit_gemm
 from padc.passes.expand_f64_math import expand_f64_math
 from padc.passes.expand_pads import expand_pads
+from padc.passes.form_elementwise_kernels import form_elementwise_kernels
 from padc.passes.form_kernels import form_kernels
 from padc.passes.pack_constants import pack_constants
 from padc.passes.plan_l1 import plan_l1
@@ -19,6 +20,8 @@ from padc.passes.tile_for_l1 import tile_for_l1
 from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
 from padc.targets.cuda.lower import lower_to_cuda
+from padc.targets.snitch.lower import lower_to_snitch
+from padc.targets.snitch.select import select_for_snitch
 
 # A pass is a function of the module. Its keyword-only parameters are its options, and the first
 # line of its docstring is its help. It runs inside the module's context and a location.
@@ -27,7 +30,9 @@ Pass = Callable[..., None]
 PASSES: dict[str, Pass] = {
     "expand-f64-math": expand_f64_math,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
+    "select-for-snitch": select_for_snitch,
     "form-kernels": form_kernels,
+    "form-elementwise-kernels": form_elementwise_kernels,
     "choose-tiles": choose_tiles,
     "tile-for-l1": tile_for_l1,
     "pack-constants": pack_constants,
@@ -39,17 +44,21 @@ PASSES: dict[str, Pass] = {
     "specialize": specialize,
     "lower-to-cpu": lower_to_cpu,
     "lower-to-cuda": lower_to_cuda,
+    "lower-to-snitch": lower_to_snitch,
 }
 
 
 def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
+    offload = target.offload
     return {
-        "expand-f64-math": {},
+        **({} if offload else {"expand-f64-math": {}}),
         # Host code: each convolution, product, pooling and pad becomes a dispatch of a kernel.
         "conv-to-implicit-gemm": {},
+        **({offload.selection: {}} if offload else {}),
         "form-kernels": {},
+        **({"form-elementwise-kernels": {}} if offload else {}),
         # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.
         "choose-tiles": {"target": name},
         "tile-for-l1": {},
@@ -64,6 +73,8 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({"specialize": {}} if target.has_sides else {}),
         # No op of padc's is left.
         target.lowering: {},
+        # An offloaded kernel has its target's own math, so this finds only the host's.
+        **({"expand-f64-math": {}} if offload else {}),
     }
 
 

@@ -9,7 +9,7 @@ from iree.compiler.dialects import flow, linalg, tensor, util
 
 from padc.dialects.diagnostics import IRError, remark
 from padc.passes.support import dispatch, edit, fills, maps, pads, shapes, views
-from padc.passes.support.epilogue import Epilogue, is_storable, longest_epilogue, sides_of
+from padc.passes.support.epilogue import HOST, Epilogue, is_storable, longest_epilogue, sides_of
 from padc.passes.support.kernel import is_contraction, is_reduction
 from padc.passes.support.kernel_body import Blueprint, recast, stored_type
 from padc.passes.support.layout import Argument, Problem, argument
@@ -68,6 +68,9 @@ def contraction_root(op: Structured) -> Root | None:
         raise IRError(op.op, f"has '{maps.LOOPS}', but is not the contraction that they describe")
     if not all(views.is_static(value) for value in op.op.operands):
         remark(op.op, "left to IREE: a kernel needs static sizes, none of them zero")
+        return None
+    if HOST in op.op.attributes:
+        remark(op.op, "left to IREE: the target lacks its arithmetic")
         return None
     (image, image_axes), (weights, filter_axes) = op.inputs
     pools = not any(True for _ in op.body.arguments[1].uses)

@@ -12,6 +12,8 @@ from padc.errors import Error
 from padc.runtime import arrays, artifact, devices
 from padc.runtime.session import Session
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, nest
+from padc.runtime.snitch.host import ClusterSession
+from padc.runtime.snitch.trace import Estimate
 
 Call = Callable[[Sequence[Any]], list[Any]]
 
@@ -35,6 +37,12 @@ class Model:
         self._takes_buffers = self._module.lookup_function(MAIN_INTO) is not None
         self._sessions: dict[int, Session] = {}
         self._calls: dict[Any, Call] = {}  # by torch device, or None for NumPy
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """On snitch: the estimated cycles of this thread's latest call, and their trace."""
+        session = self._sessions.get(0)
+        return session.host.estimate if isinstance(session, ClusterSession) else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         artifact.write(path, bytes(self._module.stashed_flatbuffer_blob))
@@ -83,7 +91,10 @@ class Model:
     def _session(self, index: int) -> Session:
         if index not in self._sessions:
             device = devices.cuda(index) if self.target == "cuda" else devices.cpu(self._threads)
-            self._sessions[index] = Session(self._module, self.signature, device)
+            if self.target == "snitch":
+                self._sessions[index] = ClusterSession(self._module, self.signature, device)
+            else:
+                self._sessions[index] = Session(self._module, self.signature, device)
         return self._sessions[index]
 
 

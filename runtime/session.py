@@ -15,12 +15,18 @@ from padc.runtime.signature import MAIN, MAIN_INTO, Signature
 class Session:
     """Calls take turns, since they share the context's state and the scratch buffer."""
 
-    def __init__(self, module: rt.VmModule, signature: Signature, device: rt.HalDevice) -> None:
+    def __init__(
+        self,
+        module: rt.VmModule,
+        signature: Signature,
+        device: rt.HalDevice,
+        imports: Sequence[rt.VmModule] = (),
+    ) -> None:
         self.device = device
         self.lock = threading.Lock()
         hal = rt.create_hal_module(devices.instance(), device)
         try:
-            self.context = rt.VmContext(devices.instance(), [hal, module])
+            self.context = rt.VmContext(devices.instance(), [hal, *imports, module])
         except (RuntimeError, ValueError) as error:
             raise Error(f"cannot load the model: {devices.reason(error)}") from error
         self.main = module.lookup_function(MAIN)

@@ -17,7 +17,7 @@ def parser(
 ) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(prog=name, description=description)
     result.add_argument("model", metavar="MODEL", nargs=model_count, help=model_help)
-    result.add_argument("--target", metavar="T", help="cpu (the default) or cuda")
+    result.add_argument("--target", metavar="T", help="cpu (the default), cuda or snitch")
     add_files(result, "--input", "the inputs, in order; they fix any size that MODEL leaves open")
     return result
 

@@ -21,6 +21,7 @@ def command(flags: argparse.Namespace) -> int:
     if flags.model.endswith(".vmfb"):
         model = load(flags)
         report(model, inputs or random_inputs(model.signature), flags.output)
+        report_estimate(model, flags.trace)
         return 0
 
     from padc import check, frontends  # running an artifact needs no compiler
@@ -29,6 +30,7 @@ def command(flags: argparse.Namespace) -> int:
     inputs = inputs or source.examples() or random_inputs(source.to_program(None).signature)
     model = padc.compile(source, inputs, flags.target or "cpu", flags.threads)
     report(model, inputs, flags.output)
+    report_estimate(model, flags.trace)
     if not flags.check:
         return 0
     print_kernels(model.kernels)
@@ -74,6 +76,15 @@ def report(model: padc.Model, inputs: Sequence[Any], paths: Sequence[str] | None
             raise Error(f"cannot write {path}: {error.strerror}") from error
 
 
+def report_estimate(model: padc.Model, trace: str | None) -> None:
+    if model.estimate is not None:
+        print(model.estimate)
+        if trace is not None:
+            model.estimate.write_trace(trace)
+    elif trace is not None:
+        raise Error(f"--trace needs the target snitch, but the model is for {model.target}")
+
+
 def preview(result: np.ndarray) -> str:
     return np.array2string(result.ravel(), max_line_width=sys.maxsize, precision=4, threshold=16)
 
@@ -92,6 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--check", action="store_true", help="compare with torch, ONNX Runtime or stock IREE"
     )
     parser.add_argument("--threads", metavar="N", type=int, help="default: one for each core")
+    parser.add_argument("--trace", metavar="FILE.json", help="on snitch, write a Chrome trace")
     return cli.run(parser, command, argv)
 
 

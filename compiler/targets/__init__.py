@@ -8,7 +8,7 @@ from padc.errors import Error
 if TYPE_CHECKING:
     from padc.targets.target import Target
 
-NAMES = ("cpu", "cuda")
+NAMES = ("cpu", "cuda", "snitch")
 
 
 def get(name: str) -> "Target":

@@ -1,9 +1,22 @@
 """What a target supplies to the shared pipeline."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from iree.compiler import ir
+
 from padc.passes.support.kernel import Kernel, Tiling
+
+
+@dataclass(frozen=True)
+class Offload:
+    """For a device that IREE cannot use. What is no kernel of padc's runs on the host."""
+
+    # The name of the pass that marks the ops which must stay on the host.
+    selection: str
+    # Replaces the dispatches of padc's kernels by calls, and may write their code to a folder.
+    link: Callable[[ir.Module, str | os.PathLike[str] | None], None]
 
 
 @dataclass(frozen=True)
@@ -19,3 +32,4 @@ class Target:
     lowering: str
     # The flags that select it in IREE.
     iree_flags: Sequence[str]
+    offload: Offload | None = None

@@ -14,6 +14,8 @@ from padc.passes.support.views import View
 MAX_SIDES = 8
 MAX_OPS = 100  # in one epilogue
 
+HOST = "padc.host"  # on a linalg op: no kernel may take it
+
 STORABLE = ("f8E4M3FN", "f8E5M2", "f16", "bf16", "f32", "f64", "i1", "i8", "i16", "i32", "i64")
 
 
@@ -158,7 +160,7 @@ def elementwise(op: ir.OpView | ir.Block) -> maps.Structured | None:
         return None
     shaped = [value for value in op.operands if isinstance(value.type, ir.ShapedType)]
     simple = edit.is_scalar_code(structured.body) and all(map(views.is_static, shaped))
-    return structured if simple else None
+    return structured if simple and HOST not in op.attributes else None
 
 
 def used_operands(op: maps.Structured) -> list[maps.Access]:

@@ -1,0 +1,149 @@
+"""What the cluster's FPU lacks, from what it has: no division, no library, no 64-bit integers.
+
+f32 goes through f64. `exp` and `tanh` have versions of their own, since the shared ones spend
+most of their time here on branches and on 64-bit integers.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm
+from iree.compiler.dialects import math as mlir_math
+
+from padc.passes import expand_f64_math as shared
+from padc.passes.expand_f64_math import Real, choose, integer
+from padc.passes.support import edit, index
+
+ROUNDER = 1.5 * 2.0**52  # A sum with it is rounded to a whole number.
+# Less the bits of a number, these are the bits of its reciprocal: within 6%, and for 0 and inf.
+RECIPROCAL_GUESS, RECIPROCAL_OF_LIMIT = 0x7FDE6238 << 32, 0x7FF << 52
+NEWTON_STEPS = 4
+WORD = 2.0**32
+
+
+def expand(root: ir.OpView) -> None:
+    """Rewrite the ops in `root` that the cluster cannot run."""
+    while found := edit.find(root, tuple(FUNCTIONS)):  # One may be written with another.
+        for op in found:
+            with ir.InsertionPoint(op), op.location:
+                wide = [Real(edit.convert_float(x, ir.F64Type.get())) for x in op.operands]
+                result = FUNCTIONS[type(op)](*wide).value
+                edit.replace(op, edit.convert_float(result, op.result.type))
+    for op in edit.find(root, tuple(CONVERSIONS)):
+        if "i64" in (str(op.operands[0].type), str(op.result.type)):
+            with ir.InsertionPoint(op), op.location:
+                edit.replace(op, CONVERSIONS[type(op)](op.operands[0], op.result.type))
+
+
+def i32() -> ir.Type:
+    return ir.IntegerType.get_signless(32)
+
+
+def i64() -> ir.Type:
+    return ir.IntegerType.get_signless(64)
+
+
+def fma(a: Real | float, b: Real | float, c: Real | float) -> Real:
+    return Real(mlir_math.fma(*(Real(x).value for x in (a, b, c))))
+
+
+def negated(x: Real) -> Real:
+    return Real(arith.negf(x.value))
+
+
+def at_least(x: Real, bound: float) -> Real:
+    """A NaN becomes `bound`, here and in `at_most`."""
+    return Real(llvm.intr_maxnum(x.value, Real(bound).value))
+
+
+def at_most(x: Real, bound: float) -> Real:
+    return Real(llvm.intr_minnum(x.value, Real(bound).value))
+
+
+def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
+    *lower, leading = coefficients
+    return functools.reduce(lambda total, term: fma(total, x, term), lower[::-1], Real(leading))
+
+
+def power_of_two(exponent: ir.Value) -> Real:
+    biased = arith.extui(i64(), arith.addi(exponent, index.constant(shared.BIAS, i32())))
+    return Real(arith.bitcast(ir.F64Type.get(), arith.shli(biased, integer(shared.MANTISSA_BITS))))
+
+
+def reduced(x: Real) -> tuple[ir.Value, Real]:
+    """k and q, where exp(x) is 2^k * (1 + q)."""
+    k = fma(x, 1 / math.log(2), ROUNDER) - ROUNDER
+    rest = fma(k, -shared.LN2_LOW, fma(k, -shared.LN2_HIGH, x))
+    series = polynomial(rest, [1 / math.factorial(n) for n in range(1, 13)])
+    return arith.fptosi(i32(), k.value), rest * series
+
+
+def exp(x: Real) -> Real:
+    """The power comes in two halves, so that each is a normal number."""
+    k, q = reduced(at_most(at_least(x, -746), 710))
+    half = arith.shrsi(k, index.constant(1, i32()))
+    first, second = power_of_two(half), power_of_two(arith.subi(k, half))
+    return choose(x.equals(x), fma(q, first, first) * second, x)
+
+
+def tanh(x: Real) -> Real:
+    """t / (t + 2), where t is expm1(-2|x|)."""
+    k, q = reduced(at_least(abs(x) * -2, -80))
+    power = power_of_two(k)
+    t = fma(q, power, power - 1)
+    divisor = t + 2
+    inverse, _ = refine(divisor, fma(divisor, -8 / 17, 24 / 17))  # the best line from 1 to 2
+    return choose(x.equals(x), (t * inverse).with_sign_of(x), x)
+
+
+def refine(x: Real, inverse: Real) -> tuple[Real, Real]:
+    """Newton's steps towards 1 / x, and the error before the last."""
+    for _ in range(NEWTON_STEPS):
+        error = fma(negated(x), inverse, 1)
+        inverse = fma(inverse, error, inverse)
+    return inverse, error
+
+
+def divide(a: Real, b: Real) -> Real:
+    """Both are scaled first if 1 / b would not be a normal number."""
+    scale = choose(abs(b) < 2.0**-1000, 2.0**100, choose(abs(b) > 2.0**1000, 2.0**-100, 1))
+    a, b = a * scale, b * scale
+    bits = arith.bitcast(i64(), b.value)
+    guess, of_limit = (
+        Real(arith.bitcast(ir.F64Type.get(), arith.subi(integer(constant), bits)))
+        for constant in (RECIPROCAL_GUESS, RECIPROCAL_OF_LIMIT)
+    )
+    inverse, error = refine(b, guess)
+    inverse = choose(abs(error) < 1, inverse, of_limit)
+    rough = a * inverse
+    exact = fma(fma(negated(b), rough, a), inverse, rough)
+    return choose(exact.equals(exact), exact.with_sign_of(rough), rough)
+
+
+def to_float(value: ir.Value, kind: ir.Type) -> ir.Value:
+    high, low = (arith.trunci(i32(), x) for x in (arith.shrsi(value, integer(32)), value))
+    f64 = ir.F64Type.get()
+    total = fma(Real(arith.sitofp(f64, high)), WORD, Real(arith.uitofp(f64, low)))
+    return edit.convert_float(total.value, kind)
+
+
+def to_integer(value: ir.Value, kind: ir.Type) -> ir.Value:
+    x = Real(edit.convert_float(value, ir.F64Type.get()))
+    high = arith.fptoui(i32(), (abs(x) * (1 / WORD)).value)
+    low = arith.fptoui(i32(), fma(Real(arith.uitofp(x.value.type, high)), -WORD, abs(x)).value)
+    size = arith.ori(arith.shli(arith.extui(kind, high), integer(32)), arith.extui(kind, low))
+    return arith.select(x < 0, arith.subi(integer(0), size), size)
+
+
+FUNCTIONS: dict[type, Callable[..., Real]] = {
+    **shared.EXPANSIONS,
+    mlir_math.ExpOp: exp,
+    mlir_math.TanhOp: tanh,
+    arith.DivFOp: divide,
+}
+CONVERSIONS: dict[type, Callable[[ir.Value, ir.Type], ir.Value]] = {
+    arith.SIToFPOp: to_float,
+    arith.FPToSIOp: to_integer,
+}

@@ -1,0 +1,94 @@
+"""The cluster's kernels become one rv32 ELF file, which the host code launches through an import."""
+
+import os
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import flow, func, hal, util
+
+from padc import backend
+from padc.errors import Error
+from padc.passes.support import edit, index
+from padc.runtime.snitch import host
+
+ELF = "snitch.elf"
+FLAGS = [
+    "--compile-mode=hal-executable",
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-triple=riscv32-unknown-elf",
+    "--iree-llvmcpu-target-cpu=generic-rv32",
+    "--iree-llvmcpu-target-cpu-features=+m,+a,+f,+d",
+    "--iree-llvmcpu-target-abi=ilp32d",
+]
+IMPORTS = {
+    host.BIND: "(!hal.buffer_view) -> ()",
+    host.LAUNCH: "(!util.buffer, !util.buffer, i64, i64) -> !hal.buffer",
+}
+
+
+def link(module: ir.Module, dump_to: str | os.PathLike[str] | None) -> None:
+    """Take padc's executables out of `module`, and launch them where it dispatches them.
+
+    %y, %l1 = flow.dispatch @kernel(%x)    ->    call @snitch.bind(export %x)
+                                                 %y = import call @snitch.launch(elf, "kernel", ..)
+    """
+    found = edit.find(module.operation, hal.ExecutableSourceOp)
+    executables = {op.sym_name.value: op for op in found if op.sym_name.value.startswith("padc_")}
+    if not executables:
+        return
+    file = backend.run_iree(merged(list(executables.values())), *FLAGS)
+    if dump_to is not None:
+        write(Path(dump_to) / ELF, file)
+    with ir.InsertionPoint.at_block_begin(module.body):
+        for name, kind in IMPORTS.items():
+            signature = ir.TypeAttr.get(ir.Type.parse(kind))
+            util.FuncOp(f"{host.MODULE}.{name}", signature, sym_visibility="private")
+    code = ir.DenseElementsAttr.get(np.frombuffer(file, np.int8))
+    for dispatch in edit.find(module.operation, flow.DispatchOp):
+        if (name := dispatch.entry_points[0].value[0]) in executables:
+            with ir.InsertionPoint(dispatch), dispatch.location:
+                edit.replace(dispatch, launch(dispatch, code, name))
+
+
+def merged(executables: list[hal.ExecutableSourceOp]) -> ir.Module:
+    """A new module, to which the first executable moves with the functions of all."""
+    module, (first, *rest) = ir.Module.create(), executables
+    *_, inner, _ = first.body.blocks[0].operations
+    for ordinal, executable in enumerate(rest, 1):
+        for export in edit.find(executable, hal.ExecutableExportOp):
+            export.attributes["ordinal"] = ir.IntegerAttr.get(ir.IndexType.get(), ordinal)
+            export.move_before(inner)
+        for function in edit.find(executable, func.FuncOp):
+            inner.regions[0].blocks[0].append(function)
+        edit.erase(executable)
+    first.attributes["sym_name"] = ir.StringAttr.get(host.MODULE)
+    first.attributes["sym_visibility"] = ir.StringAttr.get("public")
+    module.body.append(first)
+    return module
+
+
+def launch(dispatch: flow.DispatchOp, code: ir.Attribute, kernel: str) -> ir.Value:
+    view, data = ir.Type.parse("!hal.buffer_view"), ir.Type.parse("!util.buffer")
+    for argument in dispatch.arguments:
+        call(host.BIND, hal.tensor_export(view, argument, argument.type, []))
+    constants = [util.buffer_constant(x, results=[data]) for x in (code, ir.StringAttr.get(kernel))]
+    result, l1 = (value.type for value in dispatch.results)
+    sizes = [prod(kind.shape) * edit.element_bytes(kind.element_type) for kind in (result, l1)]
+    numbers = [index.constant(size, ir.IntegerType.get_signless(64)) for size in sizes]
+    return hal.tensor_import(result, call(host.LAUNCH, *constants, *numbers).result, result, [])
+
+
+def call(name: str, *operands: ir.Value) -> ir.OpView:
+    results = ir.Type.parse(IMPORTS[name]).results
+    return util.CallOp(results, f"{host.MODULE}.{name}", list(operands))
+
+
+def write(path: Path, file: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(file)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,205 @@
+"""The last step on Snitch: the DMA core copies, eight cores compute, and a barrier joins them.
+
+The loop nest is lowered once for each side. All nine cores meet before every tile product:
+
+    DMA core        start copies n; fill borders; wait | barrier | start the copy out of a tile
+    compute cores   product n - 1; perhaps an epilogue | barrier | product n
+
+So copies run one step ahead of the products, results leave one step behind, and two slots of
+every tile are enough.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import func, linalg, memref
+
+from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
+from padc.passes.plan_l1 import SLOT_BYTES
+from padc.passes.support import edit, index, maps
+from padc.passes.support.index import Int
+from padc.passes.support.kernel import L1_BYTES, OFFSET, Name, is_reduction, name_of
+from padc.runtime.snitch.hardware import DMA_CORE, PLAN_BYTES, STREAM_WORD
+from padc.targets import executable
+from padc.targets.lowering import Lowering
+from padc.targets.memory import Buffer, Operand, Window
+from padc.targets.snitch import arithmetic, instructions, products, shares, transfers
+from padc.targets.snitch.shares import Share
+
+SLOTS = 2
+
+
+def lower_to_snitch(module: ir.Operation) -> None:
+    """Lower each kernel to Xdma transfers, FREP loops on streams, and the cluster's barrier."""
+    executable.lower_kernels(module, SnitchLowering)
+
+
+class Variable:
+    """A core's own mutable index, at first zero. LLVM keeps it in a register."""
+
+    def __init__(self) -> None:
+        self.cell = memref.alloca(ir.MemRefType.get([], ir.IntegerType.get_signless(32)), [], [])
+        self.set(Int())
+
+    def get(self) -> Int:
+        return Int.of(memref.load(self.cell, []))
+
+    def set(self, value: Int) -> None:
+        memref.store(value.cast(32), self.cell, [])
+
+
+class Slots:
+    """Two buffers in L1, the second `pitch` bytes after the first, and a core's place in them."""
+
+    def __init__(self, first: Buffer, pitch: int) -> None:
+        self.first, self.pitch, self.place = first, pitch // first.itemsize, Variable()
+
+    def current(self) -> Buffer:
+        return replace(self.first, offset=self.first.offset + self.place.get())
+
+    def advance(self) -> None:
+        self.place.set(Int.of(self.pitch) - self.place.get())
+
+
+class SnitchLowering(Lowering):
+    MASKS = False
+
+    def __init__(self, kernel: func.FuncOp) -> None:
+        super().__init__(kernel)
+        tiling, self.rings = self.tiling, edit.find(kernel, dma.RingOp)
+        self.allocs = {name_of(op): op for op in edit.find(kernel, memref.AllocOp)}
+        self.reduction = maps.Structured.read(edit.find(kernel, linalg.GenericOp)[0])
+        extents = self.reduction.extents
+        self.parallel = {loop: n for loop, n in extents.items() if not is_reduction(loop)}
+        self.along, self.block_size = next(iter(tiling.block.items()), ("", 1))
+        if not (
+            tiling.product in ("frep", "loops")
+            and (self.workers, tiling.accumulator) == (1, dma.Space.L1)
+            and not (tiling.in_place or edit.find(kernel, dma.SidesOp))
+            and all(ring.depth == SLOTS for ring in self.rings)
+            and len(tiling.block) <= 1
+            and self.parallel.get(self.along, 1) % self.block_size == 0
+        ):
+            raise IRError(kernel, "is not tiled for snitch: run --choose-tiles=target=snitch")
+        if self.scratch_bytes > PLAN_BYTES:
+            raise IRError(kernel, f"needs {self.scratch_bytes} bytes of L1, but has {PLAN_BYTES}")
+        arithmetic.expand(kernel)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The last binding is L1: the plan, then the second slot of the output."""
+        spare = self.allocs[Name.OUTPUT].attributes[SLOT_BYTES].value
+        return self.kernel.attributes[L1_BYTES].value + spare
+
+    def attributes(self) -> dict[str, ir.Attribute]:
+        return {"translation_info": executable.no_pipeline()}
+
+    def start(self, scratch: ir.Value | None) -> None:
+        def place(op: ir.OpView, kind: ir.MemRefType) -> Buffer:
+            start = op.attributes[OFFSET].value // edit.element_bytes(kind.element_type)
+            return Buffer.dense(products.view(scratch, kind.element_type), kind.shape, start)
+
+        self.slots = {
+            op.result: Slots(place(op, op.slot), op.attributes[SLOT_BYTES].value)
+            for op in self.rings
+        }
+        sums, output = self.allocs[Name.SUMS], self.allocs[Name.OUTPUT]
+        self.sums = place(sums, sums.result.type)
+        pitch = self.kernel.attributes[L1_BYTES].value - output.attributes[OFFSET].value
+        self.output = Slots(place(output, output.result.type), pitch)
+        # Whether a tile is waiting to be copied out, and where to.
+        self.finished, self.origin = Variable(), [Variable() for _ in output.result.type.shape]
+        words = ir.MemRefType.get([self.block_size * STREAM_WORD], ir.IntegerType.get_signless(8))
+        self.spill = memref.alloca(words, [], [], alignment=STREAM_WORD)
+        self.share = Share(instructions.core_number(), self.parallel, self.along, self.block_size)
+
+    def block(self, block: ir.Block) -> None:
+        if block != self.kernel.entry_block:
+            return super().block(block)
+        index.branch(self.share.core < DMA_CORE, [], self.computing_side, self.copying_side)
+
+    def computing_side(self) -> list[ir.Value]:
+        self.copies, self.side = False, ir.InsertionPoint.current.block
+        super().block(self.kernel.entry_block)
+        instructions.barrier()
+        return []
+
+    def copying_side(self) -> list[ir.Value]:
+        self.copies = True
+        super().block(self.kernel.entry_block)
+        with self.if_finished:
+            self.copy_out()
+        instructions.wait_for_transfers()
+        instructions.barrier()
+        self.copy_out()
+        instructions.wait_for_transfers()
+        return []
+
+    def lower(self, op: ir.OpView) -> Any:
+        match op:
+            case dma.RingOp():
+                return self.slots[op.result]
+            case memref.AllocOp() if name_of(op) == Name.OUTPUT:
+                return self.output.current()
+            case memref.AllocOp():
+                return self.sums if name_of(op) == Name.SUMS else None
+            case dma.AcquireOp() | dma.WaitForSlotOp():
+                return self.slots[op.ring.result].current()
+            case dma.ReleaseOp():
+                return self.slots[op.ring.result].advance()
+            case dma.PublishOp() | dma.WaitForTransferOp():
+                return None  # The next barrier does both.
+            case dma.StartTransferOp():
+                return self.transfer(self.values[op.source], self.values[op.target])
+            case linalg.FillOp():
+                return None if self.copies else self.fill(self.values[op.inputs[0]])
+        return super().lower(op)
+
+    def transfer(self, source: Any, target: Any) -> None:
+        if isinstance(target, Window):
+            self.finished.set(Int.of(1))
+            for variable, coordinate in zip(self.origin, target.origin):
+                variable.set(coordinate)
+            self.destination = target
+            if not self.copies:
+                self.output.advance()
+        elif self.copies:
+            transfers.copy_in(source, target)
+
+    def copy_out(self) -> None:
+        """Start copying the tile that the compute cores finished before the last barrier."""
+        window = replace(self.destination, origin=[variable.get() for variable in self.origin])
+        transfers.copy_out(self.output.current(), window)
+        self.output.advance()
+        self.finished.set(Int())
+
+    def fill(self, value: ir.Value) -> None:
+        def block(origin: dict[str, Int]) -> None:
+            sums = Operand(self.sums, self.reduction.output[1]).shifted(origin)
+            for cell in self.share.cells():
+                sums.store(value, cell, "", 1)
+
+        if edit.users(self.reduction.body.arguments[-1]):
+            self.share.for_each_block(block)
+
+    def product(self, op: linalg.GenericOp) -> None:
+        if self.copies:
+            instructions.wait_for_transfers()
+            instructions.barrier()
+            with index.when(self.finished.get() >= 1):
+                block = ir.InsertionPoint.current.block
+            self.if_finished = ir.InsertionPoint.at_block_terminator(block)
+            return
+        instructions.barrier()
+        if self.tiling.product == "loops":
+            return products.multiply_in_loops(self.generic(op), self.share)
+        streamed = products.StreamedProduct(self.generic(op), self.share)
+        with ir.InsertionPoint.at_block_begin(self.side):
+            streamed.prepare()
+        streamed.multiply(self.spill)
+
+    def epilogue(self, op: linalg.GenericOp) -> None:
+        if not self.copies:
+            shares.finish(self.generic(op), self.share)

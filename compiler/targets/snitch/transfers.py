@@ -1,0 +1,123 @@
+"""Copies between a window and L1: the engine moves the source's cells, and its core the border."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from iree.compiler.dialects import arith
+
+from padc.dialects import dma
+from padc.passes.support import index
+from padc.passes.support.index import Int
+from padc.targets.memory import Buffer, Window
+from padc.targets.snitch import instructions
+
+Span = tuple[Int, Int]  # the first cell along an axis, and the one after the last
+
+
+@dataclass(frozen=True)
+class Loop:
+    """An axis of a transfer. The strides are in bytes."""
+
+    trips: Int
+    most: int
+    source: int
+    target: int
+
+
+def copy_in(window: Window, tile: Buffer) -> None:
+    whole = [(Int(), Int.of(size)) for size in window.shape]
+    if window.mode.sums or any(border.interior for border in window.borders):
+        return fill(window, tile, whole)  # No box of it is a plain copy.
+    box = inside(window)
+    move(box, window.shape, *corners(window, tile, box))
+    for axis, (first, end) in enumerate(box if window.mode != dma.Mode.POISON else ()):
+        for slab in (whole[axis][0], first), (end, whole[axis][1]):
+            if slab[0].variable is not None or slab[1].variable is not None or slab[0] < slab[1]:
+                fill(window, tile, [*box[:axis], slab, *whole[axis + 1 :]])
+
+
+def copy_out(tile: Buffer, window: Window) -> None:
+    box = inside(window)
+    move(box, window.shape, *reversed(corners(window, tile, box)))
+
+
+def inside(window: Window) -> list[Span]:
+    """The cells of the window that lie in its source."""
+    box = []
+    for border, origin, size, step in zip(
+        window.borders, window.origin, window.shape, window.steps
+    ):
+        first = cells_before(origin * -1, step, size) if border.low > 0 else Int()
+        ends = max(border.high, border.tail) > 0
+        end = cells_before(origin * -1 + border.end, step, size) if ends else Int.of(size)
+        box.append((first, end))
+    return box
+
+
+def cells_before(distance: Int, step: int, size: int) -> Int:
+    """How many of `size` cells, `step` apart, come before `distance`."""
+    if distance.variable is None:
+        return Int.of(min(max(-(-distance.offset // step), 0), size))
+    clamped = arith.minsi(arith.maxsi(distance.value, Int().value), Int.of(size * step).value)
+    return (Int.of(clamped) + (step - 1)) // step
+
+
+def corners(window: Window, tile: Buffer, box: Sequence[Span]) -> tuple[Buffer, Buffer]:
+    """The source and the tile, both seen from the first cell of `box`."""
+    first = [start for start, _ in box]
+    far = window.source.part(window.in_source(first), window.shape, window.steps)
+    return far, tile.part(first, tile.shape, [1] * len(box))
+
+
+def fill(window: Window, tile: Buffer, box: Sequence[Span], at: Sequence[Int] = ()) -> None:
+    """Store what the window shows in `box`, cell by cell."""
+    if len(at) < len(box):
+        index.loop(*box[len(at)], 1, [], lambda i, _: fill(window, tile, box, [*at, i]) or [])
+    elif window.mode.reads_source or any(border.interior for border in window.borders):
+        tile.store(window.load(at), at)
+    else:
+        tile.store(window.outside(window.in_source(at)), at)
+
+
+def move(box: Sequence[Span], shape: Sequence[int], source: Buffer, target: Buffer) -> None:
+    """A transfer is rows of bytes. The longest other axis gives the rows, and the rest are loops."""
+    size, trips = source.itemsize, [end - first for first, end in box]
+    occupied = index.all_of(*(count >= 1 for count in trips))
+    if occupied is False:
+        return
+    strides = ([stride * size for stride in side.strides] for side in (source, target))
+    run, *loops = joined([*map(Loop, trips, shape, *strides), Loop(Int.of(size), size, 1, 1)])
+    loops.sort(key=lambda loop: loop.most)
+
+    def start(outer: Sequence[Loop], origin: Int, goal: Int) -> None:
+        if not outer:
+            return instructions.start_transfer(origin, goal, run.trips, has_rows=bool(loops))
+        loop, *rest = outer
+
+        def body(i: Int, _: object) -> list[object]:
+            start(rest, origin + i * loop.source, goal + i * loop.target)
+            return []
+
+        index.loop(0, loop.trips, 1, [], body)
+
+    with index.when(occupied):
+        if loops:
+            instructions.set_rows(loops[-1].trips, loops[-1].source, loops[-1].target)
+        start(loops[:-1], instructions.address(source), instructions.address(target))
+
+
+def joined(loops: Sequence[Loop]) -> list[Loop]:
+    """The loops from the innermost, with those merged that run on from each other on both sides."""
+    found: list[Loop] = []
+    *outer, cell = loops
+    for loop in [cell, *sorted(outer, key=lambda loop: min(loop.source, loop.target))]:
+        for number, inner in enumerate(found):
+            whole = inner.trips.variable is None and inner.trips.offset == inner.most
+            follows = inner.source * inner.most, inner.target * inner.most
+            if whole and (loop.source, loop.target) == follows:
+                trips, most = loop.trips * inner.most, loop.most * inner.most
+                found[number] = replace(inner, trips=trips, most=most)
+                break
+        else:
+            found += [loop] * (loop.most > 1 or loop is cell)
+    return found

@@ -1,0 +1,178 @@
+"""Nine cores that run machine code. Unicorn runs rv32imafd, and a hook adds Snitch's extensions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from padc.runtime.snitch import timing
+from padc.runtime.snitch.emulator import PC, REGISTERS, new_emulator, unicorn
+from padc.runtime.snitch.engine import Engine
+from padc.runtime.snitch.hardware import (
+    CORES,
+    DMA_CORE,
+    L1,
+    MAIN_MEMORY,
+    SEQUENCER_DEPTH,
+    STREAMS,
+    Fault,
+)
+from padc.runtime.snitch.isa import NOWHERE, Instruction, Kind, decode
+from padc.runtime.snitch.memory import PAGE, Memory, pages, stack_of
+from padc.runtime.snitch.sequencer import Sequencer
+from padc.runtime.snitch.streams import Stream
+from padc.runtime.snitch.trace import FIRST_FPU, Span
+
+RETURN = PAGE  # where a core goes when it is done
+RA, SP, A0 = 1, 2, 10
+WRITES = (unicorn.UC_MEM_WRITE, unicorn.UC_MEM_WRITE_UNMAPPED)
+COMPUTE_ONLY = (Kind.PACKED_FMA, Kind.REPEAT, Kind.CONFIGURE_STREAM, Kind.SWITCH_STREAMS)
+BASE, ARITHMETIC = Kind.BASE, Kind.ARITHMETIC
+
+
+class Core:
+    def __init__(self, number: int, memory: Memory, context: Any, entry: int) -> None:
+        self.number, self.context, self.next = number, context, entry
+        self.pipeline = timing.Pipeline()
+        self.streams = [Stream(number, n, memory) for n in range(STREAMS)]
+        self.streaming = False
+
+
+class Cluster:
+    """Runs one function on every core, with `arguments` in a0 and up."""
+
+    def __init__(self, memory: Memory, entry: int, arguments: Sequence[int] = ()) -> None:
+        self.memory, self.last_page = memory, pages(PAGE)
+        self.words = memory.main.view(np.uint32)
+        self.emulator = new_emulator(
+            {RETURN: self.last_page, L1: memory.l1, MAIN_MEMORY: memory.main}
+        )
+        self.sequencer = Sequencer()
+        self.decoded: dict[int, Instruction] = {}  # by address
+        self.spans: list[Span] = []
+        self.cores = []
+        for number in range(CORES):
+            start = {RA: RETURN, SP: stack_of(number).stop, **dict(enumerate(arguments, A0))}
+            for register, value in start.items():
+                self.write(register, value)
+            self.cores.append(Core(number, memory, self.emulator.context_save(), entry))
+        self.core = self.cores[DMA_CORE]
+        self.engine = Engine(memory, self.core.pipeline, self.spans)
+
+    def run(self) -> int:
+        """Run until every core has returned, and give an estimate of the cycles."""
+        accesses = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE
+        unmapped = unicorn.UC_HOOK_MEM_READ_UNMAPPED | unicorn.UC_HOOK_MEM_WRITE_UNMAPPED
+        self.emulator.hook_add(unicorn.UC_HOOK_CODE, self.step, begin=MAIN_MEMORY, end=2**32 - 1)
+        for events in accesses, unmapped:
+            self.emulator.hook_add(events, self.access)
+        while True:
+            for core in reversed(self.cores):
+                self.take_turn(core)
+            waiting = [core for core in self.cores if core.next != RETURN]
+            if not waiting:
+                self.engine.finish()
+                return max(max(core.pipeline.clock, core.pipeline.fpu) for core in self.cores)
+            if len(waiting) < CORES:
+                gone = next(core.number for core in self.cores if core.next == RETURN)
+                barrier = f"the barrier at {waiting[0].next - 4:#010x}"
+                raise Fault(waiting[0].number, f"waits at {barrier}, but core {gone} has ended")
+            release = max(core.pipeline.clock for core in self.cores) + timing.BARRIER
+            for core in self.cores:
+                core.pipeline.clock = release
+            self.memory.pass_barrier()
+            self.engine.mark()
+
+    def take_turn(self, core: Core) -> None:
+        """Run `core` to its next barrier, or to its end."""
+        self.core, start = core, core.pipeline.clock
+        address, core.next = core.next, RETURN
+        self.emulator.context_restore(core.context)
+        try:
+            self.emulator.emu_start(address, RETURN)
+        except unicorn.UcError as error:
+            address = self.emulator.reg_read(PC)
+            raise Fault(core.number, f"traps at {address:#010x}: {error}") from error
+        self.emulator.context_update(core.context)
+        self.memory.end_turn()
+        self.spans.append(Span(core.number, "run", start, core.pipeline.clock))
+
+    def read(self, register: int) -> int:
+        return self.emulator.reg_read(REGISTERS[register]) & 0xFFFF_FFFF
+
+    def write(self, register: int, value: int) -> None:
+        if register != NOWHERE:
+            self.emulator.reg_write(REGISTERS[register], value)
+
+    def fetch(self, address: int) -> Instruction:
+        if address not in self.decoded:
+            self.decoded[address] = decode(int(self.words[(address - MAIN_MEMORY) // 4]))
+        return self.decoded[address]
+
+    def access(self, _: Any, kind: int, address: int, size: int, value: int, data: Any) -> None:
+        writes = kind in WRITES
+        self.memory.access(self.core.number, address, size, writes)
+        if address >= MAIN_MEMORY and not writes:
+            self.core.pipeline.load_from_main_memory(self.instruction)
+
+    def step(self, emulator: unicorn.Uc, address: int, size: int, data: Any) -> None:
+        """Called before each instruction. One that is run here is then skipped."""
+        self.instruction = instruction = self.decoded.get(address) or self.fetch(address)
+        core, kind = self.core, instruction.kind
+        core.pipeline.issue(instruction)
+        if (kind is BASE or kind is ARITHMETIC) and not (
+            core.streaming and instruction.names_stream
+        ):
+            return
+        if kind is Kind.BARRIER:
+            core.next = address + 4
+            emulator.reg_write(PC, RETURN)
+        else:
+            emulator.reg_write(PC, address + 4 * self.extension(instruction, address))
+
+    def extension(self, instruction: Instruction, address: int) -> int:
+        """Run an instruction that Unicorn cannot, and give how many that takes care of."""
+        core, kind = self.core, instruction.kind
+        copies = core.number == DMA_CORE
+        match Kind.ILLEGAL if kind in (COMPUTE_ONLY if copies else [Kind.DMA]) else kind:
+            case Kind.HART:
+                self.write(instruction.writes, core.number)
+            case Kind.DMA:
+                values = self.read(instruction.rs1), self.read(instruction.rs2)
+                self.write(instruction.writes, self.engine.execute(instruction, *values))
+            case Kind.CONFIGURE_STREAM if instruction.rs2 < STREAMS or instruction.rs2 == 31:
+                for stream in core.streams:
+                    if instruction.rs2 in (stream.number, 31):  # 31 is all of them
+                        stream.configure(instruction.funct7 & 31, self.read(instruction.rs1))
+                        core.pipeline.start_stream(stream.number)
+            case Kind.SWITCH_STREAMS:
+                if instruction.rs1 & 1:
+                    core.streaming = instruction.funct3 == 6
+            case Kind.ARITHMETIC | Kind.PACKED_FMA:
+                self.sequence([instruction], 1)
+            case Kind.REPEAT:
+                return 1 + self.repeat(instruction, address)
+            case Kind.BASE:
+                raise Fault(core.number, f"uses a stream at {address:#010x}, but not to compute")
+            case _:
+                what = f"{instruction.word:#010x} at {address:#010x}"
+                raise Fault(core.number, f"has no instruction {what}")
+        return 1
+
+    def repeat(self, frep: Instruction, address: int) -> int:
+        core, length, iterations = self.core, frep.immediate + 1, self.read(frep.rs1) + 1
+        where = f"in the FREP at {address:#010x}"
+        if length > SEQUENCER_DEPTH:
+            limit = f"the sequencer holds {SEQUENCER_DEPTH}"
+            raise Fault(core.number, f"has {length} instructions {where}, but {limit}")
+        body = [self.fetch(address + 4 * (number + 1)) for number in range(length)]
+        if any(each.kind not in (Kind.ARITHMETIC, Kind.PACKED_FMA) for each in body):
+            raise Fault(core.number, f"has an instruction {where} that is not FP arithmetic")
+        self.sequence(body, iterations)
+        start, end = core.pipeline.repeat(body, iterations)
+        self.spans.append(Span(FIRST_FPU + core.number, "frep", start, end))
+        return length
+
+    def sequence(self, body: Sequence[Instruction], iterations: int) -> None:
+        streams = self.core.streams if self.core.streaming else []
+        self.sequencer.run(self.emulator, streams, body, iterations)
