@@ -14,7 +14,6 @@ import iree.runtime as rt
 import torch
 from iree.compiler.extras.fx_importer import FxImporter
 from iree.compiler.tools import binaries
-from iree.compiler.tools.import_onnx import __main__ as iree_import_onnx
 
 import padc
 from padc import api
@@ -30,7 +29,8 @@ Inputs = Sequence[torch.Tensor]
 def by_onnx_importer(model: torch.nn.Module, inputs: Inputs, path: Path) -> None:
     exported = path.with_suffix(".onnx")
     torch.onnx.export(model, tuple(inputs), exported, opset_version=17, dynamo=False)
-    iree_import_onnx.main(iree_import_onnx.parse_arguments([str(exported), "-o", str(path)]))
+    iree_import_onnx = [sys.executable, "-m", "iree.compiler.tools.import_onnx"]
+    subprocess.run([*iree_import_onnx, str(exported), "-o", str(path)], check=True)
 
 
 def by_fx_importer(model: torch.nn.Module, inputs: Inputs, path: Path) -> None:

@@ -1,12 +1,11 @@
 """The flags that make the stock `iree-compile` call padc."""
 
 import hashlib
+import os
 import shlex
 import sys
 import tempfile
 from pathlib import Path
-
-import platformdirs
 
 from padc import backend, targets
 from padc.dialects import dma
@@ -19,8 +18,8 @@ def iree_flags(target: str = "cpu") -> list[str]:
     """The flags for `target`. None holds a space, so a shell may split them as words."""
     if target == "snitch":
         raise Error(
-            "the plugin cannot compile for snitch, because iree-run-module has no device that "
-            "runs the cluster's code: use padc-compile MODEL --target snitch, and padc-run"
+            "the plugin cannot compile for snitch, because iree-run-module cannot load the "
+            "simulator: use padc-compile MODEL --target snitch, and padc-run"
         )
     selection = targets.iree_flags(target)
     # IREE takes only a program that is on PATH. With -P, no file in its folder shadows a module.
@@ -37,7 +36,7 @@ def iree_flags(target: str = "cpu") -> list[str]:
 
 def store(spec: str) -> Path:
     """Keep `spec` in the user's cache, under a name that depends only on its text."""
-    folder = platformdirs.user_cache_path("padc") / "plugin"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "padc", "plugin")
     path = folder / f"{hashlib.sha256(spec.encode()).hexdigest()[:16]}.mlir"
     if any(map(str.isspace, str(path))):
         raise Error(f"a shell would split the path {str(folder)!r}: set XDG_CACHE_HOME to another")

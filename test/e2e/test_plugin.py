@@ -71,6 +71,8 @@ def close(actual, expected, tolerance=2e-4):
 
 def check(model, inputs, form, target, folder):
     """The report, once the results match torch and IREE is seen to generate no product."""
+    if form == "onnx":
+        pytest.importorskip("onnx")
     FORMS[form](model, inputs, source := folder / "model.mlir")
     report = compiled(source, target, f"--iree-hal-dump-executable-sources-to={folder / 'kernels'}")
     kernels = [path.read_text() for path in (folder / "kernels").iterdir()]
@@ -192,15 +194,35 @@ def test_the_documented_command_keeps_every_function_and_says_what_it_left(tmp_p
     close(run_module(source, "any_size", [x]), [x @ x + x])
 
 
-def test_stablehlo(tmp_path):
-    (source := tmp_path / "model.mlir").write_text("""
-      func.func @main(%a: tensor<5x7xf32>, %b: tensor<7x3xf32>) -> tensor<5x3xf32> {
-        %y = stablehlo.dot %a, %b : (tensor<5x7xf32>, tensor<7x3xf32>) -> tensor<5x3xf32>
-        return %y : tensor<5x3xf32>
-      }""")
+PRODUCTS = {
+    "stablehlo": """
+      %y = stablehlo.dot_general %a, %b, batching_dims = [0] x [0], contracting_dims = [2] x [1]
+        : (!a, !b) -> !y""",
+    "tosa": """
+      %zero = "tosa.const"() <{values = dense<0.0> : tensor<1xf32>}> : () -> tensor<1xf32>
+      %y = tosa.matmul %a, %b, %zero, %zero : (!a, !b, tensor<1xf32>, tensor<1xf32>) -> !y""",
+}
+
+
+@pytest.mark.parametrize("dialect", PRODUCTS)
+def test_dialects_that_iree_imports(dialect, tmp_path):
+    (source := tmp_path / "model.mlir").write_text(f"""
+      !a = tensor<2x5x7xf32>
+      !b = tensor<2x7x3xf32>
+      !y = tensor<2x5x3xf32>
+      func.func @main(%a: !a, %b: !b) -> !y {{ {PRODUCTS[dialect]}
+        return %y : !y
+      }}""")
     assert compiled(source) == {"padc.padc_matmul_0": 1}
-    a, b = torch.randn(5, 7), torch.randn(7, 3)
+    a, b = torch.randn(2, 5, 7), torch.randn(2, 7, 3)
     close(run_module(source, "main", [a, b]), [a @ b])
+
+
+def test_nested_modules_are_refused(tmp_path):
+    (source := tmp_path / "model.mlir").write_text("module { module {} }")
+    done = iree_compile(source)
+    assert done.returncode == 1
+    assert done.stderr.startswith("padc: error: the plugin cannot take a module that holds another")
 
 
 def test_a_failure_is_a_diagnostic_at_the_op(tmp_path):
@@ -221,7 +243,7 @@ def test_a_failure_is_a_diagnostic_at_the_op(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--iree-flags", "--target", "snitch"], "iree-run-module has no device"),
+        (["--iree-flags", "--target", "snitch"], "iree-run-module cannot load the simulator"),
         (["--iree-flags", "--target", "tpu"], "unknown target 'tpu'"),
         (["--iree-flags", "model.mlir"], "takes only --target"),
         (["-o", "model.vmfb"], "give the MODEL"),
