@@ -50,6 +50,7 @@ class Cluster:
         self.sequencer = Sequencer()
         self.decoded: dict[int, Instruction] = {}  # by address
         self.spans: list[Span] = []
+        self.missed: tuple[int, int, bool] | None = None
         self.cores = []
         for number in range(CORES):
             start = {RA: RETURN, SP: stack_of(number).stop, **dict(enumerate(arguments, A0))}
@@ -64,8 +65,8 @@ class Cluster:
         accesses = unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE
         unmapped = unicorn.UC_HOOK_MEM_READ_UNMAPPED | unicorn.UC_HOOK_MEM_WRITE_UNMAPPED
         self.emulator.hook_add(unicorn.UC_HOOK_CODE, self.step, begin=MAIN_MEMORY, end=2**32 - 1)
-        for events in accesses, unmapped:
-            self.emulator.hook_add(events, self.access)
+        self.emulator.hook_add(accesses, self.access)
+        self.emulator.hook_add(unmapped, self.miss)
         while True:
             for core in reversed(self.cores):
                 self.take_turn(core)
@@ -91,6 +92,8 @@ class Cluster:
         try:
             self.emulator.emu_start(address, RETURN)
         except unicorn.UcError as error:
+            if self.missed:
+                self.memory.access(core.number, *self.missed)
             address = self.emulator.reg_read(PC)
             raise Fault(core.number, f"traps at {address:#010x}: {error}") from error
         self.emulator.context_update(core.context)
@@ -114,6 +117,11 @@ class Cluster:
         self.memory.access(self.core.number, address, size, writes)
         if address >= MAIN_MEMORY and not writes:
             self.core.pipeline.load_from_main_memory(self.instruction)
+
+    def miss(self, _: Any, kind: int, address: int, size: int, value: int, data: Any) -> bool:
+        """An access where there is no memory. Unicorn's own error would hide one raised here."""
+        self.missed = address, size, kind in WRITES
+        return False
 
     def step(self, emulator: unicorn.Uc, address: int, size: int, data: Any) -> None:
         """Called before each instruction. One that is run here is then skipped."""

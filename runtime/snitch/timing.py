@@ -48,7 +48,7 @@ class Pipeline:
         self.fpu = now + 1
 
     def repeat(self, body: Sequence[Instruction], iterations: int) -> tuple[int, int]:
-        """The core issues `body` once, and the sequencer the rest. Gives the FPU's start and end."""
+        """The core issues `body` once, and the sequencer the rest. Gives the FPU's span."""
         self.fpu = start = before = max(self.fpu + SEQUENCER_START, self.clock + OFFLOAD)
         for instruction in body:
             self.issue(instruction)

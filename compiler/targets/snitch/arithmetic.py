@@ -1,7 +1,7 @@
 """What the cluster's FPU lacks, from what it has: no division, no library, no 64-bit integers.
 
-f32 goes through f64. `exp` and `tanh` have versions of their own, since the shared ones spend
-most of their time here on branches and on 64-bit integers.
+f32 goes through f64. `exp`, `tanh` and the logistic function have versions with no `select`: that
+is a branch here, and LLVM would move each cell's work behind its own, undoing their interleaving.
 """
 
 import functools
@@ -15,26 +15,48 @@ from iree.compiler.dialects import math as mlir_math
 from padc.passes import expand_f64_math as shared
 from padc.passes.expand_f64_math import Real, choose, integer
 from padc.passes.support import edit, index
+from padc.targets.snitch.instructions import opaque
 
 ROUNDER = 1.5 * 2.0**52  # A sum with it is rounded to a whole number.
 # Less the bits of a number, these are the bits of its reciprocal: within 6%, and for 0 and inf.
 RECIPROCAL_GUESS, RECIPROCAL_OF_LIMIT = 0x7FDE6238 << 32, 0x7FF << 52
 NEWTON_STEPS = 4
+UNDERFLOW = -709  # exp of it is subnormal
 WORD = 2.0**32
 
 
 def expand(root: ir.OpView) -> None:
     """Rewrite the ops in `root` that the cluster cannot run."""
+    for op in edit.find(root, arith.DivFOp):
+        if (exponent := logistic_exponent(op)) is not None:
+            in_f64(op, logistic, [exponent])
     while found := edit.find(root, tuple(FUNCTIONS)):  # One may be written with another.
         for op in found:
-            with ir.InsertionPoint(op), op.location:
-                wide = [Real(edit.convert_float(x, ir.F64Type.get())) for x in op.operands]
-                result = FUNCTIONS[type(op)](*wide).value
-                edit.replace(op, edit.convert_float(result, op.result.type))
+            in_f64(op, FUNCTIONS[type(op)], op.operands)
     for op in edit.find(root, tuple(CONVERSIONS)):
         if "i64" in (str(op.operands[0].type), str(op.result.type)):
             with ir.InsertionPoint(op), op.location:
                 edit.replace(op, CONVERSIONS[type(op)](op.operands[0], op.result.type))
+
+
+def in_f64(op: ir.OpView, function: Callable[..., Real], operands: Sequence[ir.Value]) -> None:
+    with ir.InsertionPoint(op), op.location:
+        result = function(*(Real(edit.convert_float(x, ir.F64Type.get())) for x in operands))
+        edit.replace(op, edit.convert_float(result.value, op.result.type))
+
+
+def logistic_exponent(op: arith.DivFOp) -> ir.Value | None:
+    """y, if `op` is 1 / (1 + exp(y))."""
+    total = op.rhs.owner
+    if not is_one(op.lhs) or not isinstance(total, arith.AddFOp):
+        return None
+    power = (total.rhs if is_one(total.lhs) else total.lhs).owner
+    adds_one = is_one(total.lhs) or is_one(total.rhs)
+    return power.operand if adds_one and isinstance(power, mlir_math.ExpOp) else None
+
+
+def is_one(value: ir.Value) -> bool:
+    return isinstance(value.owner, arith.ConstantOp) and value.owner.value.value == 1
 
 
 def i32() -> ir.Type:
@@ -67,9 +89,13 @@ def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
     return functools.reduce(lambda total, term: fma(total, x, term), lower[::-1], Real(leading))
 
 
-def power_of_two(exponent: ir.Value) -> Real:
-    biased = arith.extui(i64(), arith.addi(exponent, index.constant(shared.BIAS, i32())))
-    return Real(arith.bitcast(ir.F64Type.get(), arith.shli(biased, integer(shared.MANTISSA_BITS))))
+def power_of_two(exponent: ir.Value, x: Real) -> Real:
+    """Zero for an `exponent` just below the normal ones, and NaN if `x` is. It takes no branch."""
+    biased = arith.addi(exponent, index.constant(shared.BIAS, i32()))
+    high = arith.shli(biased, index.constant(shared.MANTISSA_BITS - 32, i32()))
+    is_number = opaque(arith.extui(i32(), x.equals(x)))
+    high = arith.ori(high, arith.subi(is_number, index.constant(1, i32())))
+    return Real(arith.bitcast(ir.F64Type.get(), arith.shli(arith.extui(i64(), high), integer(32))))
 
 
 def reduced(x: Real) -> tuple[ir.Value, Real]:
@@ -84,18 +110,30 @@ def exp(x: Real) -> Real:
     """The power comes in two halves, so that each is a normal number."""
     k, q = reduced(at_most(at_least(x, -746), 710))
     half = arith.shrsi(k, index.constant(1, i32()))
-    first, second = power_of_two(half), power_of_two(arith.subi(k, half))
-    return choose(x.equals(x), fma(q, first, first) * second, x)
+    first, second = power_of_two(half, x), power_of_two(arith.subi(k, half), x)
+    return fma(q, first, first) * second
 
 
 def tanh(x: Real) -> Real:
     """t / (t + 2), where t is expm1(-2|x|)."""
-    k, q = reduced(at_least(abs(x) * -2, -80))
-    power = power_of_two(k)
+    k, q = reduced(at_least(abs(x) * -2, UNDERFLOW))
+    power = power_of_two(k, x)
     t = fma(q, power, power - 1)
-    divisor = t + 2
-    inverse, _ = refine(divisor, fma(divisor, -8 / 17, 24 / 17))  # the best line from 1 to 2
-    return choose(x.equals(x), (t * inverse).with_sign_of(x), x)
+    return (t * small_reciprocal(t + 2)).with_sign_of(x)
+
+
+def logistic(y: Real) -> Real:
+    """1 / (1 + exp(y)), as 1 / (1 + t) or t / (1 + t), where t is exp(-|y|)."""
+    k, q = reduced(at_least(negated(abs(y)), UNDERFLOW))
+    power = power_of_two(k, y)
+    t = fma(q, power, power)
+    numerator = llvm.intr_maxnum(t.value, Real(1).with_sign_of(negated(y)).value)
+    return Real(numerator) * small_reciprocal(t + 1)
+
+
+def small_reciprocal(x: Real) -> Real:
+    """For x from 1 to 2. The guess is the best line."""
+    return refine(x, fma(x, -8 / 17, 24 / 17))[0]
 
 
 def refine(x: Real, inverse: Real) -> tuple[Real, Real]:

@@ -42,6 +42,15 @@ def address(buffer: Buffer) -> Int:
     return Int.of(base) + buffer.offset * buffer.itemsize
 
 
+def opaque(value: ir.Value) -> ir.Value:
+    """`value`, of which LLVM then knows nothing, if it fits a register.
+
+    Stores of a known value would become a call of `memset`, which goes byte by byte.
+    """
+    register = {"f32": "f", "f64": "f", "i32": "r"}.get(str(value.type))
+    return llvm.InlineAsmOp(value.type, [value], "", f"={register},0").res if register else value
+
+
 def core_number() -> Int:
     return with_register(f"csrr $0, {Csr.HART:#x}")
 

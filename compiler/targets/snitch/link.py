@@ -1,4 +1,4 @@
-"""The cluster's kernels become one rv32 ELF file, which the host code launches through an import."""
+"""The cluster's kernels become one rv32 ELF file, which host code launches through an import."""
 
 import os
 from math import prod

@@ -154,7 +154,11 @@ class SnitchLowering(Lowering):
             case dma.StartTransferOp():
                 return self.transfer(self.values[op.source], self.values[op.target])
             case linalg.FillOp():
-                return None if self.copies else self.fill(self.values[op.inputs[0]])
+                return (
+                    None
+                    if self.copies
+                    else self.fill(instructions.opaque(self.values[op.inputs[0]]))
+                )
         return super().lower(op)
 
     def transfer(self, source: Any, target: Any) -> None:

@@ -12,7 +12,7 @@ NARROW_ONLY = ("arith.uitofp", "arith.fptoui", *edit.INTEGER_DIVISIONS)  # in 64
 
 
 def select_for_snitch(module: ir.Operation) -> None:
-    """Mark as `padc.host` each op whose arithmetic the cluster lacks, so that no kernel takes it."""
+    """Mark as `padc.host` each op whose arithmetic the cluster lacks, so no kernel takes it."""
     for op in edit.find(module, ir.OpView, host_only=True):
         structured = maps.Structured.match(op)
         if structured and not all(map(runs, list(structured.body.operations)[:-1])):

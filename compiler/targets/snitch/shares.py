@@ -52,7 +52,7 @@ def interleaved(block: int) -> int:
 
 
 def lockstep(body: ir.Block, cells: Sequence[Sequence[ir.Value | None]]) -> list[ir.Value]:
-    """Compute `body` on each list of arguments, op by op, so that no op waits for the one before."""
+    """Compute `body` on each list of arguments, op by op, so no op waits for the one before."""
     lanes = [dict(zip(body.arguments, arguments)) for arguments in cells]
 
     def find(lane: Mapping[ir.Value, ir.Value | None], value: ir.Value) -> ir.Value:

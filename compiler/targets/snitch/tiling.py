@@ -1,4 +1,4 @@
-"""The cluster's cost model: a step takes as long as its copies or its product, whichever is slower."""
+"""The cluster's cost model: a step takes as long as the slower of its copies and its product."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

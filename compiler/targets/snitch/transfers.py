@@ -76,11 +76,11 @@ def fill(window: Window, tile: Buffer, box: Sequence[Span], at: Sequence[Int] = 
     elif window.mode.reads_source or any(border.interior for border in window.borders):
         tile.store(window.load(at), at)
     else:
-        tile.store(window.outside(window.in_source(at)), at)
+        tile.store(instructions.opaque(window.outside(window.in_source(at))), at)
 
 
 def move(box: Sequence[Span], shape: Sequence[int], source: Buffer, target: Buffer) -> None:
-    """A transfer is rows of bytes. The longest other axis gives the rows, and the rest are loops."""
+    """A transfer is rows of bytes. The longest other axis gives the rows; the rest are loops."""
     size, trips = source.itemsize, [end - first for first, end in box]
     occupied = index.all_of(*(count >= 1 for count in trips))
     if occupied is False:
