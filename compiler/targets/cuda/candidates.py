@@ -15,6 +15,7 @@ SHARED_BYTES_PER_CYCLE = 128
 WGMMA_CYCLES_PER_COLUMN = 0.5
 MMA_CYCLES = 1.7
 MOST_SUMS = 128  # in one thread
+MOST_MMA_SUMS = 96  # Its operands need registers too.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ def candidates(kernel: Kernel) -> Iterator[Candidate]:
         and (str(kernel.filter.element), str(kernel.accumulator)) == (element, "f32")
         and element in wgmma.TYPES
         and (element != "f32" or kernel.tf32)
+        and (kernel.image.itemsize > 1 or kernel.output.itemsize <= 2)  # fp8 sums are not exact
         and bool(kernel.pixels)
         and "c" in kernel.extents
     )
@@ -68,9 +70,10 @@ def wgmma_candidates(kernel: Kernel) -> Iterator[Candidate]:
     features, channels = kernel.extent("k"), kernel.extent("c")
     depths = [size // kernel.image.itemsize for size in reversed(ROW_BYTES)]
     depth = min(depths, key=lambda n: round_up(channels, n) * (1 + depths[-1] / 2 / n))
+    most_sums = MOST_SUMS // 2 if kernel.image.itemsize == 1 else MOST_SUMS  # They are kept twice.
     multiple = INTERLEAVED_ROWS if features > 24 else 8
     for columns in sorted({even_split(features, most, multiple) for most in (256, 128, 64, 32)}):
-        for blocks in (n for n in (1, 2, 4) if n * columns <= 2 * MOST_SUMS):
+        for blocks in (n for n in (1, 2, 4) if n * columns <= most_sums * 2):
             rows = blocks * wgmma.ROWS * wgmma.WARPGROUPS
             for pixels in factorings(rows, kernel.pixels[-4:], kernel):
                 yield from wgmma_taps(kernel, {**pixels, "k": columns, "c": depth})
@@ -83,6 +86,7 @@ def wgmma_taps(kernel: Kernel, tile: dict[str, int]) -> Iterator[Candidate]:
     count = volume(tile, [*kernel.pixels, "c"]) * kernel.image.itemsize
     per_tap = max(columns * WGMMA_CYCLES_PER_COLUMN, 1.05 * reads) + 0.02 * reads
     per_tap *= count / (wgmma.ROWS * wgmma.DEPTH_BYTES)
+    most_taps = 16 if kernel.image.itemsize > 1 else 1
     along_k = kernel.output.stride("k") == 1
     run = 32 if along_k and kernel.constant_filter and columns % INTERLEAVED_ROWS == 0 else 8
     for first in range(len(kernel.taps) + 1):
@@ -90,7 +94,7 @@ def wgmma_taps(kernel: Kernel, tile: dict[str, int]) -> Iterator[Candidate]:
         whole = {tap: kernel.extent(tap) for tap in halo}
         if halo and not reaches(kernel, tile, whole):
             continue
-        for taps in [{}, whole] if halo and volume(whole, halo) <= 16 else [{}]:
+        for taps in [{}, whole] if halo and volume(whole, halo) <= most_taps else [{}]:
             tiling = Tiling(tile | taps, "c", product="wgmma", halo=() if taps else halo)
             yield Candidate(
                 tiling, per_tap * volume(taps, halo), epilogue_cycles(kernel, tile, run)
@@ -130,7 +134,8 @@ def mma_candidates(kernel: Kernel) -> Iterator[Candidate]:
     steps = ceil_div(volume(tile, [*kernel.taps, "c"]), mma.DEPTH)
     columns, rows = tile["g"] * features // mma.COLUMNS, mma.ROWS * mma.WARPS
     run = 32 if kernel.output.stride("k") == 1 and columns % mma.QUAD == 0 else 8
-    shapes = grids({p: kernel.extent(p) for p in kernel.pixels[-3:]}, 4 * rows)
+    most_blocks = min(MOST_MMA_SUMS // (4 * columns), 4)
+    shapes = grids({p: kernel.extent(p) for p in kernel.pixels[-3:]}, most_blocks * rows)
     largest = max(prod(pixels.values()) for pixels in shapes)
     for pixels in shapes:
         if 8 * prod(pixels.values()) >= largest:

@@ -1,10 +1,10 @@
-"""The copying side: one thread drives TMA, and three warps gather what TMA cannot copy."""
+"""The copying side: a thread for each ring drives TMA, and three warps gather what TMA cannot."""
 
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from padc.passes.support import index
-from padc.passes.support.index import Int
+from padc.passes.support.index import Condition, Int
 from padc.targets.cuda import device, gather, tma
 from padc.targets.cuda.hopper import HOPPER, WARP
 from padc.targets.cuda.ring import Ring
@@ -19,40 +19,41 @@ class Copying:
     def __init__(self, thread: Int, drafts: ir.Value, scratch: ir.Value, first: Int) -> None:
         """Descriptors are drafted at `drafts`, and kept in `scratch` from number `first` on."""
         self.thread = thread - HOPPER.computing_threads
-        self.drives_tma = index.all_of(self.thread >= 0, self.thread < 1)
-        self.drafts, self.descriptors = drafts, list[ir.Value]()
-        size = tma.DESCRIPTOR_BYTES
+        self.drafts, self.descriptors = drafts, 0
+        self.registers, size = HOPPER.tma_registers, tma.DESCRIPTOR_BYTES
         misaligned = Int.of(device.base_address(scratch, 64)) % size
         self.kept = device.pointer(scratch, (first + 1) * size - misaligned, device.GLOBAL)
-        with index.when(self.drives_tma):
+        with index.when(self.leads(0)):
             device.fence_shared_for_async()
             self.barrier_setup = ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block)
         nvvm.BarrierOp()
 
+    def leads(self, warp: int) -> Condition:
+        return index.all_of(self.thread >= warp * WARP, self.thread < warp * WARP + 1)
+
     def begin(self) -> None:
-        nvvm.SetMaxRegisterOp(HOPPER.copying_registers, nvvm.SetMaxRegisterAction.decrease)
-        with index.when(self.drives_tma):
-            block = ir.InsertionPoint.current.block
-        self.descriptor_setup = ir.InsertionPoint.at_block_terminator(block)
+        self.block = ir.InsertionPoint.current.block
 
     def end(self) -> None:
-        if self.descriptors:
-            with self.descriptor_setup:
-                tma.publish_descriptors(self.descriptors)
+        with ir.InsertionPoint.at_block_begin(self.block):
+            nvvm.SetMaxRegisterOp(self.registers, nvvm.SetMaxRegisterAction.decrease)
         nvvm.CpAsyncCommitGroupOp()
         nvvm.CpAsyncWaitGroupOp(0)  # A thread must outlive its copies.
 
     def copy(self, window: Window, ring: Ring, swizzle: Swizzle) -> None:
-        """Wait for the ring's next slot, and start filling it. Only the threads that copy wait."""
+        """Wait for the ring's next slot, and start filling it.
+
+        Only the threads that copy wait, so each ring runs as far ahead as its own slots allow.
+        """
         box = tma.plan(window, swizzle)
         with self.barrier_setup:
             ring.initialize(1 if isinstance(box, tma.Box) else gather.THREADS)
         if isinstance(box, tma.Box):
-            at = Int.of(len(self.descriptors) * tma.DESCRIPTOR_BYTES)
-            with self.descriptor_setup:
-                self.descriptors.append(device.moved(self.kept, at))
-                tma.write_descriptor(box, device.moved(self.drafts, at), self.descriptors[-1])
-            with index.when(self.drives_tma):
+            warp, at = self.descriptors, Int.of(self.descriptors * tma.DESCRIPTOR_BYTES)
+            self.descriptors += 1
+            with ir.InsertionPoint.at_block_begin(self.block), index.when(self.leads(warp)):
+                tma.write_descriptor(box, *(device.moved(p, at) for p in (self.drafts, self.kept)))
+            with index.when(self.leads(warp)):
                 ring.wait_until_free()
                 tma.start(box, device.moved(self.kept, at), ring.slot(), ring.full())
         else:
@@ -60,3 +61,7 @@ class Copying:
                 ring.wait_until_free()
                 copy = gather.Gather(window, ring.slot(), swizzle)
                 ring.needs_fence = copy.start(self.thread - WARP, ring.full())
+            needed = (
+                HOPPER.gather_registers if ring.needs_fence else HOPPER.register_gather_registers
+            )
+            self.registers = max(self.registers, needed)

@@ -102,6 +102,14 @@ class Barrier:
         nvvm.MBarrierTryWaitParityOp(self.address, parity, i32(SUSPEND_TICKS))
 
 
+def load_now(memory: ir.Value, cell: Int, kind: ir.Type, alignment: int) -> ir.Value:
+    """A load that no compiler moves past a barrier, as it would one from a read-only binding."""
+    base = llvm.inline_asm(int_type(64), [base_address(memory, 64)], "", "=l,0")
+    base = llvm.inttoptr(llvm.PointerType.get(GLOBAL), base)
+    itemsize = edit.element_bytes(memory.type.element_type)
+    return llvm.load(kind, moved(base, cell, itemsize), alignment=alignment)
+
+
 def prefetch(memory: ir.Value, cell: Int) -> None:
     """Start bringing the line of `cell` from main memory to L2."""
     nvvm.PrefetchOp(pointer(memory, cell, GLOBAL), cacheLevel=nvvm.PrefetchCacheLevel.L2)

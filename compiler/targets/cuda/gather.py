@@ -125,6 +125,8 @@ class Gather:
 
         def batch(at: dict[int, Int]) -> None:
             begun = [begin_at(at | {inner: at[inner] + turn}) for turn in range(plan.unroll)]
+            if loads:  # Without this, ptxas may wait for each load before it starts the next.
+                nvvm.SyncWarpOp(device.i32(-1))
             for wanted, finish in begun:
                 with index.when(wanted):
                     finish()
@@ -155,7 +157,7 @@ class Gather:
         first = window.in_source(at)
         if window.mode.sums:
             sums = window.load(at, lanes)
-            return lambda: flat(self.slot).store(sums, [target], Lanes(0, lanes.width))
+            return lambda: self.store(sums, target, lanes)
         if window.is_uniform(first, window.in_source_lanes(lanes)):
             return self.copy_run(at, lanes, lanes.width, target)
         if first[-1].variable is None and window.steps[-1] == 1 and not window.borders[-1].interior:
@@ -163,27 +165,45 @@ class Gather:
             start, border = first[-1].offset, window.borders[-1]
             if not (border.low or border.high) and start < border.end:
                 return self.copy_run(at, lanes, min(border.end - start, lanes.width), target)
-        cells = []
-        for cell in (lanes.at(at, lane) for lane in range(lanes.width)):
-            address, found = self.locate(cell)
-            cells.append(self.or_padding(flat(source).load([address]), found, cell))
-        value = vector.from_elements(lanes.kind(source.element), cells)
-        return lambda: flat(self.slot).store(value, [target], Lanes(0, lanes.width))
+        places = [lanes.at(at, lane) for lane in range(lanes.width)]
+        located = list(map(self.locate, places))
+        loaded = [self.load(address, 1) for address, _ in located]
+
+        def finish() -> None:
+            cells = list(map(self.or_padding, loaded, (found for _, found in located), places))
+            self.store(vector.from_elements(lanes.kind(source.element), cells), target, lanes)
+
+        return finish
 
     def copy_run(self, at: list[Int], lanes: Lanes, present: int, target: Int) -> Finish:
         """The first `present` lanes are all inside or all outside, and the rest are zeros."""
         source, (address, found) = self.window.source, self.locate(at)
-        run = Buffer(
-            source.memory, [present], [source.strides[-1] * self.window.steps[-1]], address
-        )
-        value = self.or_padding(run.load([Int()], Lanes(0, present)), found, at)
-        if present < lanes.width:
-            cells = (
-                [vector.extract(value, [], [n]) for n in range(present)] if present > 1 else [value]
-            )
-            zeros = [edit.zero(source.element)] * (lanes.width - present)
-            value = vector.from_elements(lanes.kind(source.element), cells + zeros)
-        return lambda: flat(self.slot).store(value, [target], Lanes(0, lanes.width))
+        apart = source.strides[-1] * self.window.steps[-1] if present > 1 else 1
+        runs = [(0, present)] if apart == 1 else [(n * apart, 1) for n in range(present)]
+        loaded = [self.load(address + offset, width) for offset, width in runs]
+
+        def finish() -> None:
+            kind = Lanes(0, present).kind(source.element)
+            value = loaded[0] if apart == 1 else vector.from_elements(kind, loaded)
+            value = self.or_padding(value, found, at)
+            if present < lanes.width:
+                value = vector.broadcast(ir.VectorType.get([present], source.element), value)
+                zeros = edit.splat(edit.zero(source.element), lanes.width)
+                kept = [*range(present), *[present] * (lanes.width - present)]
+                value = vector.shuffle(value, zeros, kept)
+            self.store(value, target, lanes)
+
+        return finish
+
+    def load(self, address: Int, width: int) -> ir.Value:
+        source = self.window.source
+        bits = Lanes(0, width).kind(device.int_type(8 * source.itemsize))
+        value = device.load_now(source.memory, address, bits, source.alignment(address))
+        kind = Lanes(0, width).kind(source.element)
+        return value if kind == bits else arith.bitcast(kind, value)
+
+    def store(self, value: ir.Value, target: Int, lanes: Lanes) -> None:
+        flat(self.slot).store(value, [target], Lanes(0, lanes.width))
 
     def or_padding(self, value: ir.Value, found: Condition, at: list[Int]) -> ir.Value:
         if found is True:

@@ -15,10 +15,12 @@ class Hopper:
     # A swizzle repeats after so many bytes, and a buffer must start where it does.
     l1_alignment: int = 1024
     max_depth: int = 8
-    # Two warpgroups compute and a third copies. They share 65,536 registers unevenly.
+    # Two warpgroups compute and a third copies. They share their registers unevenly.
     computing_threads: int = 2 * WARPGROUP
-    computing_registers: int = 216
-    copying_registers: int = 72
+    registers: int = 3 * 168  # for a thread of each
+    tma_registers: int = 40
+    gather_registers: int = 56
+    register_gather_registers: int = 88  # if the cells pass through them
     # TMA's rules.
     tma_rank: int = 5
     tma_box: int = 256

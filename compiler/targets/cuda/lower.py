@@ -3,19 +3,21 @@
 A kernel that keeps every operand in place has no rings, and only the computing threads.
 """
 
+from math import prod
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, hal, linalg, memref, nvvm
+from iree.compiler.dialects import func, hal, linalg, memref, nvvm, scf
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import L1_BYTES, kernels, name_of
+from padc.passes.support.kernel import L1_BYTES, WORKERS, kernels, name_of
 from padc.targets import executable
-from padc.targets.cuda import device, epilogue, natives, tma
+from padc.targets.cuda import device, natives, tma
 from padc.targets.cuda.copying import Copying
+from padc.targets.cuda.epilogue import Epilogue
 from padc.targets.cuda.hopper import DEVICE_TARGETS, HOPPER, WARP, WARPGROUP
 from padc.targets.cuda.mma import Mma
 from padc.targets.cuda.products import Fma, Product
@@ -74,6 +76,7 @@ class CudaLowering(Lowering):
         loops = list(maps.Structured.read(self.epilogue_op).loops)
         zero = edit.zero(self.epilogue_op.inputs[0].type.element_type)
         self.sums = PRODUCTS[self.tiling.product](self.tiling, loops, zero, self.thread)
+        self.finishing = Epilogue(self.epilogue_op, self.sums, products_per_tile(self.kernel))
         if scratch is None:
             return
         # After the tiles come the rings' barriers, then the drafts of the descriptors.
@@ -105,7 +108,7 @@ class CudaLowering(Lowering):
             case dma.ReleaseOp():
                 return self.release(self.rings[op.ring.result])
             case linalg.FillOp():
-                self.early = epilogue.load_early(self.generic(self.epilogue_op), self.sums)
+                self.finishing.begin(self.generic(self.epilogue_op))
                 return self.sums.reset(self.values[op.inputs[0]])
         return super().lower(op)
 
@@ -117,7 +120,8 @@ class CudaLowering(Lowering):
             return []
 
         def computing() -> list[ir.Value]:
-            nvvm.SetMaxRegisterOp(HOPPER.computing_registers, nvvm.SetMaxRegisterAction.increase)
+            registers = (HOPPER.registers - self.copying.registers) // 2
+            nvvm.SetMaxRegisterOp(registers, nvvm.SetMaxRegisterAction.increase)
             self.block(op.computing)
             return []
 
@@ -148,9 +152,18 @@ class CudaLowering(Lowering):
 
     def product(self, op: linalg.GenericOp) -> None:
         self.sums.multiply(self.generic(op))
+        self.finishing.after_product()
         self.settle(1)
 
     def epilogue(self, op: linalg.GenericOp) -> None:
         self.settle(0)
         with index.when(self.sums.takes_part()):
-            epilogue.finish(self.generic(op), self.sums, self.early)
+            self.finishing.end(self.generic(op))
+
+
+def products_per_tile(kernel: func.FuncOp) -> int:
+    op, trips = edit.find(kernel, linalg.GenericOp)[0].operation.parent.opview, []
+    while isinstance(op, scf.ForOp) and WORKERS not in op.attributes:
+        trips.append(op.upperBound.owner.value.value)
+        op = op.operation.parent.opview
+    return prod(trips)

@@ -17,8 +17,8 @@ L2_BYTES_PER_CYCLE = 48  # into one multiprocessor, when all of them read
 MEMORY_BYTES_PER_CYCLE = 1600  # for the whole GPU
 SHORTEST_ROW = 128  # TMA takes as long over a shorter one
 LATENCY = 1200  # of a copy
+SHORTEST_STEP = 400  # a product that is over sooner waits for its barriers
 STEP_CYCLES, TILE_CYCLES = 10, 300
-MANY_THREADS = 2**19
 
 Copies = dict[Name, tuple[Operand, Sizes]]
 
@@ -29,22 +29,18 @@ def choose(kernel: Kernel) -> Tiling:
     return min(scored(kernel), key=lambda pair: pair[0])[1]
 
 
-def in_place(kernel: Kernel, vector_bytes: int = CHUNK, most_rows: int = 2) -> Tiling:
+def in_place(kernel: Kernel) -> Tiling:
     """For a pooling, a pad, its backward or a fill. The GPU's cache serves what little they share."""
     *outer, lanes = maps.loops_in(kernel.output.axes) or ["p0"]
-    width = vector_bytes // kernel.output.itemsize
+    width = CHUNK // kernel.output.itemsize
     if lanes[0] == "p" and kernel.taps:
         width = 1  # Windows start anywhere, so a vector of them is never one load.
     width = gcd(width, kernel.extent(lanes)) if outer else min(width, kernel.extent(lanes))
     threads = even_split(ceil_div(kernel.extent(lanes), width), HOPPER.computing_threads)
     tile, block = {lanes: threads * width}, {lanes: width}
-    # Only a kernel that fills the GPU anyway gives each thread several vectors.
-    rows = most_rows if prod(kernel.output.source.type.shape) // width > MANY_THREADS else 1
     for loop in reversed(outer):
-        block[loop] = even_split(kernel.extent(loop), rows)
-        blocks = ceil_div(kernel.extent(loop), block[loop])
-        count = even_split(blocks, HOPPER.computing_threads // threads)
-        tile[loop], threads, rows = count * block[loop], threads * count, 1
+        tile[loop] = even_split(kernel.extent(loop), HOPPER.computing_threads // threads)
+        threads *= tile[loop]
     tile |= {loop: kernel.extent(loop) for loop in reduced(kernel)}
     block |= {tap: kernel.extent(tap) for tap in kernel.taps[-2:] if kernel.extent(tap) <= 7}
     every = Name.IMAGE, Name.SIDE, Name.OUTPUT
@@ -54,7 +50,7 @@ def in_place(kernel: Kernel, vector_bytes: int = CHUNK, most_rows: int = 2) -> T
 def scored(kernel: Kernel) -> Iterator[tuple[float, Tiling]]:
     """Every tiling that fits, with its estimate."""
     for candidate in candidates(kernel):
-        for resident in (False, True) if kernel.filter else (False,):
+        for resident in (False, True):
             tiling = replace(
                 candidate.tiling,
                 tile={loop: size for loop, size in candidate.tiling.tile.items() if size > 1},
@@ -145,6 +141,7 @@ def cycles(kernel: Kernel, candidate: Candidate) -> float:
             filled = max(path, threads)
             setup += filled + (filled + LATENCY) * (ceil_div(filters, tiling.workers) - 1)
             continue
+        path *= 1.2 if name == Name.IMAGE else 1  # Some of it comes from main memory.
         served = products_served(kernel, tiling, name)
         moved, gathered = moved + path * steps / served, gathered + threads * steps / served
         setup += max(path, threads)
@@ -152,9 +149,13 @@ def cycles(kernel: Kernel, candidate: Candidate) -> float:
         ahead = max(tiling.depth[name] - 1 - (tiling.product == "wgmma") / served, 0.4)
         stalled = max(stalled, steps / served * (LATENCY + max(path, threads)) / ahead)
     # The slowest of these decides, but they never overlap perfectly.
-    compute = steps * (candidate.product + STEP_CYCLES) + candidate.epilogue + TILE_CYCLES
+    compute = (
+        steps * (max(candidate.product, SHORTEST_STEP) + STEP_CYCLES)
+        + candidate.epilogue
+        + TILE_CYCLES
+    )
     parts = [compute, moved, gathered, stalled]
-    tile = sum(part**4 for part in parts) ** 0.25 + 0.05 * moved
+    tile = sum(part**4 for part in parts) ** 0.25 + 0.15 * moved
     operands = [kernel.image, kernel.output, *kernel.sides]
     memory = sum(prod(o.source.type.shape) * o.itemsize for o in operands) / MEMORY_BYTES_PER_CYCLE
     return (memory**4 + (waves * tile) ** 4) ** 0.25 + setup + 0.5 * candidate.epilogue

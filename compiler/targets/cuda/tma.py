@@ -169,15 +169,8 @@ def write_descriptor(box: Box, draft: ir.Value, final: ir.Value) -> None:
     for at in range(0, DESCRIPTOR_BYTES, 16):
         value = llvm.load(words, device.moved(draft, Int.of(at)), alignment=16)
         llvm.store(value, device.moved(final, Int.of(at)), alignment=16)
-
-
-def publish_descriptors(descriptors: Sequence[ir.Value]) -> None:
-    """Let TMA see the descriptors that this thread has written."""
     nvvm.FenceProxyReleaseOp(nvvm.MemScopeKind.GPU)
-    for descriptor in descriptors:
-        nvvm.FenceProxyAcquireOp(
-            nvvm.MemScopeKind.GPU, as_generic(descriptor), i32(DESCRIPTOR_BYTES)
-        )
+    nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, as_generic(final), i32(DESCRIPTOR_BYTES))
 
 
 def as_generic(pointer: ir.Value) -> ir.Value:

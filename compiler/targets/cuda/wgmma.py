@@ -54,6 +54,10 @@ class Wgmma(Product):
 
     ASYNCHRONOUS = True
 
+    def __init__(self, tiling: Tiling, loops: list[str], initial: ir.Value, thread: Int) -> None:
+        super().__init__(tiling, loops, initial, thread)
+        self.warpgroup = device.uniform(thread // WARPGROUP)
+
     @staticmethod
     def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
         return Swizzle(tiling.size("c") * itemsize, operand == Name.FILTER and interleaves(tiling))
@@ -82,14 +86,16 @@ class Wgmma(Product):
         if reach is None or channels * itemsize not in SWIZZLE_CODES or self.columns % 8:
             raise IRError(product.op.op, f"has a tile that wgmma cannot read: {self.tiling.tile}")
         firsts, apart, gap = reach
-        warpgroup = device.uniform(self.thread // WARPGROUP)
-        a = Descriptors(image, warpgroup * (apart * channels), channels, gap)
+        a = Descriptors(image, self.warpgroup * (apart * channels), channels, gap)
         b = Descriptors(weights, Int(), channels, CORE_ROWS)
         kind = getattr(nvvm.WGMMATypes, TYPES[str(image.memory.element)])
         shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {depth}>")
         steps = {loop: range(self.tiling.size(loop)) for loop in product.op.loops if loop[0] == "r"}
         steps["c"] = range(0, channels, depth)
-        sums = [variable.get() for variable in self.sums]
+        # The tensor cores add fp8 products in few bits, so each short sum joins the total in f32.
+        promotes = itemsize == 1
+        totals = [variable.get() for variable in self.sums]
+        sums = self.initial(edit.zero(ir.F32Type.get())) if promotes else totals
         nvvm.WgmmaFenceAlignedOp()
         for step in every(*steps.values()):
             at = dict(zip(steps, map(Int.of, step)))
@@ -102,6 +108,9 @@ class Wgmma(Product):
                     *(nvvm.MMALayout.row, nvvm.MMALayout.col),
                 ).result
         nvvm.WgmmaGroupSyncAlignedOp()
+        if promotes:
+            self.wait(0)
+            sums = list(map(add_structs, totals, sums))
         for variable, value in zip(self.sums, sums):
             variable.set(value)
 
@@ -140,6 +149,14 @@ class Wgmma(Product):
             ]
             cells = [pinned(llvm.extractvalue(f32, sums[block], [number])) for number in numbers]
             yield vector.from_elements(ir.VectorType.get([self.width], f32), cells)
+
+
+def add_structs(total: ir.Value, part: ir.Value) -> ir.Value:
+    f32 = ir.F32Type.get()
+    for number in range(len(llvm.StructType(total.type).body)):
+        before, more = (llvm.extractvalue(f32, cells, [number]) for cells in (total, part))
+        total = llvm.insertvalue(total, arith.addf(before, pinned(more)), [number])
+    return total
 
 
 def pinned(value: ir.Value) -> ir.Value:

@@ -1,0 +1,140 @@
+"""The cuda target: what it compiles to, which needs no GPU, and each family of its tilings."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+from layers import BF16, F32, LAYERS, Call, assert_matches, build, channels_last, conv
+from torch import nn
+from torch.nn import functional as F
+
+import padc
+from padc.benchmarks.workloads import CONVS
+from padc.targets import cuda
+from padc.targets.cuda import tiling
+
+TMA, GATHER = "cp.async.bulk.tensor", "cp.async.cg.shared.global"
+WGMMA, MMA = "wgmma.mma_async", "mma.sync"
+
+
+def ptx_of(module, inputs, folder):
+    """The PTX of a model that is one kernel of padc's. ptxas, if it is there, must take it."""
+    model = padc.compile(module, inputs, "cuda", dump_to=folder)
+    assert [kernel.by for kernel in model.kernels] == ["padc"]
+    (path,) = folder.glob("*.ptx")
+    if shutil.which("ptxas"):
+        command = ["ptxas", "-arch=sm_90a", path, "-o", folder / "kernel.cubin"]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        assert "Performance Loss" not in report  # it says so when it serialises wgmma
+    return path.read_text()
+
+
+def without_data(factory):
+    """A workload at its size on the GPU, with inputs that are never touched."""
+    with torch.device("meta"):
+        module, inputs = factory("cuda")
+    module = module.to_empty(device="cpu").eval()
+    module.conv.reset_parameters()
+    return module, [torch.empty_like(x, device="cpu") for x in inputs]
+
+
+@pytest.mark.parametrize(
+    ("name", "present", "absent"),
+    [
+        ("ck_grouped", [TMA, WGMMA, "setmaxnreg", "st.global.v4"], [GATHER]),
+        ("vae_512_256", [TMA, WGMMA, "cvt.rn.bf16x2.f32"], [GATHER]),
+        ("aspp_dilated", [TMA, WGMMA], [GATHER]),
+        ("reflect", [TMA, GATHER, WGMMA], []),
+        ("resnet_stem", [MMA], [WGMMA]),
+        ("resnext_g32", [TMA, MMA], [WGMMA, GATHER]),
+        ("depthwise_3x3", [TMA, "fma.rn.f32"], [WGMMA, MMA, GATHER]),
+    ],
+)
+def test_instructions(name, present, absent, tmp_path):
+    ptx = ptx_of(*without_data(CONVS[name]), tmp_path)
+    assert [text for text in present + absent if text in ptx] == present
+
+
+@pytest.mark.parametrize("name", ["audio", "odd_channels", "f64", "linear_one_row", "pad_reflect"])
+def test_a_shape_off_the_fast_path_compiles(name, tmp_path):
+    assert "st.global" in ptx_of(*build(LAYERS[name]), tmp_path)
+
+
+def test_a_maximum_keeps_nan(tmp_path):
+    assert "max.NaN" in ptx_of(*build(LAYERS["max_pool"]), tmp_path)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_f32_takes_the_tensor_cores_only_if_torch_allows_tf32(allowed, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+    assert ("tf32" in ptx_of(*build(LAYERS["f32_deep"]), tmp_path)) == allowed
+
+
+class Fp8(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.register_buffer("weight", torch.randn(96, channels, 3, 3).to(torch.float8_e4m3fn))
+
+    def forward(self, x, dtype=torch.float16):
+        return F.conv2d(x.to(dtype), self.weight.to(dtype), padding=1) / x.shape[1] ** 0.5 / 3
+
+
+def fp8_case():
+    torch.manual_seed(0)
+    return Fp8(1024), [channels_last(torch.randn(2, 1024, 11, 16)).to(torch.float8_e4m3fn)]
+
+
+def test_fp8_takes_the_tensor_cores(tmp_path):
+    assert "f32.e4m3.e4m3" in ptx_of(*fp8_case(), tmp_path)
+
+
+@pytest.mark.gpu
+def test_a_long_fp8_sum_keeps_its_precision():
+    module, (x,) = fp8_case()
+    actual = padc.compile(module, [x], "cuda")(x.cuda()).cpu().double()
+    torch.testing.assert_close(actual, module(x, torch.float64), rtol=4e-3, atol=4e-3)
+
+
+@pytest.mark.gpu
+def test_an_op_that_is_left_to_iree_keeps_nan():
+    x = torch.tensor([1.0, float("nan"), -2.0, 7.0])
+    model = padc.compile(Call(lambda x: F.hardtanh(x).amax(0, keepdim=True) + x), [x], "cuda")
+    assert model(x.cuda()).isnan().all()
+
+
+def family(choice):
+    whole_taps = any(loop[0] == "r" for loop in choice.tile)
+    return choice.product, bool(choice.halo), whole_taps, choice.resident
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layer",
+    [
+        conv((40, 72, 30, 32), 128, 3, padding=1, residual=True),
+        conv((24, 128, 31, 33), 256, 3, BF16, padding=1, stride=2, groups=2, residual=True),
+        conv((20, 32, 32, 40), 64, 3, BF16, padding=1, padding_mode="reflect", residual=True),
+        conv((30, 64, 29, 28), 64, 3, padding=1, groups=8, residual=True),
+        conv((12, 40, 45, 47), 40, 5, F32, padding=2, groups=40),
+    ],
+    ids=["dense", "strided", "reflect", "small_groups", "depthwise"],
+)
+def test_every_family_of_tilings(layer, monkeypatch):
+    """The best of each family, on few workers so that every ring goes round many times."""
+    module, inputs = build(layer)
+    families = {}
+
+    def next_family(kernel):
+        if not families:
+            for _, choice in sorted(tiling.scored(kernel), key=lambda pair: -pair[0]):
+                families[family(choice)] = replace(choice, workers=6)
+        return families.popitem()[1]
+
+    monkeypatch.setattr(cuda, "TARGET", replace(cuda.TARGET, choose_tiling=next_family))
+    while True:
+        model = padc.compile(module, inputs, "cuda")
+        assert_matches(model(*(x.cuda() for x in inputs)), module, inputs)
+        if not families:
+            break
