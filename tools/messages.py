@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-UNNAMED = "-"  # what MLIR calls text that was parsed from memory
+from padc.frontends.mlir import UNNAMED
 
 
 @dataclass(frozen=True)

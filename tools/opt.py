@@ -17,10 +17,10 @@ from padc import pipeline
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.errors import Error
+from padc.frontends.mlir import BYTECODE_MAGIC, name_locations
 from padc.tools import expectations, opt_flags, pass_pipeline
-from padc.tools.messages import UNNAMED, Message, Source
+from padc.tools.messages import Message, Source
 
-BYTECODE_MAGIC = b"ML\xefR"
 SPLIT_MARKER = "// -----"
 
 
@@ -158,22 +158,6 @@ def all_ops(root: ir.Operation) -> list[ir.Operation]:
 
     root.walk(collect, ir.WalkOrder.PRE_ORDER)
     return ops
-
-
-def name_locations(module: ir.Operation, name: str) -> None:
-    """Put the input's name in the parser's locations, since `Module.parse` takes none."""
-
-    def named(location: ir.Location) -> ir.Location:
-        if isinstance(location, ir.FileLineColLoc) and location.filename == UNNAMED:
-            return ir.Location.file(name, location.start_line, location.start_col)
-        return location
-
-    for op in all_ops(module):
-        op.location = named(op.location)
-        for region in op.regions:
-            for block in region:
-                for argument in block.arguments:
-                    argument.set_location(named(argument.location))
 
 
 def read(path: str, split: bool) -> tuple[Source, Sequence[str | bytes]]:

@@ -13,6 +13,7 @@ from padc.frontends.program import Program, find, one_line, reporting
 from padc.passes.support import edit
 
 BYTECODE_MAGIC = b"ML\xefR"
+UNNAMED = "-"  # what MLIR calls text that was parsed from memory
 
 
 class MlirSource:
@@ -38,18 +39,30 @@ class MlirSource:
         source: str | bytes = self.contents
         if not self.contents.startswith(BYTECODE_MAGIC):
             source = self.contents.decode("utf-8-sig", errors="replace")
-        # The parser takes no name for what it reads, and calls it "-".
         try:
             module = ir.Module.parse(source)
         except ir.MLIRError as error:
             place, _, message = one_line(error).partition(": ")
-            line = place[1:] if place.startswith("-:") else ""
+            line = place.removeprefix(UNNAMED) if place.startswith(f"{UNNAMED}:") else ""
             raise Error(f"{self.name}{line}: {message}") from error
-        for op in edit.find(module.operation, ir.OpView):
-            at = op.location
-            if isinstance(at, ir.FileLineColLoc) and at.filename == "-":
-                op.operation.location = ir.Location.file(self.name, at.start_line, at.start_col)
+        name_locations(module.operation, self.name)
         return module
+
+
+def name_locations(module: ir.Operation, name: str) -> None:
+    """Put the input's name in the parser's locations, since `Module.parse` takes none."""
+
+    def named(location: ir.Location) -> ir.Location:
+        if isinstance(location, ir.FileLineColLoc) and location.filename == UNNAMED:
+            return ir.Location.file(name, location.start_line, location.start_col)
+        return location
+
+    for op in edit.find(module, ir.OpView):
+        op.operation.location = named(op.location)
+        for region in op.regions:
+            for block in region:
+                for argument in block.arguments:
+                    argument.set_location(named(argument.location))
 
 
 def require_known_ops(module: ir.Module) -> None:
