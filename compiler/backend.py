@@ -23,7 +23,6 @@ FLAGS = [
     "--iree-input-demote-i64-to-i32=false",
     "--iree-opt-const-eval=false",  # it compiles every constant expression a second time
     "--iree-flow-inline-constants-max-byte-length=0",  # llvm-cpu fails on an inline bf16 constant
-    "--iree-llvmgpu-enable-small-float-emulation",  # for casts to and from fp8
 ]
 
 

@@ -133,7 +133,7 @@ def erf(x: Real) -> Real:
     near = x * polynomial(square, taylor) * (2 / math.sqrt(math.pi))
     fit = scaled_erfc()
     offset, scale = map(float, fit.mapparms())
-    tail = exp(square * -1) * polynomial(Real(scale) / (size + 2) + offset, fit.coef.tolist())
+    tail = exp(square * -1) * polynomial(Real(scale) / (size + 2) + offset, list(fit.coef))
     far = choose(size > ERF_SATURATES, 1, Real(1) - tail)
     return choose(size < 1, near, far.with_sign_of(x))
 

@@ -90,7 +90,9 @@ def lower_gradient(op: ir.OpView, mode: dma.Mode) -> None:
     amounts = read_amounts(op, listed)
     if amounts is not None and all(map(values.is_static_float, (gradient, source))):
         result, padding = values.builtin_type(source), dma.Padding(*amounts, mode)
-        values.replace(op, dma.UnpadOp(result, values.to_builtin(gradient), padding).result)
+        x = values.to_builtin(gradient)
+        is_padded = any([*padding.low, *padding.high])
+        values.replace(op, dma.UnpadOp(result, x, padding).result if is_padded else x)
 
 
 def constant_fill(op: ir.OpView) -> ir.Value | None:

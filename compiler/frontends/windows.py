@@ -191,7 +191,7 @@ def tabulate(
 
 def reverse_taps(weight: ir.Value) -> ir.Value:
     shape, element = weight.type.shape, weight.type.element_type
-    spatial = range(2, len(shape))
+    spatial = tuple(range(2, len(shape)))
     if max(shape[2:]) == 1:
         return weight
     if constants.is_constant(weight):
