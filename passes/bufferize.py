@@ -71,6 +71,8 @@ def copy_in(wait: dma.WaitForTensorCopyOp, tiling: Tiling) -> None:
     start, name = wait.start, name_of(wait.start)
     if start.window is None:
         raise IRError(start, "must name a window in a kernel")
+    if len(edit.users(start.token)) > 1:
+        raise IRError(start, "must be waited for once in a kernel")
     with ir.InsertionPoint(start):
         source = as_buffer(start.source, start)
         tile = dma.WindowOp(wait.result.type.shape, source, start.padding, start.window).result

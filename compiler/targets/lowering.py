@@ -15,9 +15,10 @@ from iree.compiler.dialects import arith, func, linalg, memref, scf
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
+from padc.passes.plan_l1 import SLOT_BYTES
 from padc.passes.support import edit, index, maps, pads
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import PART, WORKERS, Tiling
+from padc.passes.support.kernel import L1_BYTES, OFFSET, PART, WORKERS, Tiling
 from padc.targets import fp8
 from padc.targets.blocks import Generic
 from padc.targets.memory import Border, Buffer, Operand, Window
@@ -39,6 +40,10 @@ class Lowering(ABC):
         parts = [str(op.attributes[PART]) if PART in op.attributes else "" for op in generics]
         if parts != ['"product"', '"epilogue"'] or not edit.find(kernel, linalg.FillOp):
             raise IRError(kernel, "needs a fill of its sums, one tile product and one epilogue")
+        for op in generics:
+            if maps.LOOPS not in op.attributes:
+                raise IRError(op, f"needs '{maps.LOOPS}' in a kernel")
+        require_plan(kernel)
         self.values: dict[ir.Value, Any] = {}  # what each value of the kernel has become
         self.grid = worker_grid(kernel)
         self.worker: dict[int, Int] = {}
@@ -160,6 +165,14 @@ class Lowering(ABC):
         )
 
 
+def require_plan(kernel: func.FuncOp) -> None:
+    rings = edit.find(kernel, dma.RingOp)
+    planned = [(kernel, L1_BYTES), *((op, name) for op in rings for name in (OFFSET, SLOT_BYTES))]
+    for op, name in planned:
+        if name not in op.attributes or not isinstance(op.attributes[name], ir.IntegerAttr):
+            raise IRError(op, f"has no integer '{name}': run --plan-l1 first")
+
+
 def worker_level(loop: scf.ForOp) -> int:
     """How many loops that are dealt to workers lie around `loop`."""
     level, op = 0, loop.operation.parent
@@ -171,4 +184,8 @@ def worker_level(loop: scf.ForOp) -> int:
 def worker_grid(kernel: func.FuncOp) -> list[int]:
     """The workers of each loop that is dealt out, the outermost first."""
     dealt = [loop for loop in edit.find(kernel, scf.ForOp) if WORKERS in loop.attributes]
+    for loop in dealt:
+        count = loop.attributes[WORKERS]
+        if not isinstance(count, ir.IntegerAttr) or count.value < 1:
+            raise IRError(loop, f"needs '{WORKERS}' to be a positive integer")
     return list({worker_level(loop): loop.attributes[WORKERS].value for loop in dealt}.values())

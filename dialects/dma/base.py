@@ -90,4 +90,6 @@ def new_context() -> ir.Context:
     """A context that accepts `dma` ops."""
     context = ir.Context()
     context.allow_unregistered_dialects = True
+    # The verifier holds Python's lock while it waits for its threads, which need it to report.
+    context.enable_multithreading(False)
     return context

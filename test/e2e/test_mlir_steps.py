@@ -1,6 +1,8 @@
 """What the pipeline holds after any step is a program, and any pass may be given it."""
 
 import contextlib
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -63,3 +65,20 @@ def test_a_pass_out_of_turn_gives_valid_ir_or_an_error(target, program, tmp_path
                     run(copy.operation)
                     assert copy.operation.verify(), f"{name} after {step}"
                     dma.verify(copy.operation)
+
+
+def test_invalid_ir_among_several_functions_does_not_hang_the_verifier():
+    script = """
+from iree.compiler import ir
+from padc.dialects import dma
+with dma.new_context():
+    for _ in range(30):
+        module = ir.Module.parse("".join(f"func.func @f{n}() {{ return }}" for n in range(8)))
+        module.body.operations[7].entry_block.operations[0].erase()
+        try:
+            module.operation.verify()
+        except ir.MLIRError:
+            print("invalid")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert done.stdout.split() == [b"invalid"] * 30
