@@ -56,7 +56,9 @@ class Conv:
         return Block(layer, self.activation).to(self.dtype), inputs
 
 
-def conv(shape, features, size, dtype=F16, *, last=True, residual=False, then=torch.relu, **options):
+def conv(
+    shape, features, size, dtype=F16, *, last=True, residual=False, then=torch.relu, **options
+):
     return Conv(shape, features, size, dtype, options, last, residual, then)
 
 
@@ -106,12 +108,18 @@ LAYERS = {
     "linear_one_row": linear((1,), 400, 161, F32),
     "batched_product": call(lambda a, b: a @ b / 8, (3, 70, 64), (3, 64, 40), dtype=F16),
     "weights_as_input": call(
-        lambda x, w: F.conv2d(x, w, padding=1) / 16, (2, 64, 16, 16), (64, 64, 3, 3), dtype=F16, last=True
+        lambda x, w: F.conv2d(x, w, padding=1) / 16,
+        (2, 64, 16, 16),
+        (64, 64, 3, 3),
+        dtype=F16,
+        last=True,
     ),
     "max_pool": call(lambda x: F.max_pool2d(x, 3, 2, 1), (2, 24, 17, 15), dtype=F16, last=True),
     "pad_value": call(lambda x: F.pad(x, (3, 1, 0, 2), value=-1.5), (2, 3, 9, 37)),
-    "pad_reflect": call(lambda x: F.pad(x, (3, 1, 2, 2), "reflect"), (2, 8, 9, 7), dtype=BF16, last=True),
-}  # fmt: skip
+    "pad_reflect": call(
+        lambda x: F.pad(x, (3, 1, 2, 2), "reflect"), (2, 8, 9, 7), dtype=BF16, last=True
+    ),
+}
 
 
 def build(factory):

@@ -1,17 +1,22 @@
 """The CPU's cost model: first a block of sums for the registers, then a tile for the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import combinations_with_replacement
 from math import prod
 
 from padc.passes.support import edit
-from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, Tiling, ceil_div
+from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, Tiling, ceil_div, footprint
 from padc.targets.cpu.machine import Machine
 from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 
 FMA_LATENCY = 8  # the sums that must be in flight to keep two units with four stages busy
 FIRST_LEVEL_BYTES = 24 * 1024  # what a tile may count on in the processor's first-level cache
-TILE_CYCLES = 400  # the cost of starting a tile
+LINE = 64  # the bytes of a cache line
+FAR_LINE_CYCLES = 2.5  # to fetch one from beyond the core's own cache
+# The cycles to start a tile, a step of its reduction and a run of memory, and to move one cell.
+TILE_CYCLES, STEP_CYCLES, RUN_CYCLES, CELL_CYCLES = 400, 30, 15, 3
 MIN_TILES = 32  # so that many cores can share a kernel
 
 
@@ -30,7 +35,7 @@ class Block:
 
 def choose(kernel: Kernel, machine: Machine) -> Tiling:
     block = min(register_blocks(kernel, machine), key=lambda block: block.cycles)
-    return min(tilings(kernel, block, machine), key=lambda scored: scored[0])[1]
+    return best_tiling(kernel, block, machine)
 
 
 def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
@@ -83,25 +88,19 @@ def block_cycles(
     if lanes[0] == "p":  # Unaligned, and cell by cell if the window has a stride.
         image_loads *= 2 if all(terms.get(lanes, 1) == 1 for terms in image.axes) else 2 * width
     loads = image_loads + filter_loads
-    step = max(updates, loads * 1.25, FMA_LATENCY * updates / sums) / 2 + loads * 0.05 + 0.5
-    step += filter_loads * 0.1  # They come from further away.
+    step = max(updates, loads * 1.25, FMA_LATENCY * updates / sums) / 2 + loads * 0.08 + 0.3
+    step += filter_loads * 0.05  # They come from further away.
     blocks = trips(kernel, sizes, kernel.parallel)
     cycles = blocks * trips(kernel, sizes, list(kernel.extents)[len(kernel.parallel) :]) * step
     cycles += blocks * (sums * (10 if lanes == "c" else 1) + 15)
-    # An operand that is not contiguous along the lanes is transposed cell by cell.
-    if image.has(lanes) and innermost(image) != lanes:
-        cycles += 2 * image.cells(kernel.extents) * trips(kernel, sizes, ["k"])
-    if (
-        weights
-        and weights.has(lanes)
-        and innermost(weights) != lanes
-        and not kernel.constant_filter
-    ):
-        cycles += (
-            2 * weights.cells(kernel.extents) * ceil_div(volume(kernel.extents, kernel.pixels), 256)
-        )
+    # An operand that is not contiguous along the lanes is moved cell by cell.
+    if is_transposed(image, lanes):
+        cycles += CELL_CYCLES * image.cells(kernel.extents) * ceil_div(kernel.extent("k"), 256)
+    if weights and is_transposed(weights, lanes) and not kernel.constant_filter:
+        copies = ceil_div(volume(kernel.extents, kernel.pixels), 256)
+        cycles += CELL_CYCLES * weights.cells(kernel.extents) * copies
     if lanes != "c" and innermost(output) != lanes:
-        cycles += 2 * output.cells(kernel.extents)
+        cycles += CELL_CYCLES * output.cells(kernel.extents)
     return cycles
 
 
@@ -114,30 +113,65 @@ def tile_sizes(extent: int, block: int, most: int) -> list[int]:
     """A few tiles of whole blocks that cover `extent` evenly."""
     limits = [block << n for n in range(12) if block << n < 2 * min(extent, most) or not n]
     exact = [n * block for n in divisors(ceil_div(extent, block)) if n * block <= most]
-    return sorted({*(even_split(extent, limit, block) for limit in limits), *exact[-6:]})
+    return sorted({*(even_split(extent, limit, block) for limit in limits), *exact[-3:]})
 
 
-def tilings(kernel: Kernel, block: Block, machine: Machine) -> Iterator[tuple[float, Tiling]]:
-    """Each tiling around `block` that fits, with an estimate of its cycles."""
-    choices = {loop: [block.size(loop)] for loop in kernel.parallel}
-    for loop in kernel.pixels[-3:] + ["g"] * ("g" in kernel.extents):
-        choices[loop] = tile_sizes(kernel.extent(loop), block.size(loop), 512)
+def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
+    choices: dict[str, Sequence[int]] = {loop: [block.size(loop)] for loop in kernel.extents}
+    for loop in [*kernel.pixels[-3:], *{"g", "k"} & set(kernel.extents)]:
+        most = 512 if kernel.filter else 16384
+        choices[loop] = tile_sizes(kernel.extent(loop), block.size(loop), most)
     if "c" in kernel.extents:
-        exact = [n for n in divisors(kernel.extent("c")) if n % block.size("c") == 0]
-        even = [
-            even_split(kernel.extent("c"), n, block.size("c")) for n in (64, 128, 256, 512, 2048)
-        ]
+        channels, step = kernel.extent("c"), block.size("c")
+        exact = [n for n in divisors(channels) if n % step == 0]
+        even = [even_split(channels, most, step) for most in (64, 128, 256, 512, 2048)]
         choices["c"] = sorted({*even} if kernel.is_product else {*exact[:1], *exact[-8:]})
-    whole = {tap: kernel.extent(tap) for tap in kernel.taps}
-    # Taps that are far apart share few cells, so the outer ones may be left out of the tile.
-    for outer in range(len(kernel.taps) + 1):
-        taps = whole | {tap: block.size(tap) for tap in kernel.taps[:outer]}
-        for tile in combinations(choices):
-            yield score(kernel, block, tile | taps, machine)
-    yield score(kernel, block, {loop: block.size(loop) for loop in kernel.extents}, machine)
+    for tap in kernel.taps:  # Taps that are far apart share few cells, so a tile may take one.
+        choices[tap] = sorted({block.size(tap), kernel.extent(tap)})
+    return choices
+
+
+def best_tiling(kernel: Kernel, block: Block, machine: Machine) -> Tiling:
+    """Change two loops' sizes at a time, from two starts, for as long as the estimate falls."""
+    choices = tile_choices(kernel, block)
+
+    @cache
+    def cycles(sizes: tuple[int, ...]) -> float:
+        return score(kernel, block, dict(zip(choices, sizes)), machine)[0]
+
+    def descend(tile: dict[str, int]) -> tuple[int, ...]:
+        while True:
+            pairs = combinations_with_replacement(choices, 2)
+            changes = (c for pair in pairs for c in combinations({n: choices[n] for n in pair}))
+            best = min(
+                (tuple((tile | change).values()) for change in changes), key=cycles, default=()
+            )
+            if cycles(best) >= cycles(tuple(tile.values())):
+                return tuple(tile.values())
+            tile = dict(zip(choices, best))
+
+    least = {loop: sizes[0] for loop, sizes in choices.items()}
+    starts = least, least | {loop: choices[loop][-1] for loop in kernel.taps}
+    return score(kernel, block, dict(zip(choices, min(map(descend, starts), key=cycles))), machine)[
+        1
+    ]
+
+
+def runs(operand: Operand, tile: Sizes) -> float:
+    """How many separate runs of memory a tile of `operand` is made of."""
+    length = 1
+    for terms, extent in zip(reversed(operand.axes), reversed(operand.source.type.shape)):
+        size, step = footprint(terms, tile)
+        if step > 1 and length * operand.itemsize >= LINE:
+            break
+        length *= size
+        if size * step < extent:
+            break
+    return operand.cells(tile) / length
 
 
 def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[float, Tiling]:
+    """The tiling with `tile` around `block`, after an estimate of its cycles."""
     image, weights, lanes = kernel.image, kernel.filter, block.lanes
     reduced = [loop for loop in kernel.extents if loop not in kernel.parallel]
     tiles, steps = trips(kernel, tile, kernel.parallel), trips(kernel, tile, reduced)
@@ -145,42 +179,55 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         round_up(n, tile[loop]) / round_up(n, block.size(loop))
         for loop, n in kernel.extents.items()
     )
+    image_bytes, filter_bytes = (
+        prod(operand.source.type.shape) * operand.itemsize if operand else 0
+        for operand in (image, weights)
+    )
+    filters_outer = filter_bytes > max(machine.l1_bytes, image_bytes)
+    # What is read before the same cells come round again.
+    lap = {**kernel.extents, **{n: tile[n] for n in tile if n in ("g", "k") and filters_outer}}
     in_place = [Name.SIDE, Name.OUTPUT]
-    sum_bytes = volume(tile, kernel.parallel) * edit.element_bytes(kernel.accumulator)
-    used, step = sum_bytes, 0.0
+    used = volume(tile, kernel.parallel) * edit.element_bytes(kernel.accumulator)
+    step = STEP_CYCLES + 3 * used / LINE * (steps > 1)
     for name, operand in ((Name.IMAGE, image), (Name.FILTER, weights)):
         if operand is None:
             continue
         size = operand.cells(tile) * operand.itemsize
-        runs = operand.cells(tile) / max(
-            operand.cells({innermost(operand) or "": tile.get(innermost(operand) or "", 1)}), 1
-        )
         used += size
-        step += size / 64 * 0.5 + runs
         packed = name == Name.FILTER and kernel.constant_filter
+        far = operand.cells(lap) * operand.itemsize > machine.l1_bytes
+        step += size / LINE * (FAR_LINE_CYCLES if far else 1) + (
+            0 if packed else runs(operand, tile) * RUN_CYCLES
+        )
         if packed or reads_in_place(kernel, operand, lanes, tile):
             in_place.append(name)
+        elif is_transposed(operand, lanes):
+            step += operand.cells(tile) * CELL_CYCLES
         else:
-            transposes = operand.has(lanes) and innermost(operand) != lanes
-            step += operand.cells(tile) * 2 if transposes else size / 64 * 1.5 + runs * 2
-            step += size / 64 * (size > FIRST_LEVEL_BYTES)
-    if steps > 1:
-        step += sum_bytes / 64 * 3
-    cycles = block.cycles * waste + tiles * (TILE_CYCLES + steps * (step + 30))
-    cycles *= 1 + max(used / machine.l1_bytes - 0.5, 0) + (1e6 if used > machine.l1_bytes else 0)
+            step += size / LINE * (1.5 + (size > FIRST_LEVEL_BYTES))
+    if weights and weights.has(lanes) and tile[lanes] > block.size(lanes) and lanes == "k":
+        waste *= 1.02  # A block's filters are no longer one run.
+    finishing = sum(runs(o, tile) for o in [kernel.output, *kernel.sides]) * RUN_CYCLES
+    cycles = block.cycles * waste + tiles * (TILE_CYCLES + finishing + steps * step)
+    crowding = used / (machine.l1_bytes - 4 * LINE)
+    cycles *= 1e6 * crowding if crowding > 1 else 1 + 0.2 * max(crowding - 0.5, 0)
     cycles *= 1 + 0.1 * max(1 - tiles / MIN_TILES, 0) + 0.5 * (tiles % 2) / tiles
-    filter_bytes = weights.cells(kernel.extents) * weights.itemsize if weights else 0
     tiling = Tiling(
         tile={loop: size for loop, size in tile.items() if size > 1},
         lanes=lanes,
         block={loop: size for loop, size in block.sizes.items() if size > 1},
         width=block.width,
         packed=kernel.constant_filter,
-        filters_outer=filter_bytes
-        > max(machine.l1_bytes, image.cells(kernel.extents) * image.itemsize),
+        filters_outer=filters_outer,
         in_place=in_place,
     )
     return cycles, tiling
+
+
+def is_transposed(operand: Operand, lanes: str) -> bool:
+    """Whether its order in L1, which has the lanes or else the channels last, is not its own."""
+    last = next((loop for loop in (lanes, "k", "c") if operand.has(loop)), None)
+    return last is not None and innermost(operand) != last
 
 
 def reads_in_place(kernel: Kernel, operand: Operand, lanes: str, tile: Sizes) -> bool:

@@ -30,7 +30,7 @@ def choose(kernel: Kernel) -> Tiling:
 
 
 def in_place(kernel: Kernel) -> Tiling:
-    """For a pooling, a pad, its backward or a fill. The GPU's cache serves what little they share."""
+    """For a pooling, a pad, its backward or a fill. The cache serves what little they share."""
     *outer, lanes = maps.loops_in(kernel.output.axes) or ["p0"]
     width = CHUNK // kernel.output.itemsize
     if lanes[0] == "p" and kernel.taps:
