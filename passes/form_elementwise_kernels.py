@@ -31,10 +31,12 @@ def form_elementwise_kernels(module: ir.Operation) -> None:
 def elementwise_root(op: ir.OpView) -> Root | None:
     """A copy, put in front of `op`, of an operand that is as large as its result."""
     structured = elementwise(op)
-    if structured is None or views.viewed(op) is not None or not is_storable(op.result.type):
+    if structured is None or views.viewed(op) is not None or not is_storable(op.results[0].type):
         return None
     for value, _ in used_operands(structured):
-        is_whole = views.is_static(value) and prod(value.type.shape) == prod(op.result.type.shape)
+        is_whole = views.is_static(value) and prod(value.type.shape) == prod(
+            op.results[0].type.shape
+        )
         if is_whole and is_storable(value.type) and (root := copy_root(op, value)):
             return root
     return None

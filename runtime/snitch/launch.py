@@ -54,8 +54,9 @@ def launch(
     record = DISPATCH.pack(1, 1, 1, 0, 1, 1, 1, 1, count, 0, pointers, pointers + 4 * count)
     lists = [*(b.start for b in bindings), L1, *map(len, bindings), plan_bytes]
     record += WORKGROUP.pack() + struct.pack(f"<{2 * count}I", *lists)
-    for buffer, contents in zip(memory.buffers, [library.image, record, *inputs]):
-        memory.view(buffer.start, len(buffer))[:] = np.frombuffer(contents, np.uint8)
+    arrays = library.image, np.frombuffer(record, np.uint8), *inputs
+    for buffer, contents in zip(memory.buffers, arrays):
+        memory.view(buffer.start, len(buffer))[:] = contents.ravel().view(np.uint8)
     cluster = Cluster(memory, entry, [0, state.start, workgroup])
     try:
         cycles = cluster.run()

@@ -56,7 +56,7 @@ class Memory:
         self.l1[:] = 0xFF  # NaNs, so that what was never written shows
         # Both are indexed by READ or WRITE: who forbids it, and what the running core has done.
         self.forbidden, self.touched = (np.zeros((2, L1_BYTES), np.uint8) for _ in range(2))
-        self.rows = [(memoryview(f), memoryview(t)) for f, t in zip(self.forbidden, self.touched)]
+        self.rows = [(f.data, t.data) for f, t in zip(self.forbidden, self.touched)]
 
     def view(self, address: int, size: int) -> np.ndarray:
         memory, start = (self.main, MAIN_MEMORY) if address >= MAIN_MEMORY else (self.l1, L1)

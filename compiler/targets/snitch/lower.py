@@ -23,6 +23,7 @@ from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, OFFSET, Name, is_reduction, name_of
 from padc.runtime.snitch.hardware import DMA_CORE, PLAN_BYTES, STREAM_WORD
 from padc.targets import executable
+from padc.targets.blocks import At
 from padc.targets.lowering import Lowering
 from padc.targets.memory import Buffer, Operand, Window
 from padc.targets.snitch import arithmetic, instructions, products, shares, transfers
@@ -180,7 +181,7 @@ class SnitchLowering(Lowering):
         self.finished.set(Int())
 
     def fill(self, value: ir.Value) -> None:
-        def block(origin: dict[str, Int]) -> None:
+        def block(origin: At) -> None:
             sums = Operand(self.sums, self.reduction.output[1]).shifted(origin)
             for cell in self.share.cells():
                 sums.store(value, cell, "", 1)

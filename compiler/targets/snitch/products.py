@@ -11,7 +11,7 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import is_reduction
-from padc.runtime.snitch.hardware import L1_BYTES, STREAM_LOOPS, STREAM_WORD, StreamRegister
+from padc.runtime.snitch.hardware import STREAM_LOOPS, STREAM_WORD, StreamRegister
 from padc.targets import blocks
 from padc.targets.blocks import At, Generic
 from padc.targets.memory import Buffer, Operand
@@ -85,7 +85,7 @@ class StreamedProduct:
 
     def pattern(self, operand: Operand | None) -> Pattern:
         op, memory = self.product.op.op, operand and operand.memory
-        if not operand or not isinstance(memory, Buffer) or memory.memory.type.shape[0] > L1_BYTES:
+        if not (operand and operand.axes and isinstance(memory, Buffer)):
             raise IRError(op, "needs both operands in L1 for an FREP loop")
         strides = dict.fromkeys([*self.product.op.loops, self.share.along], 0)
         for terms, stride in zip(operand.axes, memory.strides):

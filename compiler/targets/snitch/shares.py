@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from math import prod
 
 from iree.compiler import ir
@@ -10,6 +12,7 @@ from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.runtime.snitch.hardware import COMPUTE_CORES
 from padc.targets.blocks import At, Generic, shifted
+from padc.targets.search import even_split
 
 INTERLEAVED = 5  # the most cells that go through an epilogue together; 4 keep the FPU busy
 
@@ -47,8 +50,10 @@ class Share:
         return self.size if loop == self.along else 1
 
 
-def interleaved(block: int) -> int:
-    return next(count for count in range(INTERLEAVED, 0, -1) if block % count == 0)
+def groups(block: int) -> list[range]:
+    """The cells of a block that go through the epilogue together: as few groups as can be."""
+    size = even_split(block, INTERLEAVED)
+    return [range(first, min(first + size, block)) for first in range(0, block, size)]
 
 
 def lockstep(body: ir.Block, cells: Sequence[Sequence[ir.Value | None]]) -> list[ir.Value]:
@@ -71,18 +76,18 @@ def load_inputs(generic: Generic, at: At) -> list[ir.Value | None]:
 
 def finish(epilogue: Generic, share: Share) -> None:
     """The epilogue on a core's blocks."""
-    count = interleaved(share.size)
 
-    def group(here: Generic) -> None:
+    def group(block: Generic, cells: Sequence[At], first: At) -> None:
+        here = shifted(block, first)
         assert here.output
-        cells = share.cells(count)
         results = lockstep(here.op.body, [load_inputs(here, cell) for cell in cells])
         for cell, result in zip(cells, results):
             here.output.store(result, cell, "", 1)
 
     def block(origin: At) -> None:
         here = shifted(epilogue, origin)
-        groups = {share.along: range(0, share.size, count)}
-        index.for_each(groups, lambda at: group(shifted(here, at)))
+        for count, (first, *rest) in groupby(groups(share.size), len):
+            starts = {share.along: range(first.start, [first, *rest][-1].stop, count)}
+            index.for_each(starts, partial(group, here, share.cells(count)))
 
     share.for_each_block(block)

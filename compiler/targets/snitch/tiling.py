@@ -9,16 +9,16 @@ from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, Tiling, ceil_div, footprint
 from padc.runtime.snitch.hardware import COMPUTE_CORES, DMA_BYTES, PLAN_BYTES, STREAM_LOOPS
 from padc.targets.search import divisors, even_split, round_up, trips, volume
-from padc.targets.snitch.shares import interleaved
+from padc.targets.snitch.shares import groups
 
 # In cycles.
 FPU_LATENCY = 4
-BLOCK_START = 15
-STEP_START = 30  # the barrier, and the addresses
-COPY_START = 40
-FUNCTION = 40  # a division, or an op of the math dialect
+BLOCK_START = 5
+STEP_START = 20  # the barrier, and the addresses
+COPY_START = 25
+FUNCTION = 30  # a division, or an op of the math dialect
 
-BLOCKS = (1, 2, 3, 4, 5, 6, 8, 10)
+BLOCKS = (1, 2, 3, 4, 5, 6, 7, 8, 10)
 ROUNDS = 2  # of the search over one loop at a time
 
 
@@ -50,7 +50,7 @@ def plans(kernel: Kernel) -> Iterator["Plan"]:
         for along in channels + kernel.pixels[-1:] or ["p0"]:
             sizes = [size for size in BLOCKS if size <= kernel.extent(along)]
             few = volume(kernel.extents, kernel.parallel) < FPU_LATENCY * COMPUTE_CORES
-            for size in sizes if few else sizes[-5:]:
+            for size in sizes if few else sizes[-6:]:
                 yield Plan(kernel, lanes, along, size, streams(kernel), 1 + pairs)
 
 
@@ -149,7 +149,7 @@ class Plan:
         names = [op.name for op in self.kernel.epilogue.body.operations]
         slow = sum(name.startswith("math.") or name == "arith.divf" for name in names)
         ops = len(names) + len(self.kernel.sides) + 2 + slow * FUNCTION
-        return ops * max(FPU_LATENCY / interleaved(self.block), 1)
+        return ops * sum(max(len(group), FPU_LATENCY) for group in groups(self.block)) / self.block
 
 
 def is_reordered(operand: Operand) -> bool:

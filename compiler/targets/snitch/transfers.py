@@ -1,8 +1,9 @@
 """Copies between a window and L1: the engine moves the source's cells, and its core the border."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from padc.dialects import dma
@@ -69,10 +70,18 @@ def corners(window: Window, tile: Buffer, box: Sequence[Span]) -> tuple[Buffer, 
     return far, tile.part(first, tile.shape, [1] * len(box))
 
 
+def for_each(span: Span, body: Callable[[Int], None]) -> None:
+    def step(i: Int, carried: list[ir.Value]) -> list[ir.Value]:
+        body(i)
+        return carried
+
+    index.loop(*span, 1, [], step)
+
+
 def fill(window: Window, tile: Buffer, box: Sequence[Span], at: Sequence[Int] = ()) -> None:
     """Store what the window shows in `box`, cell by cell."""
     if len(at) < len(box):
-        index.loop(*box[len(at)], 1, [], lambda i, _: fill(window, tile, box, [*at, i]) or [])
+        for_each(box[len(at)], lambda i: fill(window, tile, box, [*at, i]))
     elif window.mode.reads_source or any(border.interior for border in window.borders):
         tile.store(window.load(at), at)
     else:
@@ -93,12 +102,8 @@ def move(box: Sequence[Span], shape: Sequence[int], source: Buffer, target: Buff
         if not outer:
             return instructions.start_transfer(origin, goal, run.trips, has_rows=bool(loops))
         loop, *rest = outer
-
-        def body(i: Int, _: object) -> list[object]:
-            start(rest, origin + i * loop.source, goal + i * loop.target)
-            return []
-
-        index.loop(0, loop.trips, 1, [], body)
+        span = Int(), loop.trips
+        for_each(span, lambda i: start(rest, origin + i * loop.source, goal + i * loop.target))
 
     with index.when(occupied):
         if loops:
