@@ -66,7 +66,7 @@ def sum_unrolled(
         return [Int.of(place) if number == axis else i for number, i in enumerate(at)]
 
     def row(at: Sequence[Int]) -> ir.Value:
-        extras = []
+        extras: list[tuple[ir.Value, int]] = []
         for first, cells in border_cells(axes[along], width).items():
             loaded = index.branch(
                 is_at(cell[along], first),

@@ -1,5 +1,6 @@
 """The last step on a CPU: one thread copies a tile, multiplies it and stores the result."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -17,6 +18,8 @@ from padc.targets.memory import Buffer, Lanes, Operand, Window
 
 COPY_BYTES = 256  # the most that one step of a copy moves
 EPILOGUE_LANES = 16
+
+Cells = list[dict[str, Int]]
 
 
 def lower_to_cpu(module: ir.Operation) -> None:
@@ -88,7 +91,7 @@ class CpuLowering(Lowering):
             return
         lanes, width = self.tiling.lanes, blocks.sums_width(self.tiling)
 
-        def block(origin: At, cells: list[dict[str, Int]]) -> None:
+        def block(origin: At, cells: Cells) -> None:
             assert product.output
             stored = product.output.shifted(origin)
             sums = [stored.load(cell, lanes, width) for cell in cells]
@@ -103,7 +106,7 @@ class CpuLowering(Lowering):
             return separate_epilogue(epilogue)
         lanes, width = self.tiling.lanes, self.tiling.width
 
-        def block(origin: At, cells: list[dict[str, Int]]) -> None:
+        def block(origin: At, cells: Cells) -> None:
             start = [edit.splat(self.initial, width)] * len(cells)
             sums = blocks.accumulate(self.pending, self.tiling, origin, start)
             here = blocks.shifted(epilogue, origin)
@@ -113,7 +116,7 @@ class CpuLowering(Lowering):
 
         self.for_each_block(self.pending, block)
 
-    def for_each_block(self, product: Generic, body: Any) -> None:
+    def for_each_block(self, product: Generic, body: Callable[[At, Cells], None]) -> None:
         loops = [loop for loop in product.op.loops if not is_reduction(loop)]
         steps, cells = (
             blocks.block_steps(loops, self.tiling),
@@ -129,7 +132,7 @@ def allocate(kind: ir.MemRefType) -> Buffer:
     return Buffer.dense(memref.alloc(flat, [], [], alignment=64), kind.shape)
 
 
-def for_each_run(buffer: Buffer | Window, body: Any) -> None:
+def for_each_run(buffer: Buffer | Window, body: Callable[[list[Int], Lanes], None]) -> None:
     """Visit `buffer` in vectors along its last axis."""
     shape = list(buffer.shape)
     if not shape:
@@ -139,11 +142,10 @@ def for_each_run(buffer: Buffer | Window, body: Any) -> None:
     whole = shape[-1] // width * width
 
     def row(at: dict[int, Int]) -> None:
-        for span in filter(None, (range(0, whole, width), range(whole, shape[-1], width))):
-            lanes = Lanes(last, min(width, span.stop - span.start))
-            index.for_each(
-                {last: span}, lambda i, lanes=lanes: body([*at.values(), i[last]], lanes)
-            )
+        vectors = {last: range(0, whole, width)}
+        index.for_each(vectors, lambda i: body([*at.values(), i[last]], Lanes(last, width)))
+        if whole < shape[-1]:
+            body([*at.values(), Int.of(whole)], Lanes(last, shape[-1] - whole))
 
     index.for_each({axis: range(size) for axis, size in enumerate(shape[:-1])}, row)
 

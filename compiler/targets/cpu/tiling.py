@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import combinations_with_replacement
 from math import prod
+from operator import itemgetter
 
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, Tiling, ceil_div, footprint
@@ -152,9 +153,8 @@ def best_tiling(kernel: Kernel, block: Block, machine: Machine) -> Tiling:
 
     least = {loop: sizes[0] for loop, sizes in choices.items()}
     starts = least, least | {loop: choices[loop][-1] for loop in kernel.taps}
-    return score(kernel, block, dict(zip(choices, min(map(descend, starts), key=cycles))), machine)[
-        1
-    ]
+    found = [dict(zip(choices, descend(start))) for start in starts]
+    return min((score(kernel, block, tile, machine) for tile in found), key=itemgetter(0))[1]
 
 
 def runs(operand: Operand, tile: Sizes) -> float:

@@ -71,14 +71,14 @@ class Epilogue:
         return self.products == 1 or arith.cmpi(arith.CmpIPredicate.eq, done, i32(due))
 
     def end(self, epilogue: Generic) -> None:
-        shared: dict[tuple[int | Int, ...], ir.Value] = {}  # A bias serves many pieces.
+        shared: dict[tuple[int, tuple[Int, ...]], ir.Value] = {}  # A bias serves many pieces.
         for count, (piece, values) in enumerate(zip(self.sums.pieces(), self.sums.values())):
             sides = []
             for number, side in enumerate(epilogue.inputs):
                 if number in self.early:
                     sides.append(self.early[number][count].get())
                 elif side:
-                    key = number, *(piece.at.get(loop, Int()) for loop in maps.loops_in(side.axes))
+                    key = number, tuple(piece.at.get(n, Int()) for n in maps.loops_in(side.axes))
                     if key not in shared:
                         shared[key] = side.load(piece.at, piece.loop, piece.width)
                     sides.append(shared[key])

@@ -43,7 +43,8 @@ def schedule(chunks: Sequence[int], loads: int) -> Schedule:
 
     def with_rows(rows: int) -> Schedule:
         rounds = ceil_div(prod(chunks[rows:]), THREADS)
-        *outer, inner = [1, rounds, *(n for n in chunks[:rows] if n > 1)]
+        walked = [rounds] + [n for n in chunks[:rows] if n > 1]
+        *outer, inner = walked
         unroll = even_split(inner, min(LOADS_IN_FLIGHT // loads, 12) if loads else 4)
         batches = prod(outer) * ceil_div(inner, unroll)
         each = ROW_CYCLES + loads * CELL_CYCLES
