@@ -15,7 +15,7 @@ import padc
 from padc.benchmarks.workloads import NsNet2
 from padc.check import TOLERANCES
 from padc.runtime.snitch import elf, launch
-from padc.targets.snitch import instructions
+from padc.targets.snitch import instructions, tiling
 from padc.targets.snitch.lower import SnitchLowering
 from padc.tools import run as padc_run
 
@@ -50,6 +50,16 @@ def test_layer(name):
     inputs[0][(0,) * inputs[0].dim()] = float("inf")
     inputs[0][(-1,) * inputs[0].dim()] = float("nan")
     assert_matches(model(*inputs), module, inputs)
+
+
+@pytest.mark.parametrize("name", ["padded_grouped_dilated", "strided", "circular_1d"])
+def test_a_small_l1_puts_the_borders_in_some_tiles_only(name, monkeypatch):
+    monkeypatch.setattr(tiling, "PLAN_BYTES", 1500)
+    module, inputs = build(LAYERS[name])
+    model = padc.compile(module, inputs, "snitch")
+    assert_matches(model(*inputs), module, inputs)
+    (only,) = model.estimate.launches
+    assert sum(span.name == "copy out" for span in only.spans) > 4
 
 
 def nsnet2(dtype):
