@@ -145,6 +145,7 @@ def form_fill(value: ir.Value, outliner: dispatch.Outliner) -> ir.Value:
     if fill is None:
         return value
     (cell, expression), count = fill, prod(value.type.shape)
+    known = cell if edit.is_constant(cell) and not isinstance(cell.type, ir.ShapedType) else None
     # IREE would compute a constant fill when the module loads, and copy it in each call.
     if edit.is_constant(cell):
         cell = views.build_reshape(cell, [])
@@ -152,7 +153,7 @@ def form_fill(value: ir.Value, outliner: dispatch.Outliner) -> ir.Value:
     image, *sides = (argument(view, []) for view in [View(cell, []), *sides_of(expression)])
     output = argument(View(value, [views.Axis(count, 1)]), maps.identity("g"))
     problem = Problem({"g": count}, image, None, sides, output).simplified()
-    kernel = Blueprint("fill", problem, None, expression, value.type.element_type)
+    kernel = Blueprint("fill", problem, None, expression, value.type.element_type, known)
     return views.build_reshape(call(kernel, outliner), value.type.shape)
 
 

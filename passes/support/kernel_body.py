@@ -22,6 +22,7 @@ class Blueprint:
     reduction: Structured | None
     expression: Expression
     element: ir.Type  # of the result
+    known: ir.Value | None = None  # a constant that every sum equals, which saves reading it
 
     @property
     def takes_fill(self) -> bool:
@@ -88,6 +89,8 @@ class Blueprint:
             done: dict[int, ir.Value] = {}
 
             def evaluate(expression: Expression) -> ir.Value:
+                if isinstance(expression, Sums) and self.known is not None:
+                    return self.known.owner.clone().result
                 if isinstance(expression, Sums):
                     return total if self.reduction else loaded(total, problem.image)
                 if not isinstance(expression, Apply):

@@ -1,14 +1,15 @@
 """A kernel's operands as they lie in memory, over as few loops as possible."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import filterfalse, pairwise
+from math import prod
 
 from iree.compiler import ir
 
 from padc.dialects import dma
 from padc.passes.support import maps
-from padc.passes.support.kernel import loop_order
+from padc.passes.support.kernel import is_reduction, loop_order
 from padc.passes.support.maps import Terms
 from padc.passes.support.views import Axis, View
 
@@ -37,6 +38,12 @@ class Argument:
         """With the loops renamed. One that has no new name is dropped."""
         axes = [{names[loop]: n for loop, n in t.items() if loop in names} for t in self.axes]
         return replace(self, axes=axes)
+
+    def with_units(self, loops: Iterable[str]) -> "Argument":
+        """With an axis of one cell in front for each of `loops` that it lacks."""
+        new = [loop for loop in loops if loop not in maps.loops_in(self.axes)]
+        stored = [*[Axis(1, prod(self.shape))] * len(new), *self.stored]
+        return replace(self, stored=stored, axes=[*maps.identity(new), *self.axes])
 
     def joined(self, outer: str, inner: str, extents: dict[str, int]) -> "Argument | None":
         """With `inner` running over both loops' axes, if those are one run of memory."""
@@ -84,6 +91,11 @@ class Problem:
 
     def renumbered(self) -> "Problem":
         loops = [loop for loop, extent in self.extents.items() if extent > 1]
+        for axis, terms in zip(self.image.stored, self.image.axes):
+            # To linalg, an axis that is one bare loop has that loop's extent, and no cell more.
+            rest = [loop for loop in terms if loop in loops]
+            if [terms[loop] for loop in rest] == [1] and self.extents[rest[0]] < axis.size:
+                loops += [loop for loop in terms if loop not in rest]
         names = {loop: loop for loop in loops}
         pixels = [loop for loop in loops if loop[0] == "p"]
         if self.filter and "g" in names and "g" not in maps.loops_in(self.filter.axes):
@@ -92,7 +104,11 @@ class Problem:
             names |= {loop: f"{role}{number}" for number, loop in enumerate(same)}
         ordered = sorted(loops, key=lambda loop: loop_order(names[loop]))
         extents = {names[loop]: self.extents[loop] for loop in ordered}
-        return self.mapped(extents, lambda argument: argument.renamed(names))
+        problem = self.mapped(extents, lambda argument: argument.renamed(names))
+        units = [loop for loop, extent in extents.items() if extent == 1]
+        weights = problem.filter and problem.filter.with_units(filter(is_reduction, units))
+        output = problem.output.with_units(filterfalse(is_reduction, units))
+        return replace(problem, filter=weights, output=output)
 
     def joined(self, outer: str, inner: str) -> "Problem":
         if not all(a.joined(outer, inner, self.extents) for a in [*self.inputs, self.output]):

@@ -1,9 +1,10 @@
 """Each kind of layer is one kernel of padc's, and gives torch's result."""
 
 import pytest
-from layers import LAYERS, assert_matches, build
+from layers import F32, LAYERS, assert_matches, build, conv
 
 import padc
+from padc import api, pipeline
 
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -30,3 +31,10 @@ def test_layer(name, target):
     cells[(-1,) * cells.dim()] = float("nan")
     cells[tuple(size // 2 for size in cells.shape)] = float("nan")
     assert_matches(run(model, inputs, target), module, inputs)
+
+
+def test_a_window_that_leaves_cells_over_is_valid_after_each_step():
+    module, inputs = build(conv((2, 2, 4), 3, 3, F32, stride=2))
+    for step in pipeline.steps("cpu"):
+        assert api.lower(module, inputs, until=step).module.operation.verify()
+    assert_matches(padc.compile(module, inputs)(*inputs), module, inputs)
