@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,20 +30,15 @@ def compiling(suite: str, names: Sequence[str]) -> Iterator[dict[str, Future[Art
     cores = os.cpu_count() or 1
     workers = min(cores, len(names))
     with tempfile.TemporaryDirectory() as folder:
-        pool = ThreadPoolExecutor(workers)
+        # The compiler hangs after a fork.
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
         try:
             yield {
-                name: pool.submit(in_own_process, suite, name, Path(folder), cores // workers)
+                name: pool.submit(compile_case, suite, name, Path(folder), cores // workers)
                 for name in names
             }
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-def in_own_process(suite: str, name: str, folder: Path, threads: int) -> Artifact:
-    """A crash breaks a whole pool, so each case has its own. The compiler hangs after a fork."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(compile_case, suite, name, folder, threads).result()
 
 
 def compile_case(suite: str, name: str, folder: Path, threads: int) -> Artifact:

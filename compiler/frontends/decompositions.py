@@ -13,6 +13,8 @@ from padc.frontends.fx_boundary import PAD_GRADIENTS
 
 aten = torch.ops.aten
 
+E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+
 
 def convolution(
     x: torch.Tensor,
@@ -113,6 +115,14 @@ def clamp_between(
     return x if most is None else torch.minimum(x, most)
 
 
+def saturating_cast(x: torch.Tensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """MLIR's cast to e4m3 overflows to NaN. So does torch 2.11's, but later ones saturate."""
+    if dtype is not torch.float8_e4m3fn or x.dtype is dtype or not E4M3_SATURATES:
+        return NotImplemented
+    most, wide = torch.finfo(dtype).max, x if x.dtype is torch.float64 else x.float()
+    return torch.ops.prims.convert_element_type(clamp(wide, -most, most), dtype)
+
+
 def pad_gradient(gradient: torch.Tensor, x: torch.Tensor, padding: Sequence[int]) -> Any:
     """That of an empty batch. The others stay whole."""
     return NotImplemented if gradient.numel() else torch.zeros_like(x)
@@ -147,6 +157,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **get_decompositions([aten.gru.input, aten.lstm.input, aten.fill, aten.unsafe_split]),
     aten.gru_cell.default: torch.export.default_decompositions()[aten.gru_cell.default],
     aten.linear.default: linear,
+    aten._to_copy.default: saturating_cast,
     aten.diagonal_scatter.default: diagonal_scatter,
     aten.convolution_backward.default: convolution_gradients,
     **{op.default: pad_gradient for op in PAD_GRADIENTS},

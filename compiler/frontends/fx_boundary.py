@@ -64,6 +64,8 @@ class EagerLayouts(fx.Interpreter):
         # Export checked each view against the layouts that this class corrects.
         result = (aten.reshape if target is aten.view.default else target)(*args, **kwargs)
         op = getattr(target, "overloadpacket", None)
+        if op is aten.pad and args[2:3] in (("reflect",), ("replicate",)):
+            return keeping_channels_last(result, args[:1], rank=len(args[1]) // 2 + 2)
         if op in (aten.conv3d, aten.conv_transpose3d) or op is aten.pad and "circular" not in args:
             return keeping_channels_last(result, args[:2], rank=5)
         if op is aten.convolution_backward:

@@ -76,17 +76,16 @@ def layout(x):
 
 def compare(actual, program):
     """The values are those of torch in f64, and the types and layouts those of torch as it is."""
-    expected = program.eager(widen)
-    plain = program.eager()
-    ours, theirs = (
-        [(y.dtype, program.fixed_layout and layout(y)) for y in ys] for ys in (actual, plain)
-    )
-    assert ours == theirs, f"the types and strides are {ours}, but torch's are {theirs}"
-    for ours, theirs in zip(actual, expected):
+    for ours, theirs in zip(actual, program.eager(widen)):
         tolerance = TOLERANCES.get(str(ours.dtype).removeprefix("torch."), 0)
         torch.testing.assert_close(
             widen(ours), widen(theirs), rtol=tolerance, atol=tolerance, equal_nan=True
         )
+    ours, theirs = (
+        [(y.dtype, program.fixed_layout and layout(y)) for y in ys]
+        for ys in (actual, program.eager())
+    )
+    assert ours == theirs, f"the types and strides are {ours}, but torch's are {theirs}"
 
 
 def check(programs, target):

@@ -233,6 +233,12 @@ def test_fp8_with_scales(target):
     assert sorted(check(fp8_programs(), target)) == ["conv", "conv", "matmul", "matmul"]
 
 
+def test_a_cast_to_fp8_overflows_as_in_torch():
+    x = torch.tensor([1e3, -1e3, 3.0, float("inf"), float("nan"), 460.0, 470.0])
+    actual = padc.compile(Call(lambda x: x.to(FP8)), [x])(x)
+    torch.testing.assert_close(actual.float(), x.to(FP8).float(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_fp8_weights_stay_fp8():
     program = fp8_programs()["scales before"]
     module = api.lower(Batch([program]), program.inputs, "cuda", until="form-kernels").module
