@@ -5,7 +5,8 @@ from iree.compiler.dialects import memref
 
 from padc.dialects import dma
 from padc.passes.support import edit
-from padc.passes.support.kernel import Tiling, kernels, name_of, named
+from padc.passes.support.kernel import kernels, name_of, named
+from padc.passes.support.tiling import Tiling
 
 
 def assign_ring_slots(module: ir.Operation) -> None:

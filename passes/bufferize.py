@@ -6,7 +6,8 @@ from iree.compiler.dialects import func, linalg, memref, tensor
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, pads
-from padc.passes.support.kernel import Name, Tiling, is_tiled, kernels, name_of, named
+from padc.passes.support.kernel import Name, is_tiled, kernels, name_of, named
+from padc.passes.support.tiling import Tiling
 
 WHOLE_TENSOR_OPS = (tensor.PadOp, dma.PadOp, dma.UnpadOp, linalg.PackOp)
 

@@ -9,7 +9,8 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.errors import Error
 from padc.passes.support import edit
-from padc.passes.support.kernel import L1_BYTES, OFFSET, ceil_div, kernels, to_attribute
+from padc.passes.support.kernel import L1_BYTES, OFFSET, ceil_div, kernels
+from padc.passes.support.tiling import to_attribute
 
 SLOT_BYTES = "padc.slot_bytes"  # on a ring: the distance from one slot to the next
 

@@ -18,15 +18,14 @@ from padc.passes.support.kernel import (
     Name,
     Operand,
     Sizes,
-    Tiling,
     ceil_div,
     footprint,
     is_tiled,
     kernels,
     named,
-    to_attribute,
 )
 from padc.passes.support.maps import Access, Terms
+from padc.passes.support.tiling import Tiling, to_attribute
 
 # Which tile of each loop is meant. A loop that is not named is at its first.
 Position = Mapping[str, Int]

@@ -9,8 +9,9 @@ from iree.compiler.dialects import arith, math, vector
 
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import Tiling, is_reduction
-from padc.targets.memory import Operand
+from padc.passes.support.kernel import is_reduction
+from padc.passes.support.tiling import Tiling
+from padc.targets.windows import Operand
 
 At = Mapping[str, Int]
 

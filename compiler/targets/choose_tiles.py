@@ -5,7 +5,8 @@ from dataclasses import replace
 from iree.compiler import ir
 
 from padc import targets
-from padc.passes.support.kernel import KERNEL, TILING, Kernel, from_attribute, kernels
+from padc.passes.support.kernel import KERNEL, TILING, Kernel, kernels
+from padc.passes.support.tiling import from_attribute
 
 TF32 = "padc.tf32"  # on a module: the kinds of kernel that may multiply f32 as TF32
 

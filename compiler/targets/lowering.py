@@ -18,10 +18,12 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.plan_l1 import SLOT_BYTES
 from padc.passes.support import edit, index, maps, pads
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import L1_BYTES, OFFSET, PART, WORKERS, Tiling
+from padc.passes.support.kernel import L1_BYTES, OFFSET, PART, WORKERS
+from padc.passes.support.tiling import Tiling
 from padc.targets import fp8
 from padc.targets.blocks import Generic
-from padc.targets.memory import Border, Buffer, Operand, Window
+from padc.targets.memory import Buffer
+from padc.targets.windows import Border, Operand, Window
 
 # Index arithmetic with a constant on the right, which `Int` follows to learn alignments.
 ARITHMETIC: dict[type, Callable[[Int, int], Int]] = {

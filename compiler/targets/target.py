@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from padc.passes.support.kernel import Kernel, Tiling
+from padc.passes.support.kernel import Kernel
+from padc.passes.support.tiling import Tiling
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The form of a kernel, and the record of how it is to be tiled.
+"""The form of a kernel, and the marks that the passes leave on it.
 
 A kernel is a function marked `padc.kernel` that computes
 
@@ -10,7 +10,7 @@ extent 1 is absent. A pooling has no filter, and a pad has no reduction either.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from enum import StrEnum
 from math import gcd, prod
 from typing import Any, TypeVar
@@ -218,92 +218,6 @@ def malformed(
     if not all(isinstance(value.owner, ir.Block) and views.is_static(value) for value in read):
         return "it must read its arguments, and pad only its image, by static amounts"
     return None
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """How a kernel is tiled. A loop that a field does not name has size 1 there."""
-
-    # The trips of each loop in one tile product.
-    tile: Sizes
-    # The loop that is innermost in every L1 buffer, along which vectors run.
-    lanes: str
-    # The trips of each loop that one thread holds in registers, or unrolls.
-    block: Sizes = field(default_factory=dict)
-    # The lanes of a vector.
-    width: int = 1
-    # The name of the target's tile product.
-    product: str = "fma"
-    # The taps that one copy of the image serves, although a product takes them one at a time.
-    halo: Sequence[str] = ()
-    # Whether a worker keeps one block of filters, copied once, for all its tiles.
-    resident: bool = False
-    # Whether the filter is laid out tile by tile in main memory.
-    packed: bool = False
-    # Whether successive tiles share their filters; if not, they share their pixels.
-    filters_outer: bool = False
-    # At most so many workers share the tiles. With 0, each tile has its own.
-    workers: int = 0
-    # The slots of the ring of each operand.
-    depth: Sizes = field(default_factory=dict)
-    # The operands that are read or written where they are, with no copy to L1.
-    in_place: Sequence[str] = ()
-    # Where the sums are kept.
-    accumulator: str = dma.Space.L1
-
-    def size(self, loop: str) -> int:
-        return self.tile.get(loop, 1)
-
-    def attribute(self) -> ir.Attribute:
-        return to_attribute({entry.name: getattr(self, entry.name) for entry in fields(self)})
-
-    @staticmethod
-    def read(function: func.FuncOp) -> "Tiling":
-        if TILING not in function.attributes:
-            raise IRError(function, f"has no '{TILING}': run --choose-tiles first")
-        try:
-            tiling = Tiling(**from_attribute(function.attributes[TILING]))
-        except (TypeError, AttributeError) as error:
-            raise IRError(function, f"has a malformed '{TILING}': {error}") from None
-        for entry in fields(tiling):
-            if not is_valid(getattr(tiling, entry.name), entry.type):
-                raise IRError(function, f"has a malformed '{entry.name}' in its '{TILING}'")
-        if tiling.width < 1 or tiling.accumulator not in (dma.Space.L1, dma.Space.REGISTERS):
-            raise IRError(function, f"has a malformed 'width' or 'accumulator' in its '{TILING}'")
-        return tiling
-
-
-def is_valid(value: object, kind: object) -> bool:
-    """Whether a field of a tiling has the type `kind`. Sizes are positive."""
-    if kind == Sizes:
-        return isinstance(value, dict) and all(type(n) is int and n > 0 for n in value.values())
-    if kind == Sequence[str]:
-        return isinstance(value, tuple) and all(isinstance(name, str) for name in value)
-    if kind is int:
-        return type(value) is int and value >= 0
-    return not isinstance(kind, type) or isinstance(value, kind)
-
-
-def to_attribute(value: object) -> ir.Attribute:
-    if isinstance(value, bool):
-        return ir.BoolAttr.get(value)
-    if isinstance(value, int):
-        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
-    if isinstance(value, str):
-        return ir.StringAttr.get(value)
-    if isinstance(value, Mapping):
-        return ir.DictAttr.get({key: to_attribute(item) for key, item in value.items()})
-    assert isinstance(value, Sequence)
-    return ir.ArrayAttr.get([to_attribute(item) for item in value])
-
-
-def from_attribute(attribute: ir.Attribute) -> Any:
-    if isinstance(attribute, ir.DictAttr):
-        named = (attribute[number] for number in range(len(attribute)))
-        return {entry.name: from_attribute(entry.attr) for entry in named}
-    if isinstance(attribute, ir.ArrayAttr):
-        return tuple(from_attribute(item) for item in attribute)
-    return attribute.value
 
 
 def is_tiled(function: func.FuncOp) -> bool:

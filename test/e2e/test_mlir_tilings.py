@@ -6,7 +6,8 @@ import pytest
 from programs import Program
 
 from padc import targets
-from padc.passes.support.kernel import Name, Tiling
+from padc.passes.support.kernel import Name
+from padc.passes.support.tiling import Tiling
 from padc.targets.search import divisors
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]

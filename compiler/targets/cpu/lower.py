@@ -14,7 +14,8 @@ from padc.passes.support.kernel import Name, is_reduction, name_of
 from padc.targets import blocks, executable
 from padc.targets.blocks import At, Generic
 from padc.targets.lowering import Lowering
-from padc.targets.memory import Buffer, Lanes, Operand, Window
+from padc.targets.memory import Buffer, Lanes
+from padc.targets.windows import Operand, Window
 
 COPY_BYTES = 256  # the most that one step of a copy moves
 EPILOGUE_LANES = 16

@@ -8,7 +8,8 @@ from math import prod
 from operator import itemgetter
 
 from padc.passes.support import edit
-from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, Tiling, ceil_div, footprint
+from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
+from padc.passes.support.tiling import Tiling
 from padc.targets.cpu.machine import Machine
 from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 

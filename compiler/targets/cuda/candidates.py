@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import gcd, prod
 
 from padc.passes.support import edit
-from padc.passes.support.kernel import Kernel, Sizes, Tiling, ceil_div, footprint
+from padc.passes.support.kernel import Kernel, Sizes, ceil_div, footprint
+from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import mma, wgmma
 from padc.targets.cuda.hopper import HOPPER, WARP, WARPGROUP
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, ROW_BYTES

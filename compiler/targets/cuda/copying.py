@@ -9,7 +9,7 @@ from padc.targets.cuda import device, gather, tma
 from padc.targets.cuda.hopper import HOPPER, WARP
 from padc.targets.cuda.ring import Ring
 from padc.targets.cuda.swizzle import Swizzle
-from padc.targets.memory import Window
+from padc.targets.windows import Window
 
 
 class Copying:

@@ -12,7 +12,8 @@ from padc.targets.blocks import Generic
 from padc.targets.cuda import device
 from padc.targets.cuda.device import Variable, i32
 from padc.targets.cuda.products import Product
-from padc.targets.memory import Buffer, Coordinates, Lanes, Operand, Window
+from padc.targets.memory import Buffer, Coordinates, Lanes
+from padc.targets.windows import Operand, Window
 
 TURNS = 4  # the loads of a tile are started in so many batches
 

@@ -14,8 +14,9 @@ from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import WARP, WARPGROUP
 from padc.targets.cuda.swizzle import CHUNK, Swizzle
-from padc.targets.memory import Buffer, Lanes, Window
+from padc.targets.memory import Buffer, Lanes
 from padc.targets.search import even_split
+from padc.targets.windows import Window
 
 THREADS = WARPGROUP - WARP  # the copying warpgroup, less the warp that drives TMA
 LOADS_IN_FLIGHT = 40  # for each thread, when cells pass through its registers

@@ -9,13 +9,15 @@ from iree.compiler import ir
 
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
-from padc.passes.support.kernel import Tiling, is_reduction
+from padc.passes.support.kernel import is_reduction
+from padc.passes.support.tiling import Tiling
 from padc.targets import blocks
 from padc.targets.blocks import Generic
 from padc.targets.cuda.device import Variable
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import Swizzle
-from padc.targets.memory import Buffer, Operand
+from padc.targets.memory import Buffer
+from padc.targets.windows import Operand
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from math import gcd, prod
 
 from padc.dialects import dma
 from padc.passes.support import edit, maps
-from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, Tiling, ceil_div, footprint
+from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
+from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import gather
 from padc.targets.cuda.candidates import Candidate, candidates
 from padc.targets.cuda.hopper import HOPPER

@@ -13,8 +13,9 @@ from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier, i32, i64
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Swizzle
-from padc.targets.memory import Buffer, Window
+from padc.targets.memory import Buffer
 from padc.targets.search import divisors
+from padc.targets.windows import Window
 
 DESCRIPTOR_BYTES = 128
 

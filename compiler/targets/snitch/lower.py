@@ -25,9 +25,10 @@ from padc.runtime.snitch.hardware import DMA_CORE, PLAN_BYTES, STREAM_WORD
 from padc.targets import executable
 from padc.targets.blocks import At
 from padc.targets.lowering import Lowering
-from padc.targets.memory import Buffer, Operand, Window
+from padc.targets.memory import Buffer
 from padc.targets.snitch import arithmetic, instructions, products, shares, transfers
 from padc.targets.snitch.shares import Share
+from padc.targets.windows import Operand, Window
 
 SLOTS = 2
 

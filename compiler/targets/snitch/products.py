@@ -14,9 +14,10 @@ from padc.passes.support.kernel import is_reduction
 from padc.runtime.snitch.hardware import STREAM_LOOPS, STREAM_WORD, StreamRegister
 from padc.targets import blocks
 from padc.targets.blocks import At, Generic
-from padc.targets.memory import Buffer, Operand
+from padc.targets.memory import Buffer
 from padc.targets.snitch import instructions
 from padc.targets.snitch.shares import Share, load_inputs, lockstep
+from padc.targets.windows import Operand
 
 MAX_BLOCK = 16  # A stream repeats a word at most so many times.
 

@@ -6,7 +6,8 @@ from functools import cached_property
 from math import inf, prod
 
 from padc.passes.support import edit
-from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, Tiling, ceil_div, footprint
+from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
+from padc.passes.support.tiling import Tiling
 from padc.runtime.snitch.hardware import COMPUTE_CORES, DMA_BYTES, PLAN_BYTES, STREAM_LOOPS
 from padc.targets.search import divisors, even_split, round_up, trips, volume
 from padc.targets.snitch.shares import groups

@@ -9,8 +9,9 @@ from iree.compiler.dialects import arith
 from padc.dialects import dma
 from padc.passes.support import index
 from padc.passes.support.index import Int
-from padc.targets.memory import Buffer, Window
+from padc.targets.memory import Buffer
 from padc.targets.snitch import instructions
+from padc.targets.windows import Window
 
 Span = tuple[Int, Int]  # the first cell along an axis, and the one after the last
 
