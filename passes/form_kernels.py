@@ -180,5 +180,8 @@ def restore(stored: ir.Value, layout: View, epilogue: Epilogue) -> ir.Value:
     """The epilogue's value, from what the kernel `stored` in `layout`."""
     if layout.base == epilogue.value and layout == epilogue.among_sums(View.whole(layout.base)):
         return views.build_reshape(stored, epilogue.value.type.shape)
-    as_sums = views.build_view(replace(layout, base=stored))
-    return views.build_view(replace(epilogue.view, base=as_sums))
+    # As one view where it can be, so that the next kernel sees through it to what was stored.
+    sums, order = replace(layout, base=stored), epilogue.view.storage_order()
+    if direct := sums.reshape(epilogue.view.select(order).shape):
+        return views.build_view(direct.select([order.index(axis) for axis in range(len(order))]))
+    return views.build_view(replace(epilogue.view, base=views.build_view(sums)))
