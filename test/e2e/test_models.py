@@ -54,3 +54,16 @@ def test_case(name: str) -> None:
     with torch.no_grad():
         close(padc.compile(model, inputs)(*ours), model(*theirs))
     close(ours, theirs)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_block_of_a_vae(layout) -> None:
+    torch.manual_seed(0)
+    norm = nn.GroupNorm(8, 32)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    layers = nn.Conv2d(4, 32, 3, padding=1), norm, nn.SiLU(), nn.Conv2d(32, 3, 3, padding=1)
+    model, x = nn.Sequential(*layers).eval(), torch.randn(2, 4, 96, 80).to(memory_format=layout)
+    with torch.no_grad():
+        close(padc.compile(model, [x])(x), model(x))
+    assert count(padc.compile(model.half(), [x.half()], "cuda"), "padc_conv") == 2
