@@ -82,8 +82,7 @@ def rewrite(op: Structured) -> ir.Value:
     initial, axes = named(op.output)
     element, fill = initial.type.element_type, edit.constant_fill(initial)
     if isinstance(combiner, SUMS):
-        narrow = isinstance(element, ir.FloatType) and element.width < 32
-        start = edit.zero(ir.F32Type.get() if narrow else element)
+        start = edit.zero(edit.sum_type(element))
     else:
         start = neutral(combiner, element) if fill is None else fill
     totals = linalg.fill(start, outs=[empty_like(initial, start.type)])

@@ -129,7 +129,7 @@ class Tiler:
         self.trips = {loop: ceil_div(n, self.tile[loop]) for loop, n in kernel.extents.items()}
         self.rounded = {loop: n * self.tile[loop] for loop, n in self.trips.items()}
         self.inner = [loop for loop in kernel.taps if loop in tiling.halo]
-        self.outer = [loop for loop in kernel.extents if loop not in kernel.parallel + self.inner]
+        self.outer = [loop for loop in kernel.reduced if loop not in self.inner]
         self.image = self.prepare(Name.IMAGE, kernel.image)
         self.filter: Tiled | None = None
         if weights := kernel.filter:

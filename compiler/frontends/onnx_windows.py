@@ -86,12 +86,12 @@ def require_channels(
 def average_pool(op: ir.OpView, x: ir.Value) -> list[ir.Value]:
     window = sliding(op, x, values.onnx_attribute(op, "kernel_shape", None))
     element, shape = x.type.element_type, values.builtin_type(op.result).shape
-    wide = windows.accumulator(element)
+    wide = edit.sum_type(element)
     sums = windows.pooling(
         [window.padded(x, shape[2:], edit.zero(element))],
         window,
         windows.filled(shape, edit.zero(wide)),
-        lambda total, cell: arith.addf(total, windows.convert(cell, wide)),
+        lambda total, cell: arith.addf(total, edit.convert_float(cell, wide)),
     )
     counts = count_cells(op, window, x.type.shape[2:]).astype(f"float{wide.width}")
     if counts.min() == counts.max():

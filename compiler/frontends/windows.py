@@ -119,13 +119,13 @@ def weight_gradient(x: ir.Value, gradient: ir.Value, window: Window, groups: int
 def bias_gradient(gradient: ir.Value) -> ir.Value:
     """A sum pooling whose one window holds the whole batch."""
     batch, features, *positions = gradient.type.shape
-    whole, wide = split(gradient, 0, 1), accumulator(gradient.type.element_type)
+    whole, wide = split(gradient, 0, 1), edit.sum_type(gradient.type.element_type)
     loops = range(whole.type.rank)
     sums = maps.generic(
         loops,
         [(whole, maps.identity(loops)), extents([batch, *positions], [1, *loops[3:]])],
         (filled([1, features], edit.zero(wide)), maps.identity([0, 2])),
-        lambda cell, _, total: arith.addf(total, convert(cell, wide)),
+        lambda cell, _, total: arith.addf(total, edit.convert_float(cell, wide)),
     )
     return join(sums.result, 0)
 
@@ -159,7 +159,7 @@ def finish(sums: ir.Value, bias: ir.Value | None, element: ir.Type) -> ir.Value:
     if bias is not None:
         wide = sums.type.element_type
         return elementwise(
-            sums, element, lambda y, b: arith.addf(y, convert(b, wide)), (bias, [{1: 1}])
+            sums, element, lambda y, b: arith.addf(y, edit.convert_float(b, wide)), (bias, [{1: 1}])
         )
     return sums if sums.type.element_type == element else elementwise(sums, element, lambda y: y)
 
@@ -172,7 +172,7 @@ def elementwise(
         range(x.type.rank),
         [(x, axes), *others],
         (tensor.empty(x.type.shape, element), axes),
-        lambda *cells: convert(body(*cells[:-1]), element),
+        lambda *cells: edit.convert_float(body(*cells[:-1]), element),
     ).result
 
 
@@ -206,12 +206,14 @@ def reverse_taps(weight: ir.Value) -> ir.Value:
 def sum_of_products(
     image: Access, weights: Access, shape: Sequence[int], kept: Sequence[int]
 ) -> ir.Value:
-    wide = accumulator(image[0].type.element_type)
+    wide = edit.sum_type(image[0].type.element_type)
     return maps.generic(
         range(len({*maps.loops_in(image[1]), *kept})),
         [image, weights],
         (filled(shape, edit.zero(wide)), maps.identity(kept)),
-        lambda a, b, total: arith.addf(total, arith.mulf(convert(a, wide), convert(b, wide))),
+        lambda a, b, total: arith.addf(
+            total, arith.mulf(edit.convert_float(a, wide), edit.convert_float(b, wide))
+        ),
     ).result
 
 
@@ -222,16 +224,6 @@ def extents(sizes: Sequence[int], loops: Sequence[int]) -> Access:
 
 def filled(shape: Sequence[int], value: ir.Value) -> ir.Value:
     return linalg.fill(value, outs=[tensor.empty(list(shape), value.type)])
-
-
-def accumulator(element: ir.Type) -> ir.Type:
-    return element if element.width >= 32 else ir.F32Type.get()
-
-
-def convert(value: ir.Value, wanted: ir.Type) -> ir.Value:
-    if value.type == wanted:
-        return value
-    return (arith.extf if value.type.width < wanted.width else arith.truncf)(wanted, value)
 
 
 def split(x: ir.Value, axis: int, groups: int) -> ir.Value:

@@ -52,15 +52,13 @@ def sum_unrolled(
 ) -> ir.Value:
     """Like `adjoint.sum_filled`, for `width` source cells `along` an axis from `cell`."""
     is_float = isinstance(element, ir.FloatType)
-    wide = ir.F32Type.get() if is_float and element.width < 32 else element
+    wide = edit.sum_type(element)
     add = arith.addf if is_float else arith.addi
     own = [i + (axis.low if axis else 0) for i, axis in zip(cell, axes)]
 
     def convert(value: ir.Value, to: ir.Type) -> ir.Value:
         kind = ir.VectorType.get([width], to) if isinstance(value.type, ir.VectorType) else to
-        if kind == value.type:
-            return value
-        return (arith.extf if to == wide else arith.truncf)(kind, value)
+        return edit.convert_float(value, kind)
 
     def moved(at: Sequence[Int], axis: int, place: int) -> list[Int]:
         return [Int.of(place) if number == axis else i for number, i in enumerate(at)]

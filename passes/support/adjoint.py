@@ -76,18 +76,17 @@ def sum_filled(
     """
     element = edit.element_of(kind)
     is_float = isinstance(element, ir.FloatType)
-    wide = ir.F32Type.get() if is_float and element.width < 32 else element
+    wide = edit.sum_type(element)
     start = edit.splat(edit.zero(wide), kind.shape[0] if isinstance(kind, ir.VectorType) else 1)
     filled = [axis.filled_by(i) if axis else None for axis, i in zip(axes, cell)]
 
     def add_from(at: list[Int], total: ir.Value) -> ir.Value:
         if len(at) == len(cell):
-            term = load(at) if wide == element else arith.extf(total.type, load(at))
+            term = edit.convert_float(load(at), total.type)
             return (arith.addf if is_float else arith.addi)(total, term)
         if (found := filled[len(at)]) is None:
             return add_from([*at, cell[len(at)]], total)
         count, place = found
         return index.loop(0, count, 1, [total], lambda n, t: [add_from([*at, place(n)], t[0])])[0]
 
-    total = add_from([], start)
-    return total if wide == element else arith.truncf(kind, total)
+    return edit.convert_float(add_from([], start), kind)

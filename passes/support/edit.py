@@ -82,6 +82,11 @@ def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:
     return value if value.type == wanted else tensor.cast(wanted, value)
 
 
+def sum_type(element: ir.Type) -> ir.Type:
+    """The type in which cells of `element` are added up: narrow floats are summed in f32."""
+    return ir.F32Type.get() if isinstance(element, ir.FloatType) and element.width < 32 else element
+
+
 def convert_float(value: ir.Value, wanted: ir.Type) -> ir.Value:
     if value.type == wanted:
         return value

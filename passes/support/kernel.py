@@ -170,6 +170,10 @@ class Kernel:
         return [loop for loop in self.extents if not is_reduction(loop)]
 
     @property
+    def reduced(self) -> list[str]:
+        return [loop for loop in self.extents if is_reduction(loop)]
+
+    @property
     def accumulator(self) -> ir.Type:
         return self.reduction.op.result.type.element_type
 

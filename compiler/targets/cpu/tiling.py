@@ -93,7 +93,7 @@ def block_cycles(
     step = max(updates, loads * 1.25, FMA_LATENCY * updates / sums) / 2 + loads * 0.08 + 0.3
     step += filter_loads * 0.05  # They come from further away.
     blocks = trips(kernel, sizes, kernel.parallel)
-    cycles = blocks * trips(kernel, sizes, list(kernel.extents)[len(kernel.parallel) :]) * step
+    cycles = blocks * trips(kernel, sizes, kernel.reduced) * step
     cycles += blocks * (sums * (10 if lanes == "c" else 1) + 15)
     # An operand that is not contiguous along the lanes is moved cell by cell.
     if is_transposed(image, lanes):
@@ -174,8 +174,7 @@ def runs(operand: Operand, tile: Sizes) -> float:
 def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[float, Tiling]:
     """The tiling with `tile` around `block`, after an estimate of its cycles."""
     image, weights, lanes = kernel.image, kernel.filter, block.lanes
-    reduced = [loop for loop in kernel.extents if loop not in kernel.parallel]
-    tiles, steps = trips(kernel, tile, kernel.parallel), trips(kernel, tile, reduced)
+    tiles, steps = trips(kernel, tile, kernel.parallel), trips(kernel, tile, kernel.reduced)
     waste = prod(
         round_up(n, tile[loop]) / round_up(n, block.size(loop))
         for loop, n in kernel.extents.items()

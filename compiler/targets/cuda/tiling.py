@@ -42,7 +42,7 @@ def in_place(kernel: Kernel) -> Tiling:
     for loop in reversed(outer):
         tile[loop] = even_split(kernel.extent(loop), HOPPER.computing_threads // threads)
         threads *= tile[loop]
-    tile |= {loop: kernel.extent(loop) for loop in reduced(kernel)}
+    tile |= {loop: kernel.extent(loop) for loop in kernel.reduced}
     block |= {tap: kernel.extent(tap) for tap in kernel.taps[-2:] if kernel.extent(tap) <= 7}
     every = Name.IMAGE, Name.SIDE, Name.OUTPUT
     return Tiling(tile, lanes, block, width, in_place=every, accumulator=dma.Space.REGISTERS)
@@ -65,14 +65,10 @@ def scored(kernel: Kernel) -> Iterator[tuple[float, Tiling]]:
                 yield cycles(kernel, replace(candidate, tiling=fitted)), fitted
 
 
-def reduced(kernel: Kernel) -> list[str]:
-    return [loop for loop in kernel.extents if loop not in kernel.parallel]
-
-
 def copies(kernel: Kernel, tiling: Tiling) -> Copies:
     """The trips of each loop that one copy of each operand covers."""
     halo = {**tiling.tile, **{tap: kernel.extent(tap) for tap in tiling.halo}}
-    whole = {loop: round_up(kernel.extent(loop), tiling.size(loop)) for loop in reduced(kernel)}
+    whole = {loop: round_up(kernel.extent(loop), tiling.size(loop)) for loop in kernel.reduced}
     found: Copies = {Name.IMAGE: (kernel.image, halo)}
     if kernel.filter:
         found[Name.FILTER] = kernel.filter, {**tiling.tile, **(whole if tiling.resident else {})}
@@ -128,7 +124,7 @@ def copy_cycles(operand: Operand, covered: Sizes, lanes: str) -> tuple[float, fl
 def cycles(kernel: Kernel, candidate: Candidate) -> float:
     tiling = candidate.tiling
     pixels, filters = (trips(kernel, tiling.tile, loops) for loops in (kernel.pixels, ["g", "k"]))
-    steps = trips(kernel, tiling.tile, reduced(kernel))
+    steps = trips(kernel, tiling.tile, kernel.reduced)
     waves, setup = ceil_div(pixels * filters, tiling.workers), 0.0
     if tiling.resident:
         sharing = max(tiling.workers // filters, 1)

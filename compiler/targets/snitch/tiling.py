@@ -83,7 +83,7 @@ class Plan:
         """Improve one loop at a time. The innermost reduction takes the L1 that is left."""
         kernel = self.kernel
         sizes = {loop: self.sizes(loop) for loop in kernel.extents}
-        elastic = [loop for loop in kernel.extents if loop not in kernel.parallel][-1:]
+        elastic = kernel.reduced[-1:]
 
         def stretched(tile: dict[str, int]) -> tuple[float, dict[str, int]]:
             tried = [tile | {loop: n} for loop in elastic for n in sizes[loop][::-1]] or [tile]
@@ -114,7 +114,7 @@ class Plan:
 
     def cycles(self, tile: Sizes) -> float:
         kernel, block = self.kernel, self.block
-        reduced = [loop for loop in kernel.extents if loop not in kernel.parallel]
+        reduced = kernel.reduced
         if self.streamed and sum(tile[loop] > 1 for loop in reduced) >= STREAM_LOOPS:
             return inf
         blocks = ceil_div(volume(tile, kernel.parallel) // block, COMPUTE_CORES)
