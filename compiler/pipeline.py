@@ -1,6 +1,7 @@
 """The passes by name, and the order in which a target runs them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from iree.compiler import ir
 
@@ -48,6 +49,14 @@ PASSES: dict[str, Pass] = {
 }
 
 
+# Gives the context in which a step runs, from its name and options.
+Around = Callable[[str, dict[str, object]], AbstractContextManager[object]]
+
+
+def unwatched(name: str, options: dict[str, object]) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
 def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
@@ -83,11 +92,14 @@ def steps(target: str) -> list[str]:
     return list(recipe(target))
 
 
-def run(module: ir.Module, target: str, until: str | None = None) -> None:
+def run(
+    module: ir.Module, target: str, until: str | None = None, around: Around = unwatched
+) -> None:
     """Lower linalg on tensors to IR that stock IREE compiles, or stop after the step `until`."""
     with module.context, ir.Location.unknown():
         for name, options in recipe(target).items():
-            PASSES[name](module.operation, **options)
+            with around(name, options):
+                PASSES[name](module.operation, **options)
             if name == until:
                 break
         module.operation.verify()

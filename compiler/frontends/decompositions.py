@@ -9,6 +9,7 @@ import torch
 from torch._decomp import get_decompositions
 
 from padc.errors import Error
+from padc.frontends import fx_norms, fx_recurrences
 from padc.frontends.fx_boundary import PAD_GRADIENTS
 
 aten = torch.ops.aten
@@ -93,31 +94,6 @@ def adaptive_average(x: torch.Tensor, size: Sequence[int]) -> Any:
     return aten.avg_pool2d(x.to(wide), window, window).to(x.dtype)
 
 
-def group_norm(
-    x: torch.Tensor,
-    groups: int,
-    weight: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enabled: bool = True,
-) -> Any:
-    """IREE's own sums in f64, which it cannot compile for cuda. Row by row, f32 is enough."""
-    if not x.numel():
-        return NotImplemented
-
-    def mean(rows: torch.Tensor) -> torch.Tensor:
-        return rows.mean(-1, keepdim=True).mean(-2, keepdim=True)
-
-    wide = torch.promote_types(x.dtype, torch.float32)
-    rows = x.to(wide).reshape(len(x), groups, -1, x.shape[-1] if x.ndim > 2 else 1)
-    centre = mean(rows)
-    scale = torch.rsqrt(mean((rows - centre) * (rows - centre)) + eps)
-    y = ((rows - centre) * scale).reshape(*x.shape[:2], -1)
-    y = y if weight is None else y * weight.to(wide)[:, None]
-    y = y if bias is None else y + bias.to(wide)[:, None]
-    return y.reshape(x.shape).to(x.dtype)
-
-
 def clamp(x: torch.Tensor, least: float | None = None, most: float | None = None) -> Any:
     """IREE's clamp turns a NaN into a bound."""
     if not x.is_floating_point():
@@ -179,10 +155,10 @@ def per_axis(values: Sequence[int], rank: int) -> list[int]:
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **get_decompositions([aten.gru.input, aten.lstm.input, aten.fill, aten.unsafe_split]),
-    aten.gru_cell.default: torch.export.default_decompositions()[aten.gru_cell.default],
+    **get_decompositions([aten.fill, aten.unsafe_split]),
+    **fx_norms.DECOMPOSITIONS,
+    **fx_recurrences.DECOMPOSITIONS,
     aten.linear.default: linear,
-    aten.group_norm.default: group_norm,
     aten._to_copy.default: saturating_cast,
     aten.diagonal_scatter.default: diagonal_scatter,
     aten.convolution_backward.default: convolution_gradients,
