@@ -5,14 +5,15 @@ from dataclasses import replace
 from math import gcd, prod
 
 from padc.dialects import dma
-from padc.passes.support import edit, maps
+from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import gather
 from padc.targets.cuda.candidates import Candidate, candidates
 from padc.targets.cuda.hopper import HOPPER
+from padc.targets.cuda.in_place import in_place
 from padc.targets.cuda.swizzle import CHUNK
-from padc.targets.search import even_split, round_up, trips
+from padc.targets.search import round_up, trips
 
 L2_BYTES_PER_CYCLE = 48  # into one multiprocessor, when all of them read
 MEMORY_BYTES_PER_CYCLE = 1600  # for the whole GPU
@@ -28,24 +29,6 @@ def choose(kernel: Kernel) -> Tiling:
     if kernel.filter is None:
         return in_place(kernel)
     return min(scored(kernel), key=lambda pair: pair[0])[1]
-
-
-def in_place(kernel: Kernel) -> Tiling:
-    """For a pooling, a pad, its backward or a fill. The cache serves what little they share."""
-    *outer, lanes = maps.loops_in(kernel.output.axes) or ["p0"]
-    width = CHUNK // kernel.output.itemsize
-    if lanes[0] == "p" and kernel.taps:
-        width = 1  # Windows start anywhere, so a vector of them is never one load.
-    width = gcd(width, kernel.extent(lanes)) if outer else min(width, kernel.extent(lanes))
-    threads = even_split(ceil_div(kernel.extent(lanes), width), HOPPER.computing_threads)
-    tile, block = {lanes: threads * width}, {lanes: width}
-    for loop in reversed(outer):
-        tile[loop] = even_split(kernel.extent(loop), HOPPER.computing_threads // threads)
-        threads *= tile[loop]
-    tile |= {loop: kernel.extent(loop) for loop in kernel.reduced}
-    block |= {tap: kernel.extent(tap) for tap in kernel.taps[-2:] if kernel.extent(tap) <= 7}
-    every = Name.IMAGE, Name.SIDE, Name.OUTPUT
-    return Tiling(tile, lanes, block, width, in_place=every, accumulator=dma.Space.REGISTERS)
 
 
 def scored(kernel: Kernel) -> Iterator[tuple[float, Tiling]]:
