@@ -20,6 +20,7 @@ FAR_LINE_CYCLES = 2.5  # to fetch one from beyond the core's own cache
 # The cycles to start a tile, a step of its reduction and a run of memory, and to move one cell.
 TILE_CYCLES, STEP_CYCLES, RUN_CYCLES, CELL_CYCLES = 400, 30, 15, 3
 MIN_TILES = 32  # so that many cores can share a kernel
+BLOCKS = 12  # that the tuner is offered
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,13 @@ class Block:
 
 def choose(kernel: Kernel, machine: Machine) -> Tiling:
     block = min(register_blocks(kernel, machine), key=lambda block: block.cycles)
-    return best_tiling(kernel, block, machine)
+    return best_tiling(kernel, block, machine)[1]
+
+
+def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
+    """The best tile for each of the most promising register blocks, with its estimate."""
+    for block in sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)[:BLOCKS]:
+        yield best_tiling(kernel, block, machine)
 
 
 def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
@@ -133,7 +140,7 @@ def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
     return choices
 
 
-def best_tiling(kernel: Kernel, block: Block, machine: Machine) -> Tiling:
+def best_tiling(kernel: Kernel, block: Block, machine: Machine) -> tuple[float, Tiling]:
     """Change two loops' sizes at a time, from two starts, for as long as the estimate falls."""
     choices = tile_choices(kernel, block)
 
@@ -155,7 +162,7 @@ def best_tiling(kernel: Kernel, block: Block, machine: Machine) -> Tiling:
     least = {loop: sizes[0] for loop, sizes in choices.items()}
     starts = least, least | {loop: choices[loop][-1] for loop in kernel.taps}
     found = [dict(zip(choices, descend(start))) for start in starts]
-    return min((score(kernel, block, tile, machine) for tile in found), key=itemgetter(0))[1]
+    return min((score(kernel, block, tile, machine) for tile in found), key=itemgetter(0))
 
 
 def runs(operand: Operand, tile: Sizes) -> float:
