@@ -11,12 +11,18 @@ if TYPE_CHECKING:
 NAMES = ("cpu", "cuda", "snitch")
 
 
-def get(name: str) -> "Target":
+def get(name: str, cpu: str = "host") -> "Target":
+    """`cpu` is LLVM's name for the processor of the target cpu."""
     if name not in NAMES:
         raise Error(f"unknown target {name!r}: choose from {', '.join(NAMES)}")
-    return import_module(f"{__name__}.{name}").TARGET
+    package = import_module(f"{__name__}.{name}")
+    if cpu == "host":
+        return package.TARGET
+    if name != "cpu":
+        raise Error(f"a processor ({cpu!r}) can be chosen only for the target cpu, not {name}")
+    return package.for_processor(cpu)
 
 
-def iree_flags(name: str) -> list[str]:
+def iree_flags(name: str, cpu: str = "host") -> list[str]:
     """The flags that select the target in IREE."""
-    return list(get(name).iree_flags)
+    return list(get(name, cpu).iree_flags)

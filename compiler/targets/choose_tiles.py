@@ -1,12 +1,15 @@
 """The step that asks a target's cost model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from iree.compiler import ir
+from iree.compiler.dialects import func
 
 from padc import targets
 from padc.passes.support.kernel import KERNEL, TILING, Kernel, kernels
 from padc.passes.support.tiling import from_attribute
+from padc.targets.cpu.machine import recorded_cpu
 
 TF32 = "padc.tf32"  # on a module: the kinds of kernel that may multiply f32 as TF32
 
@@ -16,9 +19,15 @@ def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:
 
     A kernel that has one already keeps it.
     """
-    choose = targets.get(target).choose_tiling
+    choose = targets.get(target, recorded_cpu(module)).choose_tiling
+    for function, kernel in untiled(module):
+        function.attributes[TILING] = choose(kernel).attribute()
+
+
+def untiled(module: ir.Operation) -> Iterator[tuple[func.FuncOp, Kernel]]:
+    """The kernels that have no tiling yet."""
     tf32 = from_attribute(module.attributes[TF32]) if TF32 in module.attributes else ()
     for function in kernels(module, bufferized=False):
         if TILING not in function.attributes:
-            kernel = replace(Kernel.read(function), tf32=function.attributes[KERNEL].value in tf32)
-            function.attributes[TILING] = choose(kernel).attribute()
+            may_round = function.attributes[KERNEL].value in tf32
+            yield function, replace(Kernel.read(function), tf32=may_round)

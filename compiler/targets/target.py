@@ -1,7 +1,7 @@
 """What a target supplies to the shared pipeline."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -34,3 +34,12 @@ class Target:
     # The flags that select it in IREE.
     iree_flags: Sequence[str]
     offload: Offload | None = None
+    # The tilings that the tuner may time, the best estimate first. Without any, it cannot tune.
+    candidates: Callable[[Kernel], Sequence[Tiling]] | None = None
+    # LLVM's name for the processor that IREE's own kernels run on, unless that is a GPU.
+    cpu: str | None = None
+
+
+def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:
+    """The tilings of a cost model, in the order of their estimates."""
+    return [tiling for _, tiling in sorted(scored, key=lambda pair: pair[0])]

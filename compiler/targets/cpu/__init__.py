@@ -1,13 +1,20 @@
-"""The host's processor: L1 is a packed buffer that stays in a core's cache."""
+"""A processor, the host's by default: L1 is a packed buffer that stays in a core's cache."""
 
 from padc.targets.cpu import machine, tiling
-from padc.targets.target import Target
+from padc.targets.target import Target, ranked
 
-TARGET = Target(
-    choose_tiling=lambda kernel: tiling.choose(kernel, machine.machine()),
-    l1_bytes=machine.Machine.l1_bytes,
-    l1_alignment=64,
-    has_sides=False,
-    lowering="lower-to-cpu",
-    iree_flags=machine.iree_flags(),
-)
+
+def for_processor(cpu: str) -> Target:
+    return Target(
+        choose_tiling=lambda kernel: tiling.choose(kernel, machine.machine(cpu)),
+        l1_bytes=machine.Machine.l1_bytes,
+        l1_alignment=64,
+        has_sides=False,
+        lowering="lower-to-cpu",
+        iree_flags=machine.iree_flags(cpu),
+        candidates=lambda kernel: ranked(tiling.scored(kernel, machine.machine(cpu))),
+        cpu=cpu,
+    )
+
+
+TARGET = for_processor(machine.HOST)

@@ -1,12 +1,18 @@
-"""What the cost model knows of the processor."""
+"""What the cost model knows of the processor, and how IREE is told of it."""
 
 import re
-from dataclasses import dataclass
+import subprocess
+from dataclasses import dataclass, replace
 from functools import cache
 
-from iree.compiler import tools
+from iree.compiler import ir
+from iree.compiler.tools.binaries import find_tool
 
 from padc.errors import Error
+from padc.runtime.features import FEATURES, Needs
+
+HOST = "host"
+CPU = "padc.cpu"  # on a module: LLVM's name for the processor. Without it, the host's.
 
 
 @dataclass(frozen=True)
@@ -21,22 +27,65 @@ class Machine:
 AVX512, AVX2, NEON, SSE = Machine(64, 32), Machine(32, 16), Machine(16, 32), Machine(16, 16)
 
 
-def iree_flags(cpu: str = "host") -> list[str]:
+@dataclass(frozen=True)
+class Processor:
+    """As LLVM sees it."""
+
+    name: str
+    architecture: str
+    features: frozenset[str]
+
+
+def recorded_cpu(module: ir.Operation) -> str:
+    if CPU not in module.attributes:
+        return HOST
+    if not isinstance(module.attributes[CPU], ir.StringAttr):
+        raise Error(f"'{CPU}' must be a processor's name, but is {module.attributes[CPU]}")
+    return module.attributes[CPU].value
+
+
+def iree_flags(cpu: str = HOST) -> list[str]:
+    return selection(cpu, None if cpu == HOST else processor(cpu).architecture)
+
+
+def selection(cpu: str, architecture: str | None) -> list[str]:
     return [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-cpu={cpu}",
+        *([f"--iree-llvmcpu-target-triple={architecture}-linux-gnu"] if architecture else []),
     ]
 
 
 @cache
-def machine(cpu: str = "host") -> Machine:
+def processor(cpu: str = HOST) -> Processor:
+    """Ask IREE. For a name that an architecture lacks it only warns, and enables nothing."""
+    for architecture in [None] if cpu == HOST else FEATURES:
+        flags = [*selection(cpu, architecture), "--compile-to=preprocessing"]
+        command = [find_tool("iree-compile"), "-", *flags]
+        answer = subprocess.run(command, input="module {}", capture_output=True, text=True).stdout
+        found = dict(re.findall(r'(\w+) = "([^"]*)"', answer))
+        features = frozenset(re.findall(r"\+([^,]+)", found.get("cpu_features", "")))
+        if cpu and features:
+            built_for = found["target_triple"].partition("-")[0].replace("arm64", "aarch64")
+            return Processor(found["cpu"], built_for, features)
+    raise Error(
+        f"unknown processor {cpu!r}: give LLVM's name for an x86-64 or AArch64 one, such as "
+        "x86-64-v3, znver4, sapphirerapids or neoverse-n1"
+    )
+
+
+def needs(cpu: str = HOST) -> Needs:
+    """What a machine must have to run code for `cpu`."""
+    found = Needs.among(processor(cpu).architecture, processor(cpu).features)
+    # LLVM asks the host itself, and so knows of features that an older Linux does not name.
+    unnamed = found.missing() if cpu == HOST else []
+    return replace(found, features=tuple(name for name in found.features if name not in unnamed))
+
+
+def machine(cpu: str = HOST) -> Machine:
     """The processor that LLVM knows as `cpu`, as IREE will compile for it."""
-    flags = [*iree_flags(cpu), "--compile-to=preprocessing"]
-    try:
-        target = tools.compile_str("module {}", extra_args=flags).decode()
-    except tools.CompilerToolError as error:
-        raise Error(f"unknown processor {cpu!r}") from error
-    if re.search(r'target_triple = "(aarch64|arm64)', target):
+    found = processor(cpu)
+    if found.architecture == "aarch64":
         return NEON
-    return AVX512 if "+avx512f" in target else AVX2 if "+avx2" in target else SSE
+    return AVX512 if "avx512f" in found.features else AVX2 if "avx2" in found.features else SSE

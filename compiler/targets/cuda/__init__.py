@@ -2,7 +2,7 @@
 
 from padc.targets.cuda import tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
-from padc.targets.target import Target
+from padc.targets.target import Target, ranked
 
 TARGET = Target(
     choose_tiling=tiling.choose,
@@ -11,4 +11,5 @@ TARGET = Target(
     has_sides=True,
     lowering="lower-to-cuda",
     iree_flags=IREE_FLAGS,
+    candidates=lambda kernel: ranked(tiling.scored(kernel) if kernel.filter else ()),
 )

@@ -13,4 +13,5 @@ TARGET = Target(
     lowering="lower-to-snitch",
     iree_flags=machine.iree_flags(),
     offload=Offload(selection="select-for-snitch", link=link.link),
+    cpu=machine.HOST,
 )
