@@ -54,7 +54,7 @@ def start(suite: str, peers: Sequence[str] | None, threads: int | None) -> Repor
     require_threads(threads)
     threads = threads or min(torch.get_num_threads(), 64)
     torch.set_num_threads(threads)
-    peers = SUITES[suite].cpu_peers if peers is None else peers
+    peers = (SUITES[suite].peers or list(PEERS)) if peers is None else peers
     return Report(
         suite, "cpu", threads, list(peers), machine.hardware(), machine.versions(), ceilings()
     )
@@ -87,7 +87,7 @@ def measure(row: Row, suite: Suite, peers: Sequence[str], threads: int) -> None:
     row.flops, row.bytes = suite.work(module, inputs)
     expected = reference.Reference(module, inputs)
     calls: dict[str, Call] = {}
-    for runtime in (PADC, *peers):
+    for runtime in (PADC,) if row.name in suite.twins else (PADC, *peers):
         with row.attempt(runtime):
             if runtime == PADC:
                 model = padc.compile(module, inputs, target="cpu", threads=threads)

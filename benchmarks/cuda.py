@@ -7,22 +7,29 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import padc
 from padc.benchmarks import cuda_artifacts, kernel_time, machine, reference, workloads
 from padc.benchmarks.cuda_artifacts import Artifact
+from padc.benchmarks.kernel_time import Call
 from padc.benchmarks.report import PADC, TORCH, Ceilings, Report, Row
 from padc.benchmarks.suites import SUITES, Suite
 
 DEVICE = "cuda"
 PRODUCT_SIZE = 8192
 COPY_BYTES = 1 << 30
+COMPILE = "torch.compile"
+# Rows share a profiler session, which is slow to start, until they reach either of these.
+SESSION_ROWS, SESSION_BYTES = 12, 4 << 30
+MOST_AWAITED = 32  # a longer run is timed while its later cases are still being compiled
 
 Runner = Callable[..., object]
+Ready = tuple[Row, dict[str, Call]]
 
 PEERS: dict[str, Callable[[torch.nn.Module], Runner]] = {
     TORCH: lambda module: module,
-    "torch.compile": lambda module: torch.compile(module, dynamic=False),
+    COMPILE: lambda module: torch.compile(module, dynamic=False),
 }
 
 
@@ -35,72 +42,134 @@ def start(suite: str, peers: Sequence[str] | None, threads: int | None) -> Repor
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     hardware = machine.hardware() | {"gpu": torch.cuda.get_device_name()}
     libraries = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-    peers = list(PEERS if peers is None else peers)
+    peers = list((SUITES[suite].peers or PEERS) if peers is None else peers)
     return Report(suite, "cuda", None, peers, hardware, machine.versions() | libraries, ceilings())
 
 
 def ceilings() -> Ceilings:
     a, b, c = torch.randn(3, PRODUCT_SIZE, PRODUCT_SIZE, dtype=torch.bfloat16, device=DEVICE)
     source, target = torch.randn(2, COPY_BYTES // 4, device=DEVICE)
-    timings = kernel_time.timings(
-        {"product": partial(torch.mm, a, b, out=c), "copy": partial(target.copy_, source)}
-    )
+    calls = {"product": partial(torch.mm, a, b, out=c), "copy": partial(target.copy_, source)}
+    for call in calls.values():
+        call()
+    (timings,) = kernel_time.timings([calls])
     return Ceilings(
         1e6 * 2 * PRODUCT_SIZE**3 / timings["product"].us, 1e6 * 2 * COPY_BYTES / timings["copy"].us
     )
 
 
 def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
+    suite = SUITES[report.suite]
+    most_rows = 1 if COMPILE in report.peers else SESSION_ROWS  # `prepare` resets the compiler
+    session: list[Ready] = []
     with cuda_artifacts.compiling(report.suite, names) as artifacts:
         for name in names:
-            row = Row(name)
-            with row.attempt("case"), torch.no_grad():
-                torch.compiler.reset()  # cases share a `forward`, whose recompilations are limited
-                torch.cuda.empty_cache()  # IREE allocates outside torch's cache
-                measure(row, SUITES[report.suite], report.peers, artifacts)
-            yield row
+            session.append(prepare(name, suite, report.peers, artifacts[name]))
+            held = sum(row.bytes for row, _ in session)
+            if len(session) == most_rows or held >= SESSION_BYTES or name == names[-1]:
+                if len(names) <= MOST_AWAITED:
+                    wait(artifacts.values())  # compilers on every core disturb the wall times
+                measure(session)
+                yield from (row for row, _ in session)
+                session.clear()
+                release_memory()
 
 
-def measure(
-    row: Row, suite: Suite, peers: Sequence[str], artifacts: Mapping[str, Future[Artifact]]
-) -> None:
-    torch.backends.cudnn.benchmark = False  # only the peers are worth cuDNN's search
-    with torch.device(DEVICE):  # far quicker than drawing the inputs on the host
-        module, inputs = workloads.build(suite.cases[row.name], "cuda", place=DEVICE)
-    inputs = [x.clone() for x in inputs]  # laid out like the rotation's copies, even if a view
-    row.flops, row.bytes = suite.work(module, inputs)
+@torch.no_grad()
+def prepare(name: str, suite: Suite, peers: Sequence[str], compiled: Future[Artifact]) -> Ready:
+    """Build a case and check each runtime on it. Those that pass get a call."""
+    row = Row(name)
+    with row.attempt("case"):
+        torch.backends.cudnn.benchmark = False  # only the peers are worth cuDNN's search
+        with torch.device(DEVICE):  # far quicker than drawing the inputs on the host
+            module, inputs = workloads.build(suite.cases[name], "cuda", place=DEVICE)
+        # A view is laid out anew, like the rotation's copies.
+        inputs = [x if x._base is None else x.clone() for x in inputs]
+        row.flops, row.bytes = suite.work(module, inputs)
 
-    runners: dict[str, Runner] = {}
-    with row.attempt(PADC):
-        artifact = artifacts[row.name].result()
-        module.load_state_dict(torch.load(artifact.weights))
-        model = padc.load(artifact.model)
-        row.kernels = model.kernels
-        runners[PADC] = model
-    expected = reference.Reference(module, inputs)
+        runners = warm_peers(row, () if name in suite.twins else peers, module, inputs)
+        with row.attempt(PADC):
+            artifact = compiled.result()
+            module.load_state_dict(torch.load(artifact.weights))
+            model = padc.load(artifact.model)
+            row.kernels = model.kernels
+            runners = {PADC: model, **runners}
+        passed = checked(row, runners, module, inputs)
+        sets = rotation(inputs, suite.unread_input, kernel_time.most_calls(len(passed)))
+        return row, {runtime: partial(call_with_next, runners[runtime], sets) for runtime in passed}
+    return row, {}
 
+
+def warm_peers(
+    row: Row, peers: Sequence[str], module: torch.nn.Module, inputs: Sequence[torch.Tensor]
+) -> dict[str, Runner]:
+    """Let the peers search and compile, while a worker does the same for padc."""
+    if COMPILE in peers:
+        torch.compiler.reset()  # cases share a `forward`, whose recompilations are limited
     torch.backends.cudnn.benchmark = True
-    runners |= {peer: PEERS[peer](module) for peer in peers}
+    runners = {}
+    for peer in peers:
+        with row.attempt(peer):
+            runner = PEERS[peer](module)
+            runner(*inputs)
+            runners[peer] = runner
+    return runners
+
+
+def checked(
+    row: Row, runners: Mapping[str, Runner], module: torch.nn.Module, inputs: Sequence[torch.Tensor]
+) -> list[str]:
+    """The runtimes that are right."""
+    torch.backends.cudnn.benchmark = False
+    expected = reference.Reference(module, inputs)
+    torch.backends.cudnn.benchmark = True
     for runtime, runner in runners.items():
-        with row.attempt(runtime):
-            outputs = runner(*inputs)
-            if runtime != TORCH:
-                expected.require_match(outputs)
-
-    wait(artifacts.values())  # compilers on every core would disturb the wall times
-    passed = {name: runner for name, runner in runners.items() if name not in row.errors}
-    sets = rotation(inputs, kernel_time.calls_made(len(passed)))
-    calls = {name: partial(call_with_next, runner, sets) for name, runner in passed.items()}
-    row.timings = kernel_time.timings(calls)
+        if runtime != TORCH:
+            with row.attempt(runtime):
+                poison(runner(*inputs))
+                expected.require_match(runner(*inputs))
+    return [runtime for runtime in runners if runtime not in row.errors]
 
 
-def rotation(inputs: Sequence[torch.Tensor], calls: int) -> Iterator[list[torch.Tensor]]:
-    """Copies of the inputs, enough that each of `calls` calls finds its own out of L2."""
+def poison(outputs: object) -> None:
+    """The next call gets the same memory, in which a cell that it skips must not be right."""
+    for y in tree_leaves(outputs):
+        y.fill_(math.nan)
+
+
+@torch.no_grad()
+def measure(session: Sequence[Ready]) -> None:
+    """Time the rows together. If that fails, each gets a second try alone."""
+    session = [(row, calls) for row, calls in session if calls]
+    torch.backends.cudnn.benchmark = True
+    try:
+        for (row, _), timings in zip(session, kernel_time.timings([c for _, c in session])):
+            row.timings = timings
+    except Exception:
+        for row, calls in session:
+            with row.attempt("case"):
+                (row.timings,) = kernel_time.timings([calls])
+
+
+def release_memory() -> None:
+    """padc's weights are allocated outside torch's cache, which must leave them room."""
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(DEVICE).total_memory / 2:
+        torch.cuda.empty_cache()
+
+
+def rotation(
+    inputs: Sequence[torch.Tensor], unread: int | None, calls: int
+) -> Iterator[list[torch.Tensor]]:
+    """The inputs and copies of them, enough that each of `calls` calls finds its own out of L2."""
     past_l2 = 2 * torch.cuda.get_device_properties(DEVICE).L2_cache_size
-    count = min(1 + math.ceil(past_l2 / sum(x.nbytes for x in inputs)), calls)
-    sets = [[x.clone() for x in inputs] for _ in range(count)]
+    size = sum(x.nbytes for number, x in enumerate(inputs) if number != unread)
+    count = min(math.ceil(past_l2 / size), calls) if size else 1
+    copies = [
+        [x if number == unread else x.clone() for number, x in enumerate(inputs)]
+        for _ in range(count - 1)
+    ]
     torch.zeros(past_l2, dtype=torch.uint8, device=DEVICE)  # evicts the copies just written
-    return itertools.cycle(sets)
+    return itertools.cycle([list(inputs), *copies])
 
 
 def call_with_next(runner: Runner, sets: Iterator[list[torch.Tensor]]) -> object:

@@ -1,10 +1,8 @@
 """Compile a suite's GPU-sized cases in worker processes, which do not touch the GPU."""
 
-import multiprocessing
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +10,8 @@ from pathlib import Path
 import torch
 
 import padc
-from padc.benchmarks import workloads
+from padc.benchmarks import workers, workloads
+from padc.benchmarks.networks import Case, Factory
 from padc.benchmarks.suites import SUITES
 
 
@@ -27,23 +26,17 @@ class Artifact:
 @contextmanager
 def compiling(suite: str, names: Sequence[str]) -> Iterator[dict[str, Future[Artifact]]]:
     """Start compiling every case. The files last as long as the context."""
-    cores = os.cpu_count() or 1
-    workers = min(cores, len(names))
     with tempfile.TemporaryDirectory() as folder:
-        # The compiler hangs after a fork.
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+        pool = workers.pool(len(names))
         try:
-            yield {
-                name: pool.submit(compile_case, suite, name, Path(folder), cores // workers)
-                for name in names
-            }
+            yield {name: pool.submit(compile_case, suite, name, Path(folder)) for name in names}
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def compile_case(suite: str, name: str, folder: Path, threads: int) -> Artifact:
-    torch.set_num_threads(threads)
-    module, inputs = workloads.build(SUITES[suite].cases[name], "cuda", place="cpu")
+def compile_case(suite: str, name: str, folder: Path) -> Artifact:
+    torch.set_num_threads(1)
+    module, inputs = without_data(SUITES[suite].cases[name])
     artifact = Artifact(folder / f"{name}.vmfb", folder / f"{name}.pt")
     try:
         padc.compile(module, inputs, target="cuda").save(artifact.model)
@@ -52,3 +45,13 @@ def compile_case(suite: str, name: str, folder: Path, threads: int) -> Artifact:
         raise padc.Error(f"cannot compile: {error}") from error
     torch.save(module.state_dict(), artifact.weights)
     return artifact
+
+
+def without_data(factory: Factory) -> Case:
+    """The GPU-sized case with the cpu case's weights, and inputs that are never touched."""
+    with torch.device("meta"):
+        module, inputs = workloads.build(factory, "cuda", place="meta")
+    if module.state_dict():
+        weights = workloads.build(factory, "cpu")[0].state_dict()
+        module.to_empty(device="cpu").load_state_dict(weights)
+    return module, [torch.empty_like(x, device="cpu") for x in inputs]

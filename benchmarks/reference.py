@@ -9,12 +9,16 @@ from torch.utils._pytree import tree_leaves
 from padc.check import TOLERANCES
 from padc.errors import Error
 
+CHUNK = 1 << 26  # elements compared at once, which bounds the temporaries
+
 
 class Reference:
     """What torch computes, in f32 where the case is in a narrower type."""
 
     def __init__(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
-        dtype = inputs[0].dtype
+        # A case with fp8 operands computes in the type of its other weights.
+        operands = (*inputs, *module.state_dict().values())
+        dtype = next(x.dtype for x in operands if x.dtype.itemsize > 1)
         self.tolerance = TOLERANCES[str(dtype).removeprefix("torch.")]
         wide = torch.promote_types(dtype, torch.float32)
         with torch.no_grad():
@@ -27,14 +31,21 @@ class Reference:
         if len(actual) != len(self.outputs):
             raise Error(f"gives {len(actual)} result(s), but torch gives {len(self.outputs)}")
         for number, (mine, right) in enumerate(zip(actual, self.outputs)):
-            try:
-                torch.testing.assert_close(
-                    torch.as_tensor(mine).to(right.dtype),
-                    right,
-                    rtol=self.tolerance,
-                    atol=self.tolerance,
-                    equal_nan=True,
-                )
-            except AssertionError as error:
-                details = " ".join(str(error).split())
-                raise Error(f"result {number} does not match torch: {details}") from None
+            if fault := self.fault(torch.as_tensor(mine), right):
+                raise Error(f"result {number} does not match torch: {fault}")
+
+    def fault(self, mine: torch.Tensor, right: torch.Tensor) -> str | None:
+        """The test of `torch.testing.assert_close`, a chunk at a time."""
+        if mine.shape != right.shape:
+            return f"its shape is {list(mine.shape)}, not {list(right.shape)}"
+        wrong, errors = 0, []
+        for a, b in zip(mine.flatten().split(CHUNK), right.flatten().split(CHUNK)):
+            a = a.to(b.dtype)
+            close = torch.isclose(a, b, self.tolerance, self.tolerance, equal_nan=True)
+            if not close.all():
+                wrong += int((~close).sum())
+                errors.append((a - b).abs().masked_fill(close, 0).max())
+        if not wrong:
+            return None
+        error = f"max error {torch.stack(errors).max():.3g}, tolerance {self.tolerance:g}"
+        return f"{wrong} of {right.numel()} elements differ, {error}"

@@ -5,11 +5,12 @@ import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from padc.runtime import Kernel
 
 FORMAT_VERSION = 1
-PADC, TORCH, FASTEST = "padc", "torch", "fastest"
+PADC, TORCH, FASTEST, TWIN = "padc", "torch", "fastest", "twin"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Timing:
     us: float
     wall_us: float
     kernels_us: dict[str, float] = field(default_factory=dict)  # on a GPU, by kernel name
+
+    @property
+    def beyond_us(self) -> float:
+        """The wall time in which none of the call's kernels runs."""
+        return self.wall_us - self.us
 
 
 @dataclass
@@ -55,14 +61,22 @@ class Row:
     def floor_us(self, ceilings: Ceilings) -> float:
         return 1e6 * max(self.flops / ceilings.flops_per_s, self.bytes / ceilings.bytes_per_s)
 
-    def speedup(self, peer: str) -> float | None:
-        """How many times faster padc is than `peer`, which may be `FASTEST`."""
-        times = [
-            timing.us
-            for runtime, timing in self.timings.items()
-            if runtime != PADC and peer in (runtime, FASTEST)
-        ]
-        return min(times) / self.timings[PADC].us if times and not self.failed else None
+    def rate(self, amount: int) -> float | None:
+        """padc's FLOPs or bytes a second."""
+        return 1e6 * amount / self.timings[PADC].us if amount and not self.failed else None
+
+    def speedup(self, peer: str, wall: bool = False) -> float | None:
+        """How many times faster padc is than `peer`, which may be `FASTEST` or `TWIN`."""
+        times = {name: t.wall_us if wall else t.us for name, t in self.timings.items()}
+        peers = times.keys() - {PADC, TWIN} if peer == FASTEST else times.keys() & {peer}
+        return min(times[p] for p in peers) / times[PADC] if peers and not self.failed else None
+
+    @staticmethod
+    def from_fields(stored: dict[str, Any]) -> "Row":
+        kernels = [Kernel(**kernel) for kernel in stored["kernels"]]
+        timings = {runtime: Timing(**timing) for runtime, timing in stored["timings"].items()}
+        name, flops, size, errors = (stored[key] for key in ("name", "flops", "bytes", "errors"))
+        return Row(name, flops, size, kernels, timings, errors)
 
 
 @dataclass
@@ -76,8 +90,15 @@ class Report:
     ceilings: Ceilings
     rows: list[Row] = field(default_factory=list)
 
-    def speedups(self, peer: str) -> list[float]:
-        return [speedup for row in self.rows if (speedup := row.speedup(peer))]
+    def add(self, row: Row, twin: str | None = None) -> None:
+        """Append `row`. Its peer is padc's time for the earlier row `twin`, if it has one."""
+        for earlier in self.rows:
+            if earlier.name == twin and not earlier.failed:
+                row.timings[TWIN] = earlier.timings[PADC]
+        self.rows.append(row)
+
+    def speedups(self, peer: str) -> dict[str, float]:
+        return {row.name: speedup for row in self.rows if (speedup := row.speedup(peer))}
 
     def to_json(self) -> str:
         fields = asdict(self)
@@ -85,8 +106,17 @@ class Report:
             stored["floor_us"] = row.floor_us(self.ceilings)
             stored["speedup"] = {peer: row.speedup(peer) for peer in (TORCH, FASTEST)}
         fields["geomean_speedup"] = {
-            peer: statistics.geometric_mean(speedups)
+            peer: statistics.geometric_mean(speedups.values())
             for peer in (TORCH, FASTEST)
             if (speedups := self.speedups(peer))
         }
         return json.dumps({"format": FORMAT_VERSION, **fields}, indent=1) + "\n"
+
+    @staticmethod
+    def from_fields(stored: dict[str, Any]) -> "Report":
+        keys = ("suite", "target", "threads", "peers", "hardware", "versions")
+        return Report(
+            **{key: stored[key] for key in keys},
+            ceilings=Ceilings(**stored["ceilings"]),
+            rows=[Row.from_fields(row) for row in stored["rows"]],
+        )

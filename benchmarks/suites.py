@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,24 +10,34 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from padc.benchmarks import workloads
+from padc.benchmarks.networks import NETWORKS
+from padc.benchmarks.other_convs import OTHER_CONVS, TWINS
 
 
 @dataclass(frozen=True)
 class Suite:
     cases: Mapping[str, Callable[[str], Any]]
-    cpu_peers: tuple[str, ...] = ("torch", "onnxruntime", "iree")
+    peers: tuple[str, ...] | None = None  # by default; None is all that the target has
     unread_input: int | None = None  # gives only a shape, so its bytes are no part of the floor
     most_cpu_bytes: int | None = None  # on cpu, a case with more input runs only when named
+    twins: Mapping[str, str] = field(default_factory=dict)  # likewise; padc's own case is the peer
 
     def names(self, target: str) -> list[str]:
         """The cases that run on `target` by default."""
-        if target != "cpu" or self.most_cpu_bytes is None:
+        if target != "cpu":
             return list(self.cases)
+        if self.most_cpu_bytes is None:
+            return [name for name in self.cases if name not in self.twins]
         with torch.device("meta"):
             sizes = {
                 name: sum(x.nbytes for x in make("cpu")[1]) for name, make in self.cases.items()
             }
         return [name for name, size in sizes.items() if size < self.most_cpu_bytes]
+
+    def with_twins(self, names: Sequence[str]) -> list[str]:
+        """`names`, with each case that has a twin placed after it."""
+        pairs = ((self.twins.get(name, name), name) for name in names)
+        return list(dict.fromkeys(name for pair in pairs for name in pair))
 
     def work(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> tuple[int, int]:
         """The FLOPs of the products, and the bytes of moving each operand and result once."""
@@ -40,9 +50,10 @@ class Suite:
 
 SUITES = {
     "convs": Suite(workloads.CONVS),
+    "other-convs": Suite(OTHER_CONVS, twins=TWINS),
     "pad-backward": Suite(
-        workloads.PAD_BACKWARD, cpu_peers=("torch",), unread_input=1, most_cpu_bytes=256_000_000
+        workloads.PAD_BACKWARD, peers=("torch",), unread_input=1, most_cpu_bytes=256_000_000
     ),
-    "fills": Suite(workloads.FILLS, cpu_peers=("torch",), unread_input=0),
-    "models": Suite(workloads.MODELS),
+    "fills": Suite(workloads.FILLS, peers=("torch",), unread_input=0),
+    "models": Suite(NETWORKS | workloads.MODELS),
 }

@@ -2,9 +2,14 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
-from padc.benchmarks.report import FASTEST, PADC, TORCH, Report, Row
+from padc.benchmarks.report import FASTEST, PADC, TORCH, TWIN, Report, Row
+
+LARGE_BYTES = 32_000_000  # a row that moves this much is held to the copy rate
+
+Column = Callable[[Row], str]
 
 
 class Table:
@@ -12,17 +17,13 @@ class Table:
         self.report = report
         self.on_gpu = report.target == "cuda"
         self.name_width = max(map(len, ["case", *names]))
-        self.titles = [PADC, *report.peers, "floor", "x torch", "x fastest"]
-        if self.on_gpu:
-            self.titles += ["TFLOP/s", "% cuBLAS", "padc wall", "torch wall"]
-        else:
-            self.titles += ["GFLOP/s"]
+        self.columns = columns_of(report)
 
-    def line(self, name: str, cells: Sequence[str], kernels: str) -> str:
-        aligned = (cell.rjust(max(len(title), 8)) for cell, title in zip(cells, self.titles))
+    def line(self, name: str, cells: Iterable[str], kernels: str) -> str:
+        aligned = (cell.rjust(max(len(title), 8)) for cell, title in zip(cells, self.columns))
         return "  ".join([name.ljust(self.name_width), *aligned, kernels]).rstrip()
 
-    def heading(self) -> str:
+    def caption(self) -> list[str]:
         report, ceilings = self.report, self.report.ceilings
         if self.on_gpu:
             where = f"{report.hardware['gpu']}: median GPU kernel time of a call, in us"
@@ -32,39 +33,92 @@ class Table:
             where = f"{report.hardware['cpu']}, {threads}: median wall time of a call, in us"
             product = f"sgemm {ceilings.flops_per_s / 1e9:.0f} GFLOP/s"
         rates = f"ceilings: {product}, copy {ceilings.bytes_per_s / 1e9:.0f} GB/s"
-        return f"{report.suite} on {where}\n{rates}\n\n{self.line('case', self.titles, 'kernels')}"
+        return [f"{report.suite} on {where}", rates]
+
+    def heading(self) -> str:
+        return "\n".join([*self.caption(), "", self.line("case", self.columns, "kernels")])
 
     def row(self, row: Row) -> str:
-        ceilings, timings = self.report.ceilings, row.timings
-        cells = [
-            f"{timings[runtime].us:.1f}" if runtime in timings else "failed"
-            for runtime in (PADC, *self.report.peers)
-        ]
-        cells.append(f"{row.floor_us(ceilings):.1f}")
-        cells += [number(row.speedup(peer), digits=2) for peer in (TORCH, FASTEST)]
-        rate = 0 if row.failed else 1e6 * row.flops / timings[PADC].us
-        if self.on_gpu:
-            cells += [number(rate / 1e12), number(100 * rate / ceilings.flops_per_s)]
-            cells += [number(timings[r].wall_us if r in timings else None) for r in (PADC, TORCH)]
-        else:
-            cells.append(number(rate / 1e9))
-        makers = Counter(kernel.by for kernel in row.kernels)
-        kernels = ", ".join(f"{count} {maker}" for maker, count in makers.most_common())
+        cells = [column(row) for column in self.columns.values()]
         errors = (f"  {runtime}: {text.splitlines()[0]}" for runtime, text in row.errors.items())
-        return "\n".join([self.line(row.name, cells, kernels), *errors])
+        return "\n".join([self.line(row.name, cells, kernels_of(row)), *errors])
+
+    def findings(self) -> list[str]:
+        """What the rows come to, a line for each figure."""
+        report, lines = self.report, []
+        for peer in compared(report.peers):
+            if speedups := report.speedups(peer):
+                title = "the fastest peer" if peer == FASTEST else peer
+                count = f"over {len(speedups)} of {len(report.rows)} cases"
+                lines.append(f"against {title}: {spread(speedups, '{:.2f}x')}, {count}")
+        lines += [f"{name} against its twin: {x:.2f}x" for name, x in report.speedups(TWIN).items()]
+        shares = {
+            row.name: rate / report.ceilings.bytes_per_s
+            for row in report.rows
+            if not row.flops and row.bytes >= LARGE_BYTES and (rate := row.rate(row.bytes))
+        }
+        if shares:
+            large = f"{len(shares)} case(s) that move {LARGE_BYTES // 10**6} MB or more"
+            lines.append(f"of the copy rate, on the {large}: {spread(shares, '{:.0%}')}")
+        beyond = {row.name: row.timings[PADC].beyond_us for row in report.rows if not row.failed}
+        if self.on_gpu and beyond:
+            most, name = max(zip(beyond.values(), beyond))
+            lines.append(
+                "padc's wall time beyond its kernels: "
+                f"median {statistics.median(beyond.values()):.0f} us, most {most:.0f} us ({name})"
+            )
+        if failed := [row.name for row in report.rows if row.failed]:
+            lines.append(f"padc failed on: {', '.join(failed)}")
+        return lines
 
     def summary(self) -> str:
-        rows, lines = self.report.rows, [""]
-        for peer, title in ((TORCH, "torch"), (FASTEST, "the fastest peer")):
-            if speedups := self.report.speedups(peer):
-                lines.append(
-                    f"against {title}: geometric mean {statistics.geometric_mean(speedups):.2f}x, "
-                    f"lowest {min(speedups):.2f}x, over {len(speedups)} of {len(rows)} cases"
-                )
-        if failed := [row.name for row in rows if row.failed]:
-            lines.append(f"padc failed on: {', '.join(failed)}")
-        return "\n".join(lines)
+        return "\n".join(["", *self.findings()])
 
 
-def number(value: float | None, digits: int = 1) -> str:
-    return f"{value:.{digits}f}" if value else "-"
+def columns_of(report: Report) -> dict[str, Column]:
+    """The columns of figures, by title."""
+    ceilings = report.ceilings
+
+    def time(runtime: str, kind: str, row: Row) -> str:
+        if runtime in row.timings:
+            return f"{getattr(row.timings[runtime], kind):.1f}"
+        return "failed" if row.errors.keys() & {runtime, "case"} else "-"
+
+    def speedup(peer: str, row: Row, wall: bool = False) -> str:
+        return number(row.speedup(peer, wall), digits=2)
+
+    runtimes = (PADC, *report.peers)
+    columns: dict[str, Column] = {runtime: partial(time, runtime, "us") for runtime in runtimes}
+    columns["floor"] = lambda row: number(row.floor_us(ceilings))
+    columns |= {f"x {peer}": partial(speedup, peer) for peer in compared(report.peers)}
+    if report.target == "cuda":
+        columns["TFLOP/s"] = lambda row: number(row.rate(row.flops), 1e12)
+        columns["% cuBLAS"] = lambda row: number(row.rate(row.flops), ceilings.flops_per_s / 100)
+    else:
+        columns["GFLOP/s"] = lambda row: number(row.rate(row.flops), 1e9)
+    columns["% copy"] = lambda row: number(row.rate(row.bytes), ceilings.bytes_per_s / 100)
+    if report.target == "cuda":
+        columns["padc beyond"] = partial(time, PADC, "beyond_us")
+        columns |= {f"{runtime} wall": partial(time, runtime, "wall_us") for runtime in runtimes}
+        if TORCH in report.peers:
+            columns["x torch wall"] = partial(speedup, TORCH, wall=True)
+    return columns
+
+
+def compared(peers: Sequence[str]) -> list[str]:
+    return [*peers, FASTEST] if len(peers) > 1 else list(peers)
+
+
+def kernels_of(row: Row) -> str:
+    makers = Counter(kernel.by for kernel in row.kernels)
+    return ", ".join(f"{count} {maker}" for maker, count in makers.most_common())
+
+
+def spread(values: Mapping[str, float], form: str) -> str:
+    least, name = min(zip(values.values(), values))
+    mean = statistics.geometric_mean(values.values())
+    return f"geometric mean {form.format(mean)}, lowest {form.format(least)} ({name})"
+
+
+def number(value: float | None, unit: float = 1, digits: int = 1) -> str:
+    return f"{value / unit:.{digits}f}" if value else "-"

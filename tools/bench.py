@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from padc.benchmarks import workers
 from padc.benchmarks.report import Report
 from padc.benchmarks.table import Table
 from padc.errors import Error
@@ -17,7 +18,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Check each case of a suite against torch, then time padc beside its peers.",
     )
     add = parser.add_argument
-    add("suite", metavar="SUITE", help="convs, pad-backward, fills or models")
+    add("suite", metavar="SUITE", help="convs, other-convs, pad-backward, fills or models")
     add("--target", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after each row")
     add("--threads", type=int, metavar="N", help="for every runtime on cpu (default: all cores)")
@@ -32,6 +33,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def bench(flags: argparse.Namespace) -> int:
+    if flags.target == "cuda":
+        workers.start_server()  # it imports torch while this process does
     try:
         from padc.benchmarks import cpu, cuda
         from padc.benchmarks.suites import SUITES
@@ -41,6 +44,7 @@ def bench(flags: argparse.Namespace) -> int:
     target = cuda if flags.target == "cuda" else cpu
     suite = SUITES[chosen("suite", [flags.suite], SUITES)[0]]
     names = chosen("case", flags.only, suite.cases) if flags.only else suite.names(flags.target)
+    names = suite.with_twins(names)
     peers = flags.peers and chosen("peer", flags.peers, target.PEERS)
 
     report = target.start(flags.suite, peers, flags.threads)
@@ -48,7 +52,7 @@ def bench(flags: argparse.Namespace) -> int:
     table = Table(report, names)
     print(table.heading(), flush=True)
     for row in target.rows(report, names):
-        report.rows.append(row)
+        report.add(row, suite.twins.get(row.name))
         save(report, flags.json)
         print(table.row(row), flush=True)
     print(table.summary())

@@ -1,12 +1,17 @@
 """padc-bench: what it reports and refuses. No test depends on how long anything takes."""
 
+import contextlib
 import json
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import padc
-from padc.benchmarks import cpu, cuda_artifacts, kernel_time, wall_time, workloads
+from padc.benchmarks import cpu, cuda, cuda_artifacts, kernel_time, reference, wall_time, workloads
+from padc.benchmarks.networks import NETWORKS
+from padc.benchmarks.other_convs import in_fp8
 from padc.benchmarks.report import Ceilings, Report, Row, Timing
 from padc.benchmarks.suites import SUITES, Suite
 from padc.benchmarks.table import Table
@@ -118,8 +123,55 @@ def test_derived_figures():
     stored = json.loads(report.to_json())
     assert stored["geomean_speedup"] == pytest.approx({"torch": 4, "fastest": 2**0.5})
     assert stored["rows"][0]["floor_us"] == pytest.approx(10)
-    line = " ".join(Table(report, "abc").row(rows[0]).split())
-    assert line == "a 20.0 160.0 20.0 10.0 8.00 1.00 400.0 50.0 50.0 190.0 1 padc"
+    table = Table(report, "abc")
+    assert {title: column(rows[0]) for title, column in table.columns.items()} == {
+        **{"padc": "20.0", "torch": "160.0", "other": "20.0", "floor": "10.0"},
+        **{"x torch": "8.00", "x other": "1.00", "x fastest": "1.00"},
+        **{"TFLOP/s": "400.0", "% cuBLAS": "50.0", "% copy": "1.2", "padc beyond": "30.0"},
+        **{"padc wall": "50.0", "torch wall": "190.0", "other wall": "50.0"},
+        "x torch wall": "3.80",
+    }
+    assert table.row(rows[0]).endswith("3.80  1 padc")
+    assert (
+        "the fastest peer: geometric mean 1.41x, lowest 1.00x (a), over 2 of 3" in table.summary()
+    )
+    assert Report.from_fields(stored) == report
+
+
+def test_only_large_rows_are_held_to_the_copy_rate():
+    sizes = {"small": 31_000_000, "half": 32_000_000, "all": 64_000_000}
+    rows = [Row(name, 0, size, [], {"padc": Timing(16, 20)}) for name, size in sizes.items()]
+    report = Report("s", "cuda", None, [], {}, {}, Ceilings(800e12, 4e12), rows)
+    assert Table(report, sizes).findings() == [
+        "of the copy rate, on the 2 case(s) that move 32 MB or more: "
+        "geometric mean 71%, lowest 50% (half)",
+        "padc's wall time beyond its kernels: median 4 us, most 4 us (small)",
+    ]
+
+
+def test_every_chunk_of_a_result_is_checked(monkeypatch):
+    monkeypatch.setattr(reference, "CHUNK", 4)
+    x = torch.arange(10.0)
+    expected = reference.Reference(torch.nn.Identity(), [x])
+    expected.require_match(x + 1e-4)
+    with pytest.raises(padc.Error, match="1 of 10 elements differ, max error 0.5"):
+        expected.require_match(x + 0.5 * (x == 9))
+    with pytest.raises(padc.Error, match="1 of 10 elements differ, max error nan"):
+        expected.require_match(x.where(x != 5, torch.nan))
+    with pytest.raises(padc.Error, match=r"shape is \[2, 5\], not \[10\]"):
+        expected.require_match(x.view(2, 5))
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [("resnet50", 25_557_032), ("vae_decoder", 10_571_907)]
+)
+def test_a_network_keeps_its_values_of_order_one(name, weights):
+    layers, (x,) = workloads.build(NETWORKS[name], "cpu")
+    assert sum(weight.numel() for weight in layers.parameters()) == weights
+    with torch.no_grad():
+        for layer in layers:
+            x = layer(x)
+            assert 0.25 < x.square().mean().sqrt() < 2
 
 
 def trace(*calls):
@@ -127,7 +179,7 @@ def trace(*calls):
     marker = ("kernel", "at::cuda::(anonymous namespace)::spin_kernel(long)", 1.0)
     stray = ("kernel", "outside any call", 99.0)
     flat = [stray, *(event for call in calls for event in (marker, *call)), marker, stray]
-    events = [{"cat": c, "name": n, "ts": i, "dur": d} for i, (c, n, d) in enumerate(flat)]
+    events = [{"cat": c, "name": n, "ts": 1000 * i, "dur": d} for i, (c, n, d) in enumerate(flat)]
     return [{"ph": "M", "name": "process_name"}, *reversed(events)]
 
 
@@ -141,18 +193,110 @@ def test_gpu_work_is_summed_for_each_call_and_its_median_taken():
         [("kernel", "fused", 12.0)],
     )
     schedule, walls = ["padc", "torch", "padc", "padc"], [50, 20, 70, 60]
-    assert kernel_time.summarize(schedule, walls, kernel_time.split_at_markers(events)) == {
+    samples = list(zip(schedule, walls, kernel_time.split_at_markers(events)))
+    assert kernel_time.summarize(samples) == {
         "padc": Timing(12.0, 60, {"fused": 12.0}),
         "torch": Timing(7.0, 20, {"clear": 1.0, "add": 6.0}),
     }
 
 
-def test_an_incomplete_profile_is_an_error():
+def test_kernels_that_overlap_count_once():
+    intervals = [(100, 10), (102, 3), (108, 4), (120, 5)]
+    assert kernel_time.busy_us([{"ts": ts, "dur": dur} for ts, dur in intervals]) == 17
+
+
+def test_a_call_with_no_gpu_work_is_an_error():
     spans = kernel_time.split_at_markers(trace([("kernel", "k", 1.0)], []))
-    with pytest.raises(padc.Error, match="recorded 2 of 3 calls"):
-        kernel_time.summarize(["padc"] * 3, [1.0] * 3, spans)
     with pytest.raises(padc.Error, match="no GPU work in a call of padc"):
-        kernel_time.summarize(["torch", "padc"], [1.0] * 2, spans)
+        kernel_time.summarize(list(zip(["torch", "padc"], [1.0] * 2, spans)))
+
+
+def test_a_slow_runtime_makes_fewer_calls(monkeypatch):
+    monkeypatch.setattr(kernel_time, "wall_us", lambda call: call())
+    schedule = kernel_time.schedule_of({"quick": lambda: 10, "slow": lambda: 10**6})
+    assert schedule == (["quick"] * 7 + ["slow"] * 2) * 3
+
+
+@pytest.fixture
+def sessions(monkeypatch, tmp_path):
+    """Run the cuda suites on the host, and list the profiler's sessions by their numbers of calls.
+
+    The module stands for padc's model, and a call's kernel lasts 1 us for each cell of its result.
+    """
+    sessions, modules = [], {}
+
+    @contextlib.contextmanager
+    def compiling(suite, names):
+        futures = {name: Future() for name in names}
+        for name, future in futures.items():
+            modules[name], _ = cuda_artifacts.without_data(SUITES[suite].cases[name])
+            modules[name].kernels = [Kernel("k", "padc")]
+            torch.save(modules[name].state_dict(), tmp_path / name)
+            future.set_result(cuda_artifacts.Artifact(name, tmp_path / name))
+        yield futures
+
+    def profile(turns):
+        sessions.append(len(turns))
+        return trace(*([("kernel", "k", call().numel())] for call in turns))
+
+    device = SimpleNamespace(L2_cache_size=1000, total_memory=10**9)
+    monkeypatch.setattr(cuda, "DEVICE", "cpu")
+    monkeypatch.setattr(cuda, "PRODUCT_SIZE", 4)
+    monkeypatch.setattr(cuda, "COPY_BYTES", 64)
+    monkeypatch.setattr(cuda, "SESSION_ROWS", 2)
+    monkeypatch.setattr(kernel_time, "CALLS_PER_ROUND", 2)
+    monkeypatch.setattr(kernel_time, "profile", profile)
+    monkeypatch.setattr(cuda_artifacts, "compiling", compiling)
+    monkeypatch.setattr(padc, "load", modules.get)
+    monkeypatch.setattr(bench.workers, "start_server", lambda: None)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    gpu = {
+        "is_available": lambda: True,
+        "synchronize": lambda: None,
+        "memory_reserved": lambda: 0,
+        "get_device_name": lambda: "a GPU",
+        "get_device_properties": lambda _: device,
+    }
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 9)
+    for name, function in gpu.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    return sessions
+
+
+def test_rows_on_a_gpu_share_a_profiler_session(run, sessions, monkeypatch):
+    fills = {f"fill_{n}": workloads.fill(n, from_tensor=n == 5) for n in (3, 5, 7)}
+    monkeypatch.setitem(SUITES, "fills", Suite(fills, peers=("torch",), unread_input=0))
+    status, _, report = run("fills", "--target", "cuda")
+    assert (status, sessions[1:]) == (0, [24, 12])
+    times = [{name: t["us"] for name, t in row["timings"].items()} for row in report["rows"]]
+    assert times == [{"padc": n, "torch": n} for n in (3, 5, 7)]
+
+
+def test_an_incomplete_profile_is_taken_again_and_then_an_error(run, sessions, monkeypatch):
+    whole = kernel_time.profile
+    monkeypatch.setattr(kernel_time, "profile", lambda t: whole(t[1:] if sessions else t))
+    status, text, _ = run("fills", "--target", "cuda", "--only", "scalar_4099")
+    assert (status, sessions[1:]) == (1, [11, 11])
+    assert "the profiler recorded 11 of 12 calls" in text
+
+
+def test_the_peer_of_an_fp8_row_is_its_twin(run, sessions, monkeypatch):
+    wide = workloads.conv(2, 4, 6, (5, 7), 3, workloads.BF16, padding=1)
+    suite = Suite({"wide": wide, "narrow": in_fp8(wide)}, twins={"narrow": "wide"})
+    monkeypatch.setitem(SUITES, "small", suite)
+    status, text, report = run("small", "--target", "cuda", "--only", "narrow", "--peers", "torch")
+    assert status == 0
+    assert [list(row["timings"]) for row in report["rows"]] == [["padc", "torch"], ["padc", "twin"]]
+    assert "narrow against its twin: 1.00x" in text
+    assert "over 1 of 2 cases" in text
+    assert suite.names("cpu") == ["wide"]
+
+
+def test_only_inputs_that_are_read_rotate(sessions):
+    inputs = [torch.randn(200), torch.empty(10**4)]
+    sets = cuda.rotation(inputs, unread=1, calls=100)
+    read, unread = zip(*(map(torch.Tensor.data_ptr, next(sets)) for _ in range(10)))
+    assert (len(set(read)), len(set(unread))) == (3, 1)
 
 
 def test_the_profilers_trace_is_read():

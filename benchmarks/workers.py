@@ -1,0 +1,33 @@
+"""Worker processes that start quickly and cannot see the GPU. This module imports no torch."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import forkserver
+from unittest import mock
+
+# What a compilation imports. None of it starts a thread, so it is safe to fork afterwards.
+PRELOADED = [
+    "torch",
+    "torch._dynamo",
+    "torch.export._trace",
+    "padc.backend",
+    "padc.pipeline",
+    "padc.frontends.torch",
+    "padc.benchmarks.cuda_artifacts",
+]
+
+
+def start_server() -> None:
+    """Begin the imports, once for all workers, in the process that they will be forked from."""
+    forkserver.set_forkserver_preload(PRELOADED)
+    # torch.export would otherwise open a CUDA context in every worker.
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        forkserver.ensure_running()
+
+
+def pool(jobs: int) -> ProcessPoolExecutor:
+    """A worker for each job, as far as there are cores beside the caller's."""
+    start_server()
+    count = max(1, min(jobs, len(os.sched_getaffinity(0)) - 1))
+    return ProcessPoolExecutor(count, multiprocessing.get_context("forkserver"))
