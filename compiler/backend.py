@@ -11,12 +11,12 @@ from dataclasses import replace
 from iree.compiler import ir, tools
 from iree.compiler.dialects import arith, flow
 
-from padc import alignment, entry_points, targets
+from padc import alignment, command_list, entry_points, targets
 from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends.program import Program, find, recorded_tf32, reporting
 from padc.passes.support import constants, edit
-from padc.runtime.signature import MAIN, Kernel, Manifest
+from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest
 
 FLAGS = [
     "--iree-input-demote-f64-to-f32=false",
@@ -55,7 +55,15 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
         main.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
         if offload:
             offload.link(module, dump_to)
-    return run_iree(module, *flags, "--compile-from=flow")
+    if target != "cuda" or MAIN_INTO not in ir.SymbolTable(module.operation):
+        return run_iree(module, *flags, "--compile-from=flow")
+    # Once the kernels are translated, the size of every launch is known. From here on the module
+    # travels as text, because bytecode drops the weights that IREE has packed.
+    translated = run_iree(module, *flags, "--compile-from=flow", "--compile-to=executable-targets")
+    with reporting(dma.new_context()):
+        module = ir.Module.parse(translated)
+        command_list.record(module)
+    return run_iree(module, *flags, "--compile-from=executable-targets", as_text=True)
 
 
 def inline_fp8(module: ir.Module) -> None:
@@ -78,11 +86,14 @@ def kernel_of(dispatch: ir.OpView) -> Kernel:
     return Kernel(executable, "padc") if executable.startswith("padc_") else Kernel(export, "iree")
 
 
-def run_iree(module: ir.Module, *flags: str) -> bytes:
-    bytecode = io.BytesIO()
-    module.operation.write_bytecode(bytecode)
+def run_iree(module: ir.Module, *flags: str, as_text: bool = False) -> bytes:
+    source = io.BytesIO()
+    if as_text:
+        module.operation.print(file=source, binary=True, enable_debug_info=True)
+    else:
+        module.operation.write_bytecode(source)
     try:
-        return tools.compile_str(bytecode.getvalue(), input_type="none", extra_args=flags)
+        return tools.compile_str(source.getvalue(), input_type="none", extra_args=flags)
     except tools.CompilerToolError as error:
         first = re.search(r"^.*\berror: .*$", str(error), re.MULTILINE | re.IGNORECASE)
         cause = first[0] if first else "iree-compile crashed"

@@ -36,12 +36,22 @@ CAPSULE_NAME = b"dltensor"
 new_capsule = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
 )(("PyCapsule_New", ctypes.pythonapi))
+open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 # One record serves every import. IREE reads its (null) deleter whenever a buffer dies, which may be
 # as the interpreter shuts down, so it is given a reference that is never dropped.
 _bytes = ManagedTensor(ndim=1, bits=8, lanes=1, shape=ctypes.pointer(ctypes.c_int64()))
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_bytes))
 _lock = threading.Lock()
+
+
+def address_of(device: rt.HalDevice, view: rt.HalBufferView) -> int:
+    """Where the memory of one of IREE's own buffers starts."""
+    capsule = device.create_dlpack_capsule(view, 0, 0)
+    tensor = ManagedTensor.from_address(open_capsule(capsule, CAPSULE_NAME))
+    return tensor.data + tensor.byte_offset
 
 
 @functools.lru_cache(maxsize=256)  # allocators hand out the same addresses call after call

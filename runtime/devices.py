@@ -39,7 +39,8 @@ def cpu(threads: int | None) -> rt.HalDevice:
 
 @functools.cache
 def cuda(index: int) -> rt.HalDevice:
-    return open_device(f"cuda://{index}")
+    """IREE tells the address of a buffer only if it is not from an asynchronous pool."""
+    return open_device(f"cuda://{index}", "--cuda_async_allocations=false")
 
 
 def open_device(uri: str, *flags: str) -> rt.HalDevice:

@@ -1,5 +1,6 @@
 """An artifact loaded on one device, and its two entry points."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import iree.runtime as rt
 
 from padc.errors import Error
-from padc.runtime import devices
-from padc.runtime.borrow import borrow
+from padc.runtime import commands, devices, driver
+from padc.runtime.borrow import address_of, borrow
 from padc.runtime.signature import MAIN, MAIN_INTO, Signature
 
 
@@ -22,7 +23,7 @@ class Session:
         device: rt.HalDevice,
         imports: Sequence[rt.VmModule] = (),
     ) -> None:
-        self.device = device
+        self.module, self.device = module, device
         self.lock = threading.Lock()
         hal = rt.create_hal_module(devices.instance(), device)
         try:
@@ -33,10 +34,26 @@ class Session:
         self.main_into = module.lookup_function(MAIN_INTO)
         if self.main_into:
             self.sizes = [value.nbytes for value in signature.inputs + signature.results]
-            size = int(self.main_into.reflection["iree.abi.transients.size.constant"])
-            self.scratch = device.allocator.allocate_buffer(
-                rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, max(size, 1)
-            ).ref
+            self.scratch_bytes = int(self.main_into.reflection["iree.abi.transients.size.constant"])
+
+    @functools.cached_property
+    def scratch(self) -> rt.VmRef:
+        return self.device.allocator.allocate_buffer(
+            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, max(self.scratch_bytes, 1)
+        ).ref
+
+    def queue(self, index: int) -> driver.Queue | None:
+        """What queues the work of `main_into` on the GPU `index`, if the compiler could list it."""
+        listed = self.main_into.reflection.get(commands.COMMANDS)
+        if listed is None:
+            return None
+        found = self.invoke(
+            self.module.lookup_function(commands.MAIN_CONSTANTS), rt.VmVariantList(0)
+        )
+        views = (found.get_as_object(number, rt.HalBufferView) for number in range(len(found)))
+        constants = [address_of(self.device, view) for view in views]
+        contents = memoryview(self.module.stashed_flatbuffer_blob)
+        return driver.Queue(contents, commands.from_json(listed), index, constants)
 
     def call(self, arguments: Sequence[Any]) -> rt.VmVariantList:
         """Run `main` on buffer views and numbers."""

@@ -41,6 +41,7 @@ class InPlaceCall:
         self.inputs = [Layout(value) for value in signature.inputs]
         self.results = [Layout(value) for value in signature.results]
         self.on_gpu = device.type == "cuda"
+        self.queue = session.queue(device.index) if self.on_gpu else None
         # For each result that replaces the whole of an input, the number of that input.
         changed = enumerate(signature.mutated, len(self.results) - len(signature.mutated))
         self.overwrites = {y: x for y, x in changed if x in signature.unread}
@@ -67,11 +68,18 @@ class InPlaceCall:
             if is_alone(arguments[number], arguments):
                 results[result] = arguments[number]
                 torch.autograd.graph.increment_version(arguments[number])
+        addresses = [x.data_ptr() for x in arguments + results]
+        if self.queue:
+            # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
+            scratch = torch.empty(self.session.scratch_bytes, dtype=torch.uint8, device=device)
+            addresses.append(scratch.data_ptr())
+            self.queue(addresses, torch._C._cuda_getCurrentRawStream(device.index))
+            return results
         if self.on_gpu:
             # IREE has a stream of its own, and returns once that is done. Torch's must be done
             # first: it writes the inputs, and may still use the memory it gave the results.
             torch.cuda.current_stream(device).synchronize()
-        self.session.call_into([x.data_ptr() for x in arguments + results])
+        self.session.call_into(addresses)
         return results
 
     def as_cell(self, number: int, given: Any) -> Any:
