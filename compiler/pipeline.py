@@ -18,9 +18,11 @@ from padc.passes.plan_l1 import plan_l1
 from padc.passes.promote_pads_to_l1 import promote_pads_to_l1
 from padc.passes.specialize import specialize
 from padc.passes.tile_for_l1 import tile_for_l1
+from padc.targets import streaming
 from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
 from padc.targets.cuda.lower import lower_to_cuda
+from padc.targets.cuda.streaming import choose_streams
 from padc.targets.snitch.lower import lower_to_snitch
 from padc.targets.snitch.select import select_for_snitch
 
@@ -34,6 +36,7 @@ PASSES: dict[str, Pass] = {
     "select-for-snitch": select_for_snitch,
     "form-kernels": form_kernels,
     "form-elementwise-kernels": form_elementwise_kernels,
+    "choose-streams": choose_streams,
     "choose-tiles": choose_tiles,
     "tile-for-l1": tile_for_l1,
     "pack-constants": pack_constants,
@@ -66,9 +69,10 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         # Host code: each convolution, product, pooling and pad becomes a dispatch of a kernel.
         "conv-to-implicit-gemm": {},
         **({offload.selection: {}} if offload else {}),
-        "form-kernels": {},
+        "form-kernels": dict(streaming.OPTIONS.get(name, {})),
         **({"form-elementwise-kernels": {}} if offload else {}),
         # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.
+        **({"choose-streams": {}} if name == "cuda" else {}),
         "choose-tiles": {"target": name},
         "tile-for-l1": {},
         "pack-constants": {},

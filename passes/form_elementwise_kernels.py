@@ -6,10 +6,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects.diagnostics import IRError
-from padc.passes.form_kernels import Root, form
 from padc.passes.support import dispatch, edit, maps, views
 from padc.passes.support.epilogue import elementwise, is_storable, longest_epilogue, used_operands
 from padc.passes.support.layout import argument
+from padc.passes.support.roots import Root, form
 
 
 def form_elementwise_kernels(module: ir.Operation) -> None:

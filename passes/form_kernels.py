@@ -1,36 +1,24 @@
 """A pad, a contraction and the elementwise ops after it become one dispatch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import prod
+from math import inf, prod
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, linalg, tensor, util
+from iree.compiler.dialects import linalg, tensor, util
 
 from padc.dialects.diagnostics import IRError, remark
-from padc.passes.support import dispatch, edit, fills, maps, pads, shapes, views
-from padc.passes.support.epilogue import HOST, Epilogue, is_storable, longest_epilogue, sides_of
+from padc.passes.support import dispatch, edit, fills, maps, pads, reductions, shapes, views
+from padc.passes.support.epilogue import HOST, is_storable, sides_of
 from padc.passes.support.kernel import is_contraction, is_reduction
-from padc.passes.support.kernel_body import Blueprint, recast, stored_type
+from padc.passes.support.kernel_body import Blueprint, stored_type
 from padc.passes.support.layout import Argument, Problem, argument
 from padc.passes.support.maps import Structured
+from padc.passes.support.roots import Root, call, form
+from padc.passes.support.streams import Streams
 from padc.passes.support.views import View
 
 
-@dataclass(frozen=True)
-class Root:
-    """The op that a kernel grows from: a contraction, or a pad that no contraction took."""
-
-    kind: str
-    result: ir.Value
-    axes: Sequence[maps.Terms]  # of the result
-    extents: dict[str, int]
-    image: Argument
-    filter: Argument | None = None
-    reduction: Structured | None = None
-
-
-def form_kernels(module: ir.Operation) -> None:
+def form_kernels(module: ir.Operation, *, stream_cells: int = 0, threads: int = 0) -> None:
     """Outline each contraction, pad or fill, with the ops that fuse into it, as a `flow.dispatch`.
 
         %p = pad(transpose(%x))
@@ -41,26 +29,50 @@ def form_kernels(module: ir.Operation) -> None:
     read as they lie in memory, and before any cast that widens them. A result that feeds further
     ops is stored with its channels last. A fill is a kernel only where its result must be in
     memory. Equal kernels are outlined once.
+
+    With `stream-cells`, the elementwise ops, rearrangements and concatenations that are left become
+    kernels too, on tensors of so many cells or more. With `threads` as well, so do reductions, in
+    stages if one would keep fewer threads busy than that.
     """
     if module.name != "builtin.module":
         raise IRError(module, "is no module, so it cannot hold the kernels")
     edit.erase_unused(module)
     shapes.refine_pads(module)
     outliner = dispatch.Outliner(module)
-    generics = outliner.find(linalg.GenericOp)
-    for op in [op for op in generics if maps.LOOPS in op.attributes]:  # The others may be erased.
-        if root := contraction_root(Structured.read(op)):
+    streams = Streams(outliner, stream_cells or inf)
+    # Elementwise ops may be erased on the way, so they are not listed.
+    for op in [op for op in outliner.find(ir.OpView) if is_root(op)]:
+        if isinstance(op, pads.PAD_OPS):
+            if stream_cells:
+                form_pad(op, streams)
+        elif maps.LOOPS not in op.attributes:
+            reductions.form(op, streams, threads)
+        elif root := contraction_root(Structured.read(op)):
+            if root.kind == "pool" and reductions.form(op, streams, threads):
+                continue
+            if streams.store_operands(root.result):
+                root = contraction_root(Structured.read(op)) or root
             form(root, outliner)
     edit.erase_unused(module)
     # Last first: a pad of a pad may be one kernel, which leaves the first unused.
-    while root := next(filter(None, map(pad_root, reversed(outliner.find(pads.PAD_OPS)))), None):
-        form(root, outliner)
+    while any(form_pad(op, streams) for op in reversed(outliner.find(pads.PAD_OPS))):
         edit.erase_unused(module)
     for op in outliner.find(ir.OpView):
         for number in fills.stores(op):
             with ir.InsertionPoint(op), op.location:
                 op.operands[number] = form_fill(op.operands[number], outliner)
     edit.erase_unused(module)
+    if stream_cells:
+        streams.store_the_rest()
+
+
+def is_root(op: ir.OpView) -> bool:
+    """Whether the kernels after `op` need to know how its result lies in memory."""
+    if isinstance(op, pads.PAD_OPS):
+        return sum(isinstance(user, tensor.ExtractSliceOp) for user in edit.users(op.result)) > 1
+    if not isinstance(op, linalg.GenericOp):
+        return isinstance(op, linalg.ReduceOp)
+    return maps.LOOPS in op.attributes or "reduction" in str(op.iterator_types)
 
 
 def contraction_root(op: Structured) -> Root | None:
@@ -118,25 +130,13 @@ def pad_root(op: ir.OpView) -> Root | None:
     return Root(kind, op.result, axes, extents, argument(view, axes))
 
 
-def form(root: Root, outliner: dispatch.Outliner) -> None:
-    epilogue, fused = longest_epilogue(root.result)
-    as_written = epilogue.among_sums(View.whole(epilogue.value))
-    feeds_ops = all(
-        op.operation.name.startswith(("linalg.", "tensor.", "dma."))
-        and not isinstance(op, tensor.CastOp)
-        for op in edit.users(epilogue.value)
-    )
-    layout = channels_last(root) if feeds_ops or as_written is None else as_written
-    sides = [argument(view, root.axes) for view in sides_of(epilogue.expression)]
-    problem = Problem(root.extents, root.image, root.filter, sides, argument(layout, root.axes))
-    element = epilogue.value.type.element_type
-    kernel = Blueprint(
-        root.kind, problem.simplified(), root.reduction, epilogue.expression, element
-    )
-    with ir.InsertionPoint.after(fused[-1]), root.result.owner.location:
-        epilogue.value.replace_all_uses_with(restore(call(kernel, outliner), layout, epilogue))
-    for op in reversed(fused):
-        edit.erase(op)
+def form_pad(op: ir.OpView, streams: Streams) -> bool:
+    root = pad_root(op)
+    if root and streams.store(root.image.base):
+        root = pad_root(op)
+    if root:
+        form(root, streams.outliner)
+    return root is not None
 
 
 def form_fill(value: ir.Value, outliner: dispatch.Outliner) -> ir.Value:
@@ -155,33 +155,3 @@ def form_fill(value: ir.Value, outliner: dispatch.Outliner) -> ir.Value:
     problem = Problem({"g": count}, image, None, sides, output).simplified()
     kernel = Blueprint("fill", problem, None, expression, value.type.element_type, known)
     return views.build_reshape(call(kernel, outliner), value.type.shape)
-
-
-def call(kernel: Blueprint, outliner: dispatch.Outliner) -> ir.Value:
-    operands = kernel.build_operands()
-    function = kernel.build_function(operands)
-    results = function.type.results
-    name = outliner.outline(function, f"padc_{kernel.kind}")
-    stored = flow.DispatchOp(results, [], [[name, name]], operands, [], []).result
-    return recast(stored, kernel.element)
-
-
-def channels_last(root: Root) -> View:
-    """The layout of the result in which the loops run in their own order."""
-    stride, axes = 1, {}
-    for loop in reversed([loop for loop in root.extents if not is_reduction(loop)]):
-        axes[loop] = views.Axis(root.extents[loop], stride)
-        stride *= root.extents[loop]
-    unit = views.Axis(1, 1)
-    return View(root.result, [axes[next(iter(terms))] if terms else unit for terms in root.axes])
-
-
-def restore(stored: ir.Value, layout: View, epilogue: Epilogue) -> ir.Value:
-    """The epilogue's value, from what the kernel `stored` in `layout`."""
-    if layout.base == epilogue.value and layout == epilogue.among_sums(View.whole(layout.base)):
-        return views.build_reshape(stored, epilogue.value.type.shape)
-    # As one view where it can be, so that the next kernel sees through it to what was stored.
-    sums, order = replace(layout, base=stored), epilogue.view.storage_order()
-    if direct := sums.reshape(epilogue.view.select(order).shape):
-        return views.build_view(direct.select([order.index(axis) for axis in range(len(order))]))
-    return views.build_view(replace(epilogue.view, base=views.build_view(sums)))

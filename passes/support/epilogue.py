@@ -6,6 +6,7 @@ from functools import partial
 from math import prod
 
 from iree.compiler import ir
+from iree.compiler.dialects import linalg
 
 from padc.passes.support import edit, maps, views
 from padc.passes.support.views import View
@@ -23,7 +24,7 @@ STORABLE = ("f8E4M3FN", "f8E5M2", "f16", "bf16", "f32", "f64", "i1", "i8", "i16"
 class Apply:
     """A scalar body, applied to sums, to side operands, or to the results of other bodies."""
 
-    body: ir.Block
+    body: ir.Block | Callable[..., ir.Value]
     arguments: Sequence["Expression | None"]
 
 
@@ -69,6 +70,21 @@ def sides_of(expression: Expression) -> list[View]:
     return found
 
 
+def evaluate(expression: Expression, load: Callable[[Sums | View], ir.Value]) -> ir.Value:
+    """Emit the arithmetic of `expression`, on the cells that `load` gives."""
+    done: dict[Apply, ir.Value] = {}
+
+    def visit(part: Expression) -> ir.Value:
+        if not isinstance(part, Apply):
+            return load(part)
+        if part not in done:
+            cells = [each and visit(each) for each in part.arguments]
+            done[part] = part.body(*cells) if callable(part.body) else edit.inline(part.body, cells)
+        return done[part]
+
+    return visit(expression)
+
+
 def is_storable(kind: ir.Type) -> bool:
     """Whether kernels read and write elements of this type."""
     return str(edit.element_of(kind)) in STORABLE
@@ -88,6 +104,8 @@ def longest_epilogue(sums: ir.Value) -> tuple[Epilogue, list[ir.OpView]]:
             break
         if views.widens(op) and is_contracted(step.value):
             break  # That contraction reads the narrow cells.
+        if views.widens(op) and step.value.type.element_type.width == 32 and is_reduced(step.value):
+            break  # So does a reduction, and so can the other users.
         if meets_later_contraction(op, chain, sums.owner):
             break  # That one's kernel takes `op`, when the layout of this result is settled.
         waiting.remove(op)
@@ -120,6 +138,18 @@ def is_contracted(value: ir.Value) -> bool:
     return all(
         maps.LOOPS in op.attributes
         or (edit.same(views.viewed(op, padded=True), value) and is_contracted(op.results[0]))
+        for op in edit.users(value)
+    )
+
+
+def is_reduced(value: ir.Value) -> bool:
+    """Whether a reduction that is no contraction uses `value`, or a view of it."""
+    return any(
+        is_reduced(op.results[0])
+        if edit.same(views.viewed(op), value)
+        else isinstance(op, linalg.GenericOp)
+        and maps.LOOPS not in op.attributes
+        and "reduction" in str(op.iterator_types)
         for op in edit.users(value)
     )
 

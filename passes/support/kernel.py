@@ -6,7 +6,8 @@ A kernel is a function marked `padc.kernel` that computes
 
 A loop's name tells its role: `p0`, `p1`.. are pixels (the batch among them), `g` is the group,
 `k` the output channel, `r0`, `r1`.. are filter taps, and `c` is the input channel. A loop of
-extent 1 is absent. A pooling has no filter, and a pad has no reduction either.
+extent 1 is absent. A pooling has no filter, and a pad has no reduction either. In a reduction
+with no taps to slide, the filter may be any second operand, such as the mean of a variance.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,8 @@ PART = "padc.part"  # on a generic in a tiled kernel: "product" or "epilogue"
 OFFSET = "padc.offset"  # on a ring or a buffer in L1: where it starts, in bytes
 L1_BYTES = "padc.l1_bytes"  # on a kernel: how much of L1 it takes
 WORKERS = "padc.workers"  # on a loop: its trips are independent, and dealt to so many workers
+
+MAP, REDUCE = "map", "reduce"  # the kinds of kernel for elementwise ops, and for plain reductions
 
 Sizes = Mapping[str, int]
 Op = TypeVar("Op", bound=ir.OpView)
@@ -63,16 +66,18 @@ def is_contraction(op: maps.Structured) -> bool:
     (_, image), (_, weights), (_, output) = *op.inputs, op.output
     reduced = set(filter(is_reduction, op.loops))
     pools = not any(True for _ in op.body.arguments[1].uses)
+    is_plain = maps.is_whole(op.inputs[0]) and set(maps.loops_in(image)) == set(op.loops)
+    is_plain &= all(loop[0] in "pr" for loop in op.loops)
     return (
         list(op.loops) == sorted(op.loops, key=loop_order)
         and all(isinstance(value.type, ir.RankedTensorType) for value in op.op.operands)
         and all(map(maps.is_whole, (op.inputs[1], op.output)))
         and set(maps.loops_in(output)) == set(op.loops) - reduced
         and len(set(maps.loops_in(image))) == len(maps.loops_in(image))
-        and reduced <= set(maps.loops_in(image)) & set(maps.loops_in(weights))
+        and (is_plain or reduced <= set(maps.loops_in(image)) & set(maps.loops_in(weights)))
         and "k" not in maps.loops_in(image)
         and ("c" not in reduced or {"c": 1} in image)
-        and (pools or not any(loop[0] == "p" for loop in maps.loops_in(weights)))
+        and (is_plain or pools or not any(loop[0] == "p" for loop in maps.loops_in(weights)))
     )
 
 
@@ -138,6 +143,7 @@ class Kernel:
     epilogue: maps.Structured
     constant_filter: bool
     tf32: bool = False  # whether f32 factors may be cut to TF32
+    kind: str = ""
 
     @staticmethod
     def read(function: func.FuncOp) -> "Kernel":
@@ -152,7 +158,9 @@ class Kernel:
         output, extents = Operand.read(*epilogue.output), reduction.extents
         weights = second if isinstance(second.source.owner, ir.Block) else None
         constant = CONSTANT in function.attributes
-        return Kernel(extents, image, weights, sides, output, reduction, epilogue, constant)
+        kind = function.attributes[KERNEL].value if KERNEL in function.attributes else ""
+        parts = image, weights, sides, output, reduction, epilogue
+        return Kernel(extents, *parts, constant, kind=kind)
 
     def extent(self, loop: str) -> int:
         return self.extents.get(loop, 1)
@@ -213,15 +221,20 @@ def malformed(
     if not (edit.is_scalar_code(reduction.body) and edit.is_scalar_code(epilogue.body)):
         return "the bodies of its generics must be plain arithmetic"
     (image, _), (second, _) = reduction.inputs
-    pad = pads.read_pad(image.owner)
-    if pad and not pad.window and not any(pad.padding.tail):
-        amounts = pads.static([*pad.padding.low, *pad.padding.high])
-        image = image if dma.DYNAMIC in amounts else pad.source
     is_read = any(True for _ in reduction.body.arguments[1].uses)
-    read = [image, *[second] * is_read, *(side for side, _ in epilogue.inputs[1:])]
+    read = [unpadded(image), *[second] * is_read, *(unpadded(x) for x, _ in epilogue.inputs[1:])]
     if not all(isinstance(value.owner, ir.Block) and views.is_static(value) for value in read):
         return "it must read its arguments, and pad only its image, by static amounts"
     return None
+
+
+def unpadded(value: ir.Value) -> ir.Value:
+    """The source of `value`, if that is a pad by static amounts."""
+    pad = pads.read_pad(value.owner)
+    if not pad or pad.window or any(pad.padding.tail):
+        return value
+    amounts = pads.static([*pad.padding.low, *pad.padding.high])
+    return value if dma.DYNAMIC in amounts else pad.source
 
 
 def is_tiled(function: func.FuncOp) -> bool:

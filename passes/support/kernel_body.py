@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, func, linalg, tensor
 
+from padc.dialects import dma
 from padc.passes.support import constants, edit, maps, pads, views
-from padc.passes.support.epilogue import Apply, Expression, Sums, sides_of
-from padc.passes.support.kernel import CONSTANT, KERNEL, is_reduction
+from padc.passes.support.epilogue import Expression, Sums, evaluate, sides_of
+from padc.passes.support.kernel import CONSTANT, KERNEL, REDUCE, is_reduction
 from padc.passes.support.layout import Argument, Problem
 from padc.passes.support.maps import Structured
 
@@ -39,7 +40,8 @@ class Blueprint:
         result = ir.RankedTensorType.get(self.problem.output.shape, stored_type(self.element))
         function = func.FuncOp("kernel", ([value.type for value in operands], [result]), ip=False)
         function.attributes[KERNEL] = ir.StringAttr.get(self.kind)
-        if self.problem.filter and constants.is_constant(self.problem.filter.base):
+        weights = self.problem.filter
+        if weights and self.kind != REDUCE and constants.is_constant(weights.base):
             function.attributes[CONSTANT] = ir.UnitAttr.get()
         with ir.InsertionPoint(function.add_entry_block()):
             image, *rest = function.arguments
@@ -51,6 +53,8 @@ class Blueprint:
 
     def constant_fill(self, image: ir.Value) -> ir.Value | None:
         fill = self.problem.image.fill
+        if fill is None and self.problem.image.mode == dma.Mode.CONSTANT:
+            return edit.zero(image.type.element_type)
         if edit.is_zero(fill):  # It may be of a wider type, if the pad came after a cast.
             return edit.zero(image.type.element_type)
         if fill is not None and fill.type != image.type.element_type:
@@ -86,26 +90,25 @@ class Blueprint:
             return recast(cell, edit.element_of(argument.base.type))
 
         def body(total: ir.Value, *cells: ir.Value) -> ir.Value:
-            done: dict[int, ir.Value] = {}
-
-            def evaluate(expression: Expression) -> ir.Value:
-                if isinstance(expression, Sums) and self.known is not None:
+            def load(leaf: Sums | views.View) -> ir.Value:
+                if isinstance(leaf, views.View):
+                    return loaded(cells[leaves.index(leaf)], problem.sides[leaves.index(leaf)])
+                if self.known is not None:
                     return self.known.owner.clone().result
-                if isinstance(expression, Sums):
-                    return total if self.reduction else loaded(total, problem.image)
-                if not isinstance(expression, Apply):
-                    number = leaves.index(expression)
-                    return loaded(cells[number], problem.sides[number])
-                if id(expression) not in done:
-                    operands = [each and evaluate(each) for each in expression.arguments]
-                    done[id(expression)] = edit.inline(expression.body, operands)
-                return done[id(expression)]
+                return total if self.reduction else loaded(total, problem.image)
 
-            return to_stored(evaluate(self.expression))
+            return to_stored(evaluate(self.expression, load))
 
-        inputs = [sums, *zip(sides, (side.axes for side in problem.sides))]
+        inputs = [sums, *((padded(x, side), side.axes) for x, side in zip(sides, problem.sides))]
         output = tensor.empty(result.shape, result.element_type), problem.output.axes
         return maps.generic(maps.loops_in(sums[1]), inputs, output, body).result
+
+
+def padded(value: ir.Value, side: Argument) -> ir.Value:
+    """A side operand is padded only with zeros."""
+    if not any(axis.is_padded for axis in side.stored):
+        return value
+    return pads.build_pad(value, replace(side.padding, fill=edit.zero(value.type.element_type)))
 
 
 def copy_widening(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:

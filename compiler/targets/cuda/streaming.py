@@ -1,0 +1,108 @@
+"""The tilings of elementwise kernels and reductions, which run in place at the rate of memory."""
+
+from math import gcd, prod
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from padc.dialects import dma
+from padc.passes.support import edit, maps
+from padc.passes.support.kernel import (
+    KERNEL,
+    MAP,
+    REDUCE,
+    TILING,
+    Kernel,
+    Name,
+    Sizes,
+    ceil_div,
+    kernels,
+)
+from padc.passes.support.tiling import Tiling
+from padc.targets.cuda.hopper import HOPPER, WARP
+from padc.targets.cuda.swizzle import CHUNK
+from padc.targets.search import even_split, trips
+
+BLOCK_CELLS = 64  # the most that a thread holds
+IN_FLIGHT = 16  # the loads of a reduction that a thread starts before it waits for one
+FULL = HOPPER.multiprocessors * 2048  # the threads that the GPU runs at once
+LINE_THREADS = 128 // CHUNK  # whose vectors make up a cache line
+
+
+def choose_streams(module: ir.Operation) -> None:
+    """Record on each elementwise kernel and reduction a tiling that needs no shared memory.
+
+    A kernel that has one already keeps it.
+    """
+    for function in kernels(module, bufferized=False):
+        choose = {MAP: for_map, REDUCE: for_reduction}.get(function.attributes[KERNEL].value)
+        if choose and TILING not in function.attributes:
+            function.attributes[TILING] = choose(Kernel.read(function)).attribute()
+
+
+def for_map(kernel: Kernel) -> Tiling:
+    """Vectors run along the output. A thread's block also holds whole vectors of the image."""
+    image = kernel.image
+    *outer, lanes = maps.loops_in(kernel.output.axes) or ["p0"]
+    most = CHUNK // min(image.itemsize, kernel.output.itemsize)
+    width = gcd(most, kernel.extent(lanes)) if outer else min(most, kernel.extent(lanes))
+    block, order = {lanes: width}, [lanes, *reversed(outer)]
+
+    def grow(loop: str, most: int) -> int:
+        size = gcd(kernel.extent(loop), max(min(most, BLOCK_CELLS // prod(block.values())), 1))
+        block[loop] = block.get(loop, 1) * size
+        return size
+
+    across, wanted = [], CHUNK // image.itemsize
+    for loop in reversed(maps.loops_in(image.axes)) if image.has(lanes) else ():
+        if loop == lanes or wanted == 1:
+            break
+        across.append(loop)
+        wanted //= grow(loop, wanted)
+    if across:
+        order = [lanes, *across, *(loop for loop in order[1:] if loop not in across)]
+        return deal(kernel, lanes, width, block, order, LINE_THREADS)
+    if outer and width == kernel.extent(lanes):
+        grow(outer[-1], most // width)  # Short rows follow each other in memory.
+    for loop in reversed(outer):  # Each further vector shares the loads of a broadcast operand.
+        if loop not in block and trips(kernel, block, order) >= FULL:
+            grow(loop, max(4 * most // prod(block.values()), 1))
+    return deal(kernel, lanes, width, block, order)
+
+
+def for_reduction(kernel: Kernel) -> Tiling:
+    """Vectors run along the image, and are narrower where that leaves the GPU too few threads."""
+    order = maps.loops_in(kernel.image.axes)[::-1]
+    lanes, kept = order[0], [loop for loop in order if loop in kernel.parallel]
+    most = CHUNK // kernel.image.itemsize
+    width = gcd(most, kernel.extent(lanes))
+    block = {lanes: width}
+    if lanes in kept:
+        while width % 2 == 0 and trips(kernel, block, kept) < FULL // 16:
+            block[lanes] = width = width // 2
+        if kept[1:2] == order[1:2] != [] and width == kernel.extent(lanes):
+            block[order[1]] = gcd(kernel.extent(order[1]), most // width)
+    for loop in (loop for loop in order if loop not in kept):
+        size, left = block.get(loop, 1), kernel.extent(loop) // block.get(loop, 1)
+        room = min(IN_FLIGHT * width, BLOCK_CELLS) // prod(block.values())
+        block[loop] = size * max(n for n in range(1, max(room, 1) + 1) if left % n == 0)
+    is_sum = isinstance(edit.yielded(kernel.reduction.body).owner, arith.AddFOp | arith.AddIOp)
+    if lanes not in kept and not is_sum:
+        lanes, width = [*kept, "p0"][0], 1  # LLVM joins the loads of the unrolled cells.
+    return deal(kernel, lanes, width, block, kept)
+
+
+def deal(
+    kernel: Kernel, lanes: str, width: int, block: Sizes, order: list[str], first: int = FULL
+) -> Tiling:
+    """A tile of one block for each thread, filled along `order`, with at most `first` in a row."""
+    share = ceil_div(trips(kernel, block, order), HOPPER.multiprocessors)
+    left = min(max(share, WARP), HOPPER.computing_threads)
+    tile = {loop: kernel.extent(loop) for loop in kernel.reduced}
+    for loop in order:
+        step = block.get(loop, 1)
+        most = min(left, first) if loop == order[0] else left
+        threads = even_split(ceil_div(kernel.extent(loop), step), most)
+        tile[loop], left = threads * step, left // threads
+    in_place = Name.IMAGE, Name.FILTER, Name.SIDE, Name.OUTPUT
+    return Tiling(tile, lanes, block, width, in_place=in_place, accumulator=dma.Space.REGISTERS)

@@ -1,0 +1,215 @@
+"""Kernels for the elementwise ops, rearrangements and concatenations that no epilogue took.
+
+Each is formed where its result must be in memory, and takes in all that leads up to it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import flow, tensor
+
+from padc.passes.support import dispatch, edit, fills, fusion, maps, views
+from padc.passes.support.epilogue import (
+    Apply,
+    Expression,
+    Sums,
+    elementwise,
+    is_storable,
+    longest_epilogue,
+    sides_of,
+)
+from padc.passes.support.fusion import Digit, Trace, cells, flat
+from padc.passes.support.kernel import MAP
+from padc.passes.support.kernel_body import Blueprint
+from padc.passes.support.layout import Problem, argument
+from padc.passes.support.roots import call
+from padc.passes.support.views import View
+
+MAX_OPERANDS = 14  # A dispatch has at most 16 buffers.
+
+# The digits of a tensor in row-major order, and in the order in which to store it.
+Layout = tuple[Sequence[Digit], Sequence[Digit]]
+
+
+@dataclass(frozen=True)
+class Streams:
+    outliner: dispatch.Outliner
+    least: float  # IREE does as well on a tensor of fewer cells
+
+    def store_operands(self, sums: ir.Value) -> bool:
+        """Store the image and the sides of a contraction with their channels last."""
+        op, changed = maps.Structured.read(sums.owner), False
+        image = views.views_of(op.inputs[0][0], padded=True, widened=True)[0]
+        changed = self.store(image.base, channels_last(image, op.inputs[0][1]))
+        while self.least <= cells(sums) and any(
+            self.store(side.base, channels_last(side, op.output[1]))
+            for side in sides_of(longest_epilogue(sums)[0].expression)
+        ):
+            changed = True
+        return changed
+
+    def store_the_rest(self) -> None:
+        """Store results and the operands of kernels, and take what IREE cannot compile."""
+        for op in [op for op in self.outliner.find(ir.OpView) if needs_in_memory(op)]:
+            self.store_row_major(op)
+        eager = Streams(self.outliner, 0)
+        while any(
+            eager.store(op.results[0], row_major(op.results[0]))
+            for op in reversed(self.outliner.find(ir.OpView))
+            if converts_fp8(op)
+        ):
+            pass
+
+    def store_row_major(self, op: ir.OpView) -> None:
+        for number in needs_in_memory(op):
+            if views.is_static(value := op.operands[number]):
+                self.store(value, row_major(value))
+
+    def store(self, value: ir.Value, layout: Layout | None = None) -> bool:
+        """Compute `value` by a kernel, if that is worth it. Any handle to an op may be stale then.
+
+        With no `layout`, it is stored as its largest operand is.
+        """
+        if not (views.is_static(value) and is_storable(value.type)):
+            return False
+        if cells(value) < self.least or not fusion.is_fusible(value.owner):
+            return False
+        shape = value.type.shape
+        digits, order = layout or ([Digit(size) for size in shape],) * 2
+        if (axes := fusion.by_axis(digits, shape)) is None:
+            return self.store(value, row_major(value))
+        trace = Trace(value.owner.operation.block, order)
+        [expression] = trace.of([(value, digits)])
+        if layout is None and isinstance(expression, View) and not expression.is_padded:
+            return False
+        if self.store_shared(trace, [expression], value):
+            # `value` has become a view of what was stored, if it was one of a shared value.
+            return self.store(value, layout) or True
+        operands = sides_of(expression)
+        if not self.takes(expression, value, trace):
+            return False
+        image = max(operands, key=lambda view: (cells(view.base), not view.is_padded))
+        if layout is None:
+            strides = {digit: axis.stride for digit, axis in zip(trace.digits, image.axes)}
+
+            def stride(axis: list[Digit]) -> int:
+                return min(filter(None, map(strides.get, flat(axis))), default=cells(value))
+
+            order = sum(sorted(axes, key=stride, reverse=True), [])
+        order = flat(order)
+        loops = {digit: f"p{number}" for number, digit in enumerate(order)}
+        along = maps.identity(loops[digit] for digit in trace.digits)
+        expression = with_image(expression, image)
+        sides = [argument(view, along) for view in sides_of(expression)]
+        output = argument(trace.stored(value, order, ()), along)
+        extents = {loop: digit.extent for digit, loop in loops.items()}
+        problem = Problem(extents, argument(image, along), None, sides, output).simplified()
+        kernel = Blueprint(MAP, problem, None, expression, value.type.element_type)
+        with ir.InsertionPoint(value.owner), value.owner.location:
+            stored = call(kernel, self.outliner)
+            value.replace_all_uses_with(fusion.build_in_order(stored, order, axes))
+        erase_upwards(value.owner)
+        self.store_row_major(dispatch_of(stored))
+        return True
+
+    def takes(self, expression: Expression, value: ir.Value, trace: Trace) -> bool:
+        operands = sides_of(expression)
+        if not 0 < len(operands) <= MAX_OPERANDS or any(view.base == value for view in operands):
+            return False
+        if isinstance(expression, View):
+            # A reshape moves nothing, and IREE reads a slice where it lies.
+            stored = trace.stored(expression.base, trace.digits, ())
+            return expression != stored and not all(
+                isinstance(fused.owner, tensor.ExtractSliceOp | tensor.CollapseShapeOp)
+                or isinstance(fused.owner, tensor.ExpandShapeOp)
+                for fused, _ in trace.fused
+            )
+        if self.least == 0 or any(view.is_padded for view in operands):
+            return True
+        # IREE would fuse all this into its own kernel for the operand, and so would a pad's.
+        return not any(
+            cells(view.base) >= cells(value) and is_pending(view.base) for view in operands
+        )
+
+    def store_shared(self, trace: Trace, roots: Sequence[Expression], top: ir.Value | None) -> bool:
+        """Store one value under `roots` that is better read than computed again."""
+        ops = {value.owner for value, _ in trace.fused}
+        operands = sides_of(Apply(fusion.join_bits, roots))
+        crowded = len(operands) > MAX_OPERANDS
+        for (value, _), expression in trace.fused.items():
+            if not isinstance(expression, Apply) or expression in roots and top is not None:
+                continue
+            read = sides_of(expression)
+            full = [view for view in read if view.is_padded or cells(view.base) >= cells(value)]
+            shared = len(full) > 1 and not ops.issuperset(edit.users(value))
+            if shared or (crowded and len(read) > MAX_OPERANDS // 2):
+                if self.store(narrowest(value)):
+                    return True
+        return any(self.store(view.base) for view in operands if not edit.same(view.base, top))
+
+
+def row_major(value: ir.Value) -> Layout:
+    return ([Digit(cells(value))],) * 2
+
+
+def channels_last(view: View, axes: Sequence[maps.Terms]) -> Layout:
+    """The layout of the base of `view` that suits a contraction which reads it along `axes`."""
+    digits = {n: Digit(view.axes[n].extent) for n in view.storage_order() if view.axes[n].stride}
+
+    def place(axis: int) -> tuple[int, int]:
+        return max(("gck".find(loop) for loop in axes[axis]), default=-1), axis
+
+    return list(digits.values()), [digits[axis] for axis in sorted(digits, key=place)]
+
+
+def needs_in_memory(op: ir.OpView) -> list[int]:
+    return list(range(len(op.operands))) if isinstance(op, flow.DispatchOp) else fills.stores(op)
+
+
+def is_pending(value: ir.Value) -> bool:
+    """Whether `value` has one user, and comes from an op that can be fused with it."""
+    name = getattr(value.owner, "name", "")
+    fuses = name in ("linalg.generic", "tensor.pad", "dma.pad", "dma.unpad")
+    return fuses and not fusion.is_fusible(value.owner) and len(edit.users(value)) == 1
+
+
+def converts_fp8(op: ir.OpView) -> bool:
+    kinds = [edit.element_of(value.type) for value in op.operands]
+    has_fp8 = any(isinstance(kind, ir.FloatType) and kind.width == 8 for kind in kinds)
+    return has_fp8 and elementwise(op) is not None and views.viewed(op) is None
+
+
+def narrowest(value: ir.Value) -> ir.Value:
+    """What `value` is a view or a widening of."""
+    source = views.viewed(value.owner, widened=True)
+    return value if source is None else narrowest(source)
+
+
+def with_image(expression: Expression, image: View) -> Expression:
+    """`expression`, with the sums in the place of `image`."""
+    done: dict[Apply, Apply] = {}
+
+    def visit(part: Expression) -> Expression:
+        if not isinstance(part, Apply):
+            return Sums() if part == image else part
+        if part not in done:
+            done[part] = Apply(part.body, [each and visit(each) for each in part.arguments])
+        return done[part]
+
+    return visit(expression)
+
+
+def dispatch_of(value: ir.Value) -> ir.OpView:
+    op = value.owner
+    return op if isinstance(op, flow.DispatchOp) else op.operands[0].owner
+
+
+def erase_upwards(op: ir.OpView) -> None:
+    """Erase `op`, and the fusible ops that only it needed."""
+    pending = [op]
+    while pending:
+        last = pending.pop()
+        sources = {value.owner for value in last.operands}
+        edit.erase(last)
+        pending += [op for op in sources if fusion.is_fusible(op) and not edit.is_used(op)]
