@@ -17,6 +17,7 @@ from padc.errors import Error
 from padc.frontends.program import Program, find, recorded_tf32, reporting
 from padc.passes.support import constants, edit
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest
+from padc.targets.cpu.walk import add_walk
 
 FLAGS = [
     "--iree-input-demote-f64-to-f32=false",
@@ -55,14 +56,15 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
         main.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
         if offload:
             offload.link(module, dump_to)
-    if target != "cuda" or MAIN_INTO not in ir.SymbolTable(module.operation):
+    if MAIN_INTO not in ir.SymbolTable(module.operation):
         return run_iree(module, *flags, "--compile-from=flow")
     # Once the kernels are translated, the size of every launch is known. From here on the module
     # travels as text, because bytecode drops the weights that IREE has packed.
     translated = run_iree(module, *flags, "--compile-from=flow", "--compile-to=executable-targets")
     with reporting(dma.new_context()):
         module = ir.Module.parse(translated)
-        command_list.record(module)
+        if command_list.record(module) and target == "cpu":
+            add_walk(module)
     return run_iree(module, *flags, "--compile-from=executable-targets", as_text=True)
 
 

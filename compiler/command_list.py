@@ -1,9 +1,7 @@
-"""Lists the GPU's work in `main_into`, so that the runtime can queue it on its caller's stream.
+"""Lists the work in `main_into`, so that the runtime can give it to torch's stream or threads.
 
 IREE's runtime has a stream and threads of its own, and a call through it waits for both.
 """
-
-import re
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, stream, util
@@ -31,7 +29,7 @@ class NotStatic(Exception):
     """The work depends on something that is known only during a call."""
 
 
-def record(module: ir.Module) -> None:
+def record(module: ir.Module) -> bool:
     """Note the list on `main_into`, if it has one. IREE's kernels must be translated by now."""
     symbols = ir.SymbolTable(module.operation)
     function = symbols[MAIN_INTO]
@@ -39,12 +37,15 @@ def record(module: ir.Module) -> None:
     try:
         commands = [command for op in reader.body.operations for command in reader.host_work(op)]
     except NotStatic:
-        return
+        return False
+    if not any(isinstance(command, Launch) for command in commands):
+        return False
     reflection = {entry.name: entry.attr for entry in function.attributes["iree.reflection"]}
     reflection[COMMANDS] = ir.StringAttr.get(to_json(commands))
     function.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
     with ir.InsertionPoint(module.body):
         export_constants(reader.constants)
+    return True
 
 
 class Reader:
@@ -86,7 +87,7 @@ class Reader:
         threads, rows, planes = (size.value for size in export.workgroup_size)
         shared = export.workgroup_local_memory
         return Launch(
-            re.sub(r"\W", "_", name),
+            name,
             (x, y, z),
             (threads, rows, planes),
             0 if shared is None else shared.value,

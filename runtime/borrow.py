@@ -47,8 +47,8 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_bytes))
 _lock = threading.Lock()
 
 
-def address_of(device: rt.HalDevice, view: rt.HalBufferView) -> int:
-    """Where the memory of one of IREE's own buffers starts."""
+def device_address(device: rt.HalDevice, view: rt.HalBufferView) -> int:
+    """Where the memory of one of IREE's own buffers on a GPU starts."""
     capsule = device.create_dlpack_capsule(view, 0, 0)
     tensor = ManagedTensor.from_address(open_capsule(capsule, CAPSULE_NAME))
     return tensor.data + tensor.byte_offset

@@ -1,8 +1,12 @@
-"""All that a call of `main_into` does on a GPU, as a list that can be queued on any stream."""
+"""All that a call of `main_into` does, as a list that a queue can run without IREE's host code."""
 
 import json
+from collections.abc import Sequence
+from ctypes import c_void_p
 from dataclasses import asdict, dataclass
 from typing import Any
+
+import numpy as np
 
 # The key of the list in the `iree.reflection` of `main_into`.
 COMMANDS = "padc.commands"
@@ -15,12 +19,12 @@ Place = tuple[int, int]
 
 @dataclass(frozen=True)
 class Launch:
-    """The kernel's parameters are the addresses of its bindings, then its 32-bit `numbers`."""
+    """A kernel takes the addresses of its bindings, and its 32-bit `numbers`."""
 
     kernel: str
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
-    shared_bytes: int
+    l1_bytes: int
     places: list[Place]
     numbers: list[int]
 
@@ -49,3 +53,23 @@ def to_json(commands: list[Command]) -> str:
 
 def from_json(text: str) -> list[Command]:
     return [KINDS[kind](**fields) for kind, fields in json.loads(text)]
+
+
+class Addresses:
+    """The address of every place that the commands name, in one array that each call updates."""
+
+    def __init__(self, commands: Sequence[Command], constants: Sequence[int]) -> None:
+        places = [place for command in commands for place in command.places]
+        self.buffers = np.array([buffer for buffer, _ in places], np.intp)
+        self.offsets = np.array([offset for _, offset in places], np.uint64)
+        self.array, self.constants = np.zeros_like(self.offsets), list(constants)
+        self.arguments: list[int] = []
+        cells = (c_void_p.from_buffer(self.array, 8 * number) for number in range(len(places)))
+        # Those of each command, which lie one after the other.
+        self.cells = [[next(cells) for _ in command.places] for command in commands]
+
+    def update(self, arguments: list[int]) -> None:
+        if arguments != self.arguments:
+            starts = np.array(arguments + self.constants, np.uint64)
+            np.add(starts[self.buffers], self.offsets, out=self.array)
+            self.arguments = arguments

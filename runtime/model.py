@@ -9,8 +9,8 @@ import iree.runtime as rt
 import numpy as np
 
 from padc.errors import Error
-from padc.runtime import arrays, artifact, devices
-from padc.runtime.session import Session
+from padc.runtime import arrays, artifact, cpu_queue, devices
+from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, nest
 from padc.runtime.snitch.host import ClusterSession
 from padc.runtime.snitch.trace import Estimate
@@ -90,12 +90,20 @@ class Model:
 
     def _session(self, index: int) -> Session:
         if index not in self._sessions:
-            device = devices.cuda(index) if self.target == "cuda" else devices.cpu(self._threads)
-            if self.target == "snitch":
-                self._sessions[index] = ClusterSession(self._module, self.signature, device)
-            else:
-                self._sessions[index] = Session(self._module, self.signature, device)
+            self._sessions[index] = self._open(index)
         return self._sessions[index]
+
+    def _open(self, index: int) -> Session:
+        module, signature, threads = self._module, self.signature, self._threads
+        if self.target == "cuda":
+            return Session(module, signature, devices.cuda(index))
+        if self.target == "snitch":
+            return ClusterSession(module, signature, devices.cpu(threads))
+        if not (has_commands(module) and cpu_queue.is_usable(threads)):
+            return Session(module, signature, devices.cpu(threads))
+        session = Session(module, signature, devices.cpu(1))
+        session.cpu_queue = cpu_queue.CpuQueue(*session.listing(), session.scratch_bytes, threads)
+        return session
 
 
 def require_threads(threads: int | None) -> None:

@@ -1,16 +1,27 @@
 """An artifact loaded on one device, and its two entry points."""
 
 import functools
+import io
 import threading
+import zipfile
 from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as rt
+import numpy as np
 
 from padc.errors import Error
-from padc.runtime import commands, devices, driver
-from padc.runtime.borrow import address_of, borrow
+from padc.runtime import commands, devices
+from padc.runtime.borrow import borrow, device_address
+from padc.runtime.cpu_queue import CpuQueue
 from padc.runtime.signature import MAIN, MAIN_INTO, Signature
+
+# A module is also a zip archive, in which the linked kernels are one file.
+CODE_SUFFIXES = (".so", "_nvptx_fb.fb")
+
+
+def has_commands(module: rt.VmModule) -> bool:
+    return module.lookup_function(commands.MAIN_CONSTANTS) is not None
 
 
 class Session:
@@ -25,6 +36,7 @@ class Session:
     ) -> None:
         self.module, self.device = module, device
         self.lock = threading.Lock()
+        self.cpu_queue: CpuQueue | None = None
         hal = rt.create_hal_module(devices.instance(), device)
         try:
             self.context = rt.VmContext(devices.instance(), [hal, *imports, module])
@@ -35,25 +47,6 @@ class Session:
         if self.main_into:
             self.sizes = [value.nbytes for value in signature.inputs + signature.results]
             self.scratch_bytes = int(self.main_into.reflection["iree.abi.transients.size.constant"])
-
-    @functools.cached_property
-    def scratch(self) -> rt.VmRef:
-        return self.device.allocator.allocate_buffer(
-            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, max(self.scratch_bytes, 1)
-        ).ref
-
-    def queue(self, index: int) -> driver.Queue | None:
-        """What queues the work of `main_into` on the GPU `index`, if the compiler could list it."""
-        listed = self.main_into.reflection.get(commands.COMMANDS)
-        if listed is None:
-            return None
-        found = self.invoke(
-            self.module.lookup_function(commands.MAIN_CONSTANTS), rt.VmVariantList(0)
-        )
-        views = (found.get_as_object(number, rt.HalBufferView) for number in range(len(found)))
-        constants = [address_of(self.device, view) for view in views]
-        contents = memoryview(self.module.stashed_flatbuffer_blob)
-        return driver.Queue(contents, commands.from_json(listed), index, constants)
 
     def call(self, arguments: Sequence[Any]) -> rt.VmVariantList:
         """Run `main` on buffer views and numbers."""
@@ -67,13 +60,37 @@ class Session:
                 packed.push_ref(argument)
         return self.invoke(self.main, packed)
 
-    def call_into(self, addresses: Sequence[int]) -> None:
+    def call_into(self, addresses: list[int]) -> None:
         """Run `main_into` on the device's memory: the inputs, then storage for the results."""
+        if self.cpu_queue:
+            return self.cpu_queue(addresses)
         packed = rt.VmVariantList(len(addresses) + 1)
         for address, size in zip(addresses, self.sizes):
             packed.push_ref(borrow(self.device, address, size))
         packed.push_ref(self.scratch)
         self.invoke(self.main_into, packed)
+
+    @functools.cached_property
+    def scratch(self) -> rt.HalBuffer:
+        return self.device.allocator.allocate_buffer(
+            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, max(self.scratch_bytes, 1)
+        )
+
+    def listing(self) -> tuple[bytes, list[commands.Command], list[int]]:
+        """What a queue needs: the code of the kernels, the commands, and the constants' addresses."""
+        with zipfile.ZipFile(io.BytesIO(self.module.stashed_flatbuffer_blob)) as files:
+            names = [name for name in files.namelist() if name.endswith(CODE_SUFFIXES)]
+            code = b"".join(map(files.read, names))
+        function = self.module.lookup_function(commands.MAIN_CONSTANTS)
+        found = self.invoke(function, rt.VmVariantList(0))
+        views = (found.get_as_object(number, rt.HalBufferView) for number in range(len(found)))
+        listed = commands.from_json(self.main_into.reflection[commands.COMMANDS])
+        return code, listed, list(map(self.address_of, views))
+
+    def address_of(self, view: rt.HalBufferView) -> int:
+        if view.get_buffer().memory_type() & int(rt.MemoryType.HOST_VISIBLE):
+            return view.map().asarray([1], np.dtype(np.uint8)).ctypes.data
+        return device_address(self.device, view)
 
     def invoke(self, function: Any, arguments: rt.VmVariantList) -> rt.VmVariantList:
         results = rt.VmVariantList(1)

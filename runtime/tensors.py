@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
-from padc.runtime.session import Session
+from padc.runtime.cuda_queue import CudaQueue
+from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import Signature, Value, describe
 
 
@@ -41,7 +42,8 @@ class InPlaceCall:
         self.inputs = [Layout(value) for value in signature.inputs]
         self.results = [Layout(value) for value in signature.results]
         self.on_gpu = device.type == "cuda"
-        self.queue = session.queue(device.index) if self.on_gpu else None
+        queues = self.on_gpu and has_commands(session.module)
+        self.queue = CudaQueue(*session.listing(), device.index) if queues else None
         # For each result that replaces the whole of an input, the number of that input.
         changed = enumerate(signature.mutated, len(self.results) - len(signature.mutated))
         self.overwrites = {y: x for y, x in changed if x in signature.unread}

@@ -9,10 +9,8 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_uint, c_void_p
 from typing import Any
 
-import numpy as np
-
 from padc.errors import Error
-from padc.runtime.commands import Command, Copy, Fill, Launch
+from padc.runtime.commands import Addresses, Command, Copy, Fill, Launch
 
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of `CUfunction_attribute`
 
@@ -61,27 +59,20 @@ class Context:
         self.pop(None)
 
 
-class Queue:
+class CudaQueue:
     """Holds every command's arguments ready, so that a call only fills in the addresses."""
 
     def __init__(
-        self, module: memoryview, commands: Sequence[Command], index: int, constants: Sequence[int]
+        self, code: bytes, commands: list[Command], constants: Sequence[int], index: int
     ) -> None:
-        self.context, self.constants = Context(index), list(constants)
+        self.context, self.addresses = Context(index), Addresses(commands, constants)
         self.lock, self.stream = threading.Lock(), c_void_p()
         self.configs: list[LaunchConfig] = []
-        places = [place for command in commands for place in command.places]
-        self.buffers = np.array([buffer for buffer, _ in places], np.intp)
-        self.offsets = np.array([offset for _, offset in places], np.uint64)
-        self.addresses = np.zeros_like(self.offsets)
-        self.given: list[int] = []  # the buffers that `addresses` are worked out for
         self.numbers: list[c_uint] = []  # kept alive, since a launch has only their addresses
-        cells = (c_void_p.from_buffer(self.addresses, 8 * n) for n in range(len(places)))
         with self.context:
-            self.code = c_void_p()
-            if found := PTX.search(module):
-                check(library().cuModuleLoadData(byref(self.code), found[0]))
-            self.steps = [self.prepare(c, [next(cells) for _ in c.places]) for c in commands]
+            self.code, (ptx,) = c_void_p(), PTX.findall(code)
+            check(library().cuModuleLoadData(byref(self.code), ptx))
+            self.steps = list(map(self.prepare, commands, self.addresses.cells))
         weakref.finalize(self, unload, self.context.handle, self.code).atexit = False
 
     def prepare(self, command: Command, addresses: list[c_void_p]) -> Callable[[], int]:
@@ -97,9 +88,10 @@ class Queue:
 
     def prepare_launch(self, launch: Launch, addresses: list[c_void_p]) -> Callable[[], int]:
         cuda, kernel = library(), c_void_p()
-        check(cuda.cuModuleGetFunction(byref(kernel), self.code, launch.kernel.encode()))
-        check(cuda.cuFuncSetAttribute(kernel, MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes))
-        config = LaunchConfig(tuple(launch.grid), tuple(launch.block), launch.shared_bytes)
+        name = re.sub(r"\W", "_", launch.kernel)  # as PTX spells it
+        check(cuda.cuModuleGetFunction(byref(kernel), self.code, name.encode()))
+        check(cuda.cuFuncSetAttribute(kernel, MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.l1_bytes))
+        config = LaunchConfig(tuple(launch.grid), tuple(launch.block), launch.l1_bytes)
         numbers = [c_uint(number) for number in launch.numbers]
         self.configs.append(config)
         self.numbers += numbers
@@ -107,13 +99,10 @@ class Queue:
         parameters = (c_void_p * len(cells))(*map(ctypes.addressof, cells))
         return functools.partial(cuda.cuLaunchKernelEx, byref(config), kernel, parameters, None)
 
-    def __call__(self, buffers: list[int], stream: int) -> None:
-        """Queue one call on the memory at the addresses `buffers`, and return without waiting."""
+    def __call__(self, arguments: list[int], stream: int) -> None:
+        """Queue one call on the memory at the addresses `arguments`, and return without waiting."""
         with self.lock, self.context:
-            if buffers != self.given:
-                starts = np.array(buffers + self.constants, np.uint64)
-                np.add(starts[self.buffers], self.offsets, out=self.addresses)
-                self.given = buffers
+            self.addresses.update(arguments)
             if stream != (self.stream.value or 0):
                 self.stream.value = stream
                 for config in self.configs:

@@ -1,0 +1,174 @@
+"""Runs a model's commands on the caller's thread and on torch's, which are OpenMP's.
+
+A second pool of workers would compete with torch's, which spin for a while after each op. Every
+thread enters the artifact's own `padc_walk`, which deals out the workgroups of one step at a time.
+"""
+
+import _ctypes
+import ctypes
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from ctypes import POINTER, addressof, c_char_p, c_int64, c_uint8, c_uint16, c_uint32, c_void_p
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from padc.runtime.commands import Addresses, Command, Copy, Fill, Launch
+
+WALK = "padc_walk"
+LIBRARY_VERSION = 6  # of the structures below, in IREE's `executable_library.h`
+LINE = 64  # the bytes of a cache line
+PIECE = 1 << 16  # the bytes of a copy that count as one workgroup
+
+
+def words(*names: str) -> list[tuple[str, type[c_int64]]]:
+    return [(name, c_int64) for name in names]
+
+
+class Job(ctypes.Structure):
+    """The argument of `padc_walk`. Each counter has a cache line, and starts a call at zero."""
+
+    _fields_ = words("steps", "count", "threads", "counters", "l1", "l1_bytes", "copy", "rest")
+
+
+class Step(ctypes.Structure):
+    """A kernel with its `DispatchState` and the first two sizes of its grid, or else a copy.
+
+    A copy's `state` and `source` point to its two addresses; `x` is its size, and `y` how far the
+    source moves from piece to piece. A fill is a copy from one piece of its pattern.
+    """
+
+    _fields_ = words("kernel", "state", "workgroups", "x", "y", "source")
+
+
+class DispatchState(ctypes.Structure):
+    _fields_ = [
+        *zip(("size_x", "size_y", "size_z"), (c_uint32, c_uint32, c_uint16)),
+        ("number_count", c_uint16),
+        *zip(("count_x", "count_y", "count_z"), (c_uint32, c_uint32, c_uint16)),
+        ("concurrency", c_uint8),
+        ("binding_count", c_uint8),
+        *((name, c_void_p) for name in ("numbers", "bindings", "lengths")),
+    ]
+
+
+class WorkgroupState(ctypes.Structure):
+    _fields_ = [
+        *((name, c_uint32) for name in ("x", "y", "z", "processor")),  # z's upper half is unused
+        ("l1", c_void_p),
+        ("l1_bytes", c_uint32),
+    ]
+
+
+class Library(ctypes.Structure):
+    _fields_ = [
+        ("header_and_imports", c_void_p * 3),
+        ("count", c_uint32),
+        ("functions", POINTER(c_void_p)),
+        ("attributes", c_void_p * 3),
+        ("names", POINTER(c_char_p)),
+    ]
+
+
+def openmp() -> ctypes.CDLL | None:
+    """The OpenMP runtime that this process has loaded, as it has once torch is imported."""
+    try:
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
+def is_usable(threads: int | None) -> bool:
+    return sys.platform == "linux" and (threads == 1 or openmp() is not None)
+
+
+class CpuQueue:
+    forked = False  # OpenMP hangs in a forked child, which has none of its parent's workers.
+
+    def __init__(
+        self,
+        code: bytes,
+        commands: list[Command],
+        constants: Sequence[int],
+        scratch_bytes: int,
+        threads: int | None,
+    ) -> None:
+        self.lock, self.threads, self.openmp = threading.Lock(), threads, openmp()
+        self.scratch, self.functions = np.empty(scratch_bytes + LINE, np.uint8), self.load(code)
+        self.addresses = Addresses(commands, [aligned(self.scratch), *constants])
+        self.kept: list[object] = []  # what the steps point to
+        steps = list(map(self.prepare, commands, self.addresses.cells))
+        self.steps = (Step * len(steps))(*steps)
+        self.most_threads = max((step.workgroups for step in steps), default=1)
+        self.counters = np.zeros((2 * len(steps) + 2) * LINE, np.uint8)
+        l1_bytes = max((c.l1_bytes for c in commands if isinstance(c, Launch)), default=0)
+        libc = ctypes.CDLL(None)
+        self.job = Job(
+            addressof(self.steps),
+            len(steps),
+            counters=aligned(self.counters),
+            l1_bytes=l1_bytes + -l1_bytes % 4096,
+            copy=ctypes.cast(libc.memcpy, c_void_p).value,
+            rest=ctypes.cast(libc.sched_yield, c_void_p).value,
+        )
+        self.walk = ctypes.CFUNCTYPE(None, c_void_p)(self.functions[WALK])
+        self.argument = ctypes.byref(self.job)
+
+    def load(self, code: bytes) -> dict[str, int]:
+        """Load from memory, under a name that no other library has had."""
+        with tempfile.TemporaryDirectory() as folder, open(os.memfd_create("padc"), "wb") as file:
+            file.write(code)
+            file.flush()
+            link = Path(folder, "kernels.so")
+            link.symlink_to(f"/proc/self/fd/{file.fileno()}")
+            loaded = ctypes.CDLL(str(link))
+        weakref.finalize(self, _ctypes.dlclose, loaded._handle).atexit = False
+        query = loaded.iree_hal_executable_library_query
+        query.restype = POINTER(Library)
+        library = query(LIBRARY_VERSION, None).contents
+        return {library.names[n].decode(): library.functions[n] for n in range(library.count)}
+
+    def prepare(self, command: Command, cells: list[c_void_p]) -> Step:
+        match command:
+            case Copy(size=size):
+                return Step(
+                    0, addressof(cells[0]), -(-size // PIECE), size, PIECE, addressof(cells[1])
+                )
+            case Fill(bits=bits, pattern=pattern, count=count):
+                piece = np.full(min(count, PIECE * 8 // bits), pattern, f"uint{bits}")
+                source, size = c_void_p(piece.ctypes.data), count * bits // 8
+                self.kept += [piece, source]
+                return Step(0, addressof(cells[0]), -(-size // PIECE), size, 0, addressof(source))
+        numbers = (c_uint32 * len(command.numbers))(*command.numbers)
+        state = DispatchState(*command.block, len(numbers), *command.grid, 1, len(cells))
+        state.numbers, state.bindings = addressof(numbers), addressof(cells[0])
+        self.kept += [numbers, state]
+        kernel = self.functions[command.kernel]
+        return Step(kernel, addressof(state), prod(command.grid), *command.grid[:2])
+
+    def __call__(self, arguments: list[int]) -> None:
+        """Run one call on the memory at the addresses `arguments`, which leave out the scratch."""
+        team, job = None if self.forked or self.most_threads == 1 else self.openmp, self.job
+        threads = (self.threads or team.omp_get_max_threads()) if team else 1
+        with self.lock:
+            self.addresses.update(arguments)
+            self.counters.fill(0)
+            if threads != job.threads:
+                self.l1 = np.empty(threads * job.l1_bytes + LINE, np.uint8)
+                job.threads, job.l1 = threads, aligned(self.l1)
+            if team and threads > 1:
+                team.GOMP_parallel(self.walk, self.argument, threads, 0)
+            else:
+                self.walk(self.argument)
+
+
+def aligned(storage: np.ndarray) -> int:
+    return storage.ctypes.data + -storage.ctypes.data % LINE
+
+
+os.register_at_fork(after_in_child=lambda: setattr(CpuQueue, "forked", True))

@@ -1,0 +1,74 @@
+"""A call on the cpu: a list of commands that the caller's thread and torch's run together."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from layers import Call
+
+import padc
+from padc.runtime import cpu_queue
+
+
+def forward(x, z):
+    y = x @ x
+    return torch.cat([y, y.cumsum(1), torch.full_like(y, 2.5)]), z.sort()[0], z
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Kernels of both compilers, and a fill and copies of several pieces and a part of one."""
+    path = tmp_path_factory.mktemp("calls") / "model.vmfb"
+    inputs = torch.randn(200, 200) / 14, torch.randn(3, 130, 50)
+    padc.compile(Call(forward), inputs).save(path)
+    return path, inputs
+
+
+@pytest.mark.parametrize("threads", [None, 1, 2, 7])
+def test_every_kind_of_command(saved, threads):
+    path, (x, z) = saved
+    model = padc.load(path, threads)
+    for scale in range(20):
+        torch.testing.assert_close(
+            model(x * scale, z), forward(x * scale, z), rtol=2e-4, atol=2e-4 * scale**2
+        )
+    assert model._sessions[0].cpu_queue.job.threads == (threads or torch.get_num_threads())
+
+
+def test_irees_own_workers_serve_a_process_without_openmp(saved, monkeypatch):
+    path, inputs = saved
+    monkeypatch.setattr(cpu_queue, "openmp", lambda: None)
+    model = padc.load(path, 2)
+    torch.testing.assert_close(model(*inputs), forward(*inputs), rtol=2e-4, atol=2e-4)
+    assert model._sessions[0].cpu_queue is None
+
+
+def test_a_call_starts_no_thread_beside_torchs(saved):
+    script = """
+import os, sys, torch, padc
+torch.set_num_threads(2)
+inputs = torch.randn(200, 200), torch.randn(3, 130, 50)
+torch.ones(1 << 20).exp()
+padc.load(sys.argv[1], threads=1)(*inputs)  # IREE's device has a helper thread
+model, before = padc.load(sys.argv[1]), os.listdir("/proc/self/task")
+model(*inputs)
+assert os.listdir("/proc/self/task") == before
+"""
+    subprocess.run([sys.executable, "-c", script, saved[0]], check=True)
+
+
+def test_a_dropped_model_leaves_no_code_or_file_open(saved):
+    def held():
+        gc.collect()
+        with open("/proc/self/maps") as maps:
+            return maps.read().count("memfd:padc"), len(os.listdir("/proc/self/fd"))
+
+    path, inputs = saved
+    before, model = held(), padc.load(path)
+    model(*inputs)
+    assert held()[0] > before[0]
+    del model
+    assert held() == before
