@@ -7,12 +7,25 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch._prims_common import canonicalize_dims
 
+from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends import fx_norms, fx_recurrences
 from padc.frontends.fx_boundary import PAD_GRADIENTS
 
 aten = torch.ops.aten
+
+# Torch's own decompositions, of everything but a core of ops.
+STANDARD: dict[Any, Callable[..., Any]] = torch.export.default_decompositions().materialize()
+
+# Ops that IREE does not lower, and that `of_unknown_ops` does not find.
+UNLOWERED = [
+    aten.fill,
+    aten.log_sigmoid_forward,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+]
 
 E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
@@ -150,14 +163,52 @@ def diagonal_scatter(
     return result.movedim((-2, -1), (first, second))
 
 
+def variance_and_mean(
+    x: torch.Tensor, axes: Sequence[int] | None = None, keepdim: bool = False, **options: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """IREE's own sums in f64, which it cannot compile for cuda."""
+    variance = aten.var.correction(x, axes, keepdim=keepdim, **options)
+    return variance, aten.mean.dim(x, axes, keepdim)
+
+
+def squeeze(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    """IREE has it only for one axis."""
+    for axis in sorted(canonicalize_dims(x.ndim, axes), reverse=True):
+        x = x.squeeze(axis)
+    return x
+
+
 def per_axis(values: Sequence[int], rank: int) -> list[int]:
     return list(values) * rank if len(values) == 1 else list(values)
 
 
+def of_unknown_ops() -> dict[Any, Callable[..., Any]]:
+    """Torch's own decompositions of the ops that IREE's torch dialect lacks."""
+    context = dma.new_context()
+    context.load_all_available_dialects()
+    return {
+        op: decomposition
+        for op, decomposition in STANDARD.items()
+        if not context.is_registered_operation(f"torch.{op.name().replace('::', '.')}")
+    }
+
+
+# IREE lowers few of these, and some wrongly: its leaky_relu_backward is not the gradient.
+GRADIENTS: dict[Any, Callable[..., Any]] = {
+    op: decomposition
+    for op, decomposition in STANDARD.items()
+    if "_backward" in str(op) and op.overloadpacket not in PAD_GRADIENTS
+}
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **get_decompositions([aten.fill, aten.unsafe_split]),
+    **of_unknown_ops(),
+    **GRADIENTS,
+    **get_decompositions(UNLOWERED),
+    aten.var_mean.correction: variance_and_mean,
+    aten.squeeze.dims: squeeze,
     **fx_norms.DECOMPOSITIONS,
     **fx_recurrences.DECOMPOSITIONS,
+    aten.__and__.Tensor: aten.bitwise_and,
     aten.linear.default: linear,
     aten._to_copy.default: saturating_cast,
     aten.diagonal_scatter.default: diagonal_scatter,

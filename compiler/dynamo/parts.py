@@ -1,0 +1,91 @@
+"""Compiles the parts of a static graph, and joins them by the ops that stay in torch."""
+
+import logging
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from padc.dynamo import partition, placement, refusals
+from padc.dynamo.partition import Copies, Extract, Part, value
+from padc.errors import Error
+from padc.runtime.model import Model
+from padc.runtime.tensors import Layout
+
+logger = logging.getLogger("padc.dynamo")
+
+Models = dict[tuple[fx.Node, ...], Model]
+
+
+def compile(module: fx.GraphModule) -> Callable[..., Any]:
+    """A function that does what `module` does, by calls to padc's models and to torch."""
+    ops = partition.ops_of(module)
+    in_torch = {op: reason for op in ops if (reason := placement.objection(op))}
+    models: Models = {}
+    while True:
+        views = partition.views_among([op for op in ops if op not in in_torch])
+        places = {op: placement.device_of(op) for op in ops if op not in in_torch}
+        parts = partition.split(ops, views, places)
+        refusal = compile_each(parts, views, models)
+        if refusal is None:
+            break
+        in_torch |= {op: refusal.reason for op in ops if refusals.kind_of(op) == refusal.kind}
+    for op, reason in in_torch.items():
+        # Arithmetic on sizes is not worth a warning.
+        if any(isinstance(x, torch.Tensor) for x in placement.values_of(op)):
+            placement.warn(str(op.target), reason)
+    return join(module, parts, views, models).forward
+
+
+def compile_each(
+    parts: Sequence[Part], views: Collection[fx.Node], models: Models
+) -> refusals.Refusal | None:
+    """Add the missing `models`, as far as the first part that padc refuses."""
+    for part in parts:
+        if part.device and tuple(part.ops) not in models:
+            extract = partition.extract(part.ops, views)
+            # A model learns its device from its inputs, so torch computes what has none.
+            if any(value(node).device == part.device for node in extract.inputs):
+                try:
+                    model = models[tuple(part.ops)] = refusals.compile(extract, part.device)
+                except Error as error:
+                    return refusals.blame(extract, part.device, error)
+                logger.info("%r: %s", model, ", ".join(kernel.name for kernel in model.kernels))
+    return None
+
+
+def join(
+    module: fx.GraphModule, parts: Sequence[Part], views: Collection[fx.Node], models: Models
+) -> fx.GraphModule:
+    copies = Copies(views)
+    for node in module.graph.nodes:
+        if node.op in ("placeholder", "get_attr"):
+            copies.add(node)
+    for part in parts:
+        if tuple(part.ops) in models:
+            call(models[tuple(part.ops)], partition.extract(part.ops, views), copies)
+        else:
+            for node in partition.with_items(part.ops):
+                copies.add(node)
+    copies.add(module.graph.output_node())
+    for node in copies.graph.nodes:
+        node.meta = {}
+    return fx.GraphModule(module, copies.graph)
+
+
+def call(model: Model, extract: Extract, copies: Copies) -> None:
+    """Results get the strides that were traced, since views of them are taken on that basis."""
+    graph = copies.graph
+    results = graph.call_function(model.__call__, tuple(copies[node] for node in extract.inputs))
+    for number, (node, result) in enumerate(zip(extract.outputs, model.signature.results)):
+        copies[node] = graph.call_function(operator.getitem, (results, number))
+        traced = value(node).stride()
+        axes = zip(result.shape, Layout(result).strides, traced)
+        if any(size != 1 and ours != theirs for size, ours, theirs in axes):
+            copies[node] = graph.call_function(with_strides, (copies[node], traced))
+
+
+def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    return x.new_empty_strided(x.shape, strides).copy_(x)

@@ -1,0 +1,89 @@
+"""Which ops stay in torch, however well they would import."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.utils import _pytree as pytree
+
+from padc.dynamo.partition import value
+
+aten = torch.ops.aten
+
+TARGETS = ("cpu", "cuda")
+
+# These address the memory under a tensor, which padc may lay out in its own way.
+READ_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias)
+
+# Torch has computed the indices of these itself.
+OWN_INDICES = (aten._unsafe_index, aten._unsafe_index_put, aten.max_pool2d_with_indices_backward)
+
+# Python's own record would not do: any use of `catch_warnings` clears it.
+warned: set[str] = set()
+
+
+def warn(name: str, reason: str) -> None:
+    if name not in warned:
+        warned.add(name)
+        warnings.warn(f"padc leaves {name} to torch: {reason}", stacklevel=1)
+
+
+def objection(op: fx.Node) -> str | None:
+    """Why `op` must run in torch, if it must."""
+    values = values_of(op)
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    if not isinstance(op.target, torch._ops.OpOverload):
+        return "it is not a plain operator"
+    if op.target.overloadpacket in READ_STORAGE:
+        return "it addresses memory by strides"
+    if is_random(op):
+        return "it draws from torch's random numbers"
+    if op.is_impure(impure_random=False) or not values:
+        return "it has an effect"
+    if any(x.layout is not torch.strided for x in tensors):
+        return "it has a sparse operand or result"
+    if len(tensors) < len(values) or has_free_symbols(tensors):
+        return "it has a size or a number that depends on the data"
+    if takes_indices(op):
+        return "only torch checks that its indices are in range"
+    if not all(x.numel() for x in tensors):
+        return "it has an empty operand or result"
+    # As in torch, a 0-d operand may be on the host.
+    if any(x.device != device_of(op) and (x.ndim or not x.is_cpu) for x in tensors):
+        return "it moves data between devices"
+    if device_of(op).type not in TARGETS:
+        return f"padc has no target for {device_of(op)}"
+    return None
+
+
+def values_of(op: fx.Node) -> list[Any]:
+    """The results of `op`, then those of its operands that are not constants."""
+    leaves = pytree.tree_leaves([value(node) for node in (op, *op.all_input_nodes)])
+    return [leaf for leaf in leaves if leaf is not None]
+
+
+def device_of(op: fx.Node) -> torch.device:
+    """That of an operand if `op` has one off the host, and else that of its result."""
+    result, *operands = values_of(op)
+    return next((x.device for x in operands if not x.is_cpu), result.device)
+
+
+def arguments_of(op: Any) -> dict[str, Any]:
+    given = {parameter.name: parameter.default_value for parameter in op.target._schema.arguments}
+    return given | dict(zip(given, op.args)) | op.kwargs
+
+
+def is_random(op: Any) -> bool:
+    """Attention and the recurrent layers are tagged as random for their dropout alone."""
+    switches = map(arguments_of(op).get, ("dropout", "dropout_p", "train", "training"))
+    return torch.Tag.nondeterministic_seeded in op.target.tags and 0 not in switches
+
+
+def takes_indices(op: Any) -> bool:
+    given = pytree.tree_leaves([*map(arguments_of(op).get, ("index", "indices", "target"))])
+    return op.target.overloadpacket not in OWN_INDICES and any(
+        isinstance(node, fx.Node) and value(node).dtype in (torch.int32, torch.int64)
+        for node in given
+    )
