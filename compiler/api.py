@@ -4,13 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from padc.errors import Error
+from padc import fingerprint  # noqa: F401 (it notes when padc's source was first read)
+from padc.options import Options
 from padc.runtime.model import Model, require_threads
 
 if TYPE_CHECKING:
     from padc.frontends.program import Program
-
-Folder = str | os.PathLike[str]
 
 
 def compile(
@@ -19,17 +18,22 @@ def compile(
     target: str = "cpu",
     threads: int | None = None,
     *,
-    dump_to: Folder | None = None,
+    cpu: str = "host",
+    tune: bool = False,
+    dump_to: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compile `model` for the shapes, types and layouts of the example `inputs`.
 
     `model` is a torch module or exported program, the path of a `.mlir`, `.mlirbc`, `.pt2` or
-    `.onnx` file, or `file.py:function`. The kernels' assembly is written to the folder `dump_to`.
+    `.onnx` file, or `file.py:function`. `cpu` is LLVM's name for the processor to build for.
+    `tune` times tilings on the device, and keeps the winners for later compiles. The IR after
+    each step and the kernels' assembly are written to the folder `dump_to`.
     """
-    from padc import backend
+    from padc.build import Build
 
     require_threads(threads)
-    return Model(backend.compile(lower(model, inputs, target), target, dump_to), threads)
+    options = Options(target, cpu, threads, tune, dump_to)
+    return Model(Build(model, inputs, options).compile(), threads)
 
 
 def compile_stock(
@@ -52,16 +56,6 @@ def lower(
     model: Any, inputs: Sequence[Any] | None = None, target: str = "cpu", until: str | None = None
 ) -> "Program":
     """Import `model` and run the target's steps: all, up to `until`, or none for "input"."""
-    from padc import frontends, pipeline
-    from padc.frontends.program import record_tf32, reporting
+    from padc.build import Build
 
-    steps = ["input", *pipeline.steps(target)]
-    if until not in (None, *steps):
-        raise Error(f"unknown step {until!r}: choose from {', '.join(steps)}")
-    program = frontends.import_model(model, inputs)
-    with reporting(program.module.context):
-        if target == "cuda":
-            record_tf32(program)
-        if until != "input":
-            pipeline.run(program.module, target, until)
-    return program
+    return Build(model, inputs, Options(target)).lower(until)

@@ -11,7 +11,7 @@ from padc import api, frontends
 from padc.errors import Error
 from padc.frontends.mlir import MlirSource
 from padc.runtime import Model
-from padc.runtime.signature import describe, leaves
+from padc.runtime.signature import Signature, describe, leaves
 
 # Both `rtol` and `atol`, on values of order one. Integers must be equal.
 TOLERANCES = {
@@ -42,10 +42,7 @@ class Verdict:
 def check(model: Model, source: Any, inputs: Sequence[Any]) -> Verdict:
     """Compare `model` on NumPy `inputs` with `source`, which is what it was compiled from."""
     source, signature = frontends.read(source), model.signature
-    values = signature.inputs + signature.results
-    tolerance = max((TOLERANCES.get(value.dtype, 0.0) for value in values), default=0.0)
-    if model.tf32 and any(value.dtype == "float32" for value in values):
-        tolerance = max(tolerance, TF32_TOLERANCE)
+    tolerance = tolerance_of(signature, model.tf32)
     actual = outcome(model, inputs, signature.mutated)
 
     def against(name: str, reference: Callable[..., Any], given: Sequence[Any]) -> Verdict:
@@ -61,6 +58,13 @@ def check(model: Model, source: Any, inputs: Sequence[Any]) -> Verdict:
             precise = against(f"{source.FRAMEWORK} in f64", source.run_in_f64, wide)
             return verdict if precise.wrong else precise
     return verdict
+
+
+def tolerance_of(signature: Signature, tf32: bool) -> float:
+    """That of the narrowest float type among the inputs and results."""
+    kinds = {value.dtype for value in signature.inputs + signature.results}
+    least = TF32_TOLERANCE if tf32 and "float32" in kinds else 0.0
+    return max([least, *(TOLERANCES.get(kind, 0.0) for kind in kinds)])
 
 
 def is_real(array: np.ndarray) -> bool:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from padc.errors import Error
+from padc.options import Options
+from padc.runtime.model import require_threads
 
 MODEL_HELP = "a .mlir, .mlirbc, .pt2 or .onnx file, file.py:function, or - for MLIR on stdin"
 
@@ -19,7 +21,20 @@ def parser(
     result.add_argument("model", metavar="MODEL", nargs=model_count, help=model_help)
     result.add_argument("--target", metavar="T", help="cpu (the default), cuda or snitch")
     add_files(result, "--input", "the inputs, in order; they fix any size that MODEL leaves open")
+    result.add_argument("--cpu", metavar="NAME", help="build for this processor, not the host's")
+    result.add_argument(
+        "--tune", action="store_true", help="time tilings on the device, and keep the winners"
+    )
+    result.add_argument(
+        "--threads", metavar="N", type=int, help="to run or tune on (default: one for each core)"
+    )
     return result
+
+
+def options(flags: argparse.Namespace) -> Options:
+    require_threads(flags.threads)
+    cpu = Options.cpu if flags.cpu is None else flags.cpu
+    return Options(flags.target or Options.target, cpu, flags.threads, flags.tune)
 
 
 def add_files(parser: argparse.ArgumentParser, flag: str, help: str) -> None:

@@ -1,56 +1,85 @@
-"""padc-compile: compile a model to a .vmfb, or print its IR after one step."""
+"""padc-compile: compile a model to a .vmfb, print its IR after one step, or explain it."""
 
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
-from padc import api
+from padc import cache
 from padc.errors import Error
+from padc.runtime import artifact, files
 from padc.tools import cli
+
+STDOUT = "-"
 
 
 def command(flags: argparse.Namespace) -> int:
     if flags.iree_flags:
         return print_iree_flags(flags)
+    if flags.clear_cache:
+        print(f"removed {cache.clear()} file(s) from the cache", file=sys.stderr)
+        if flags.model is None:
+            return 0
     if flags.model is None:
         raise Error("give the MODEL to compile")
-    if flags.output is None and flags.compile_to is None:
+    if flags.output is None and not (flags.compile_to or flags.explain or flags.tune):
         raise Error("give the file to write with -o, or a step to print with --compile-to")
-    inputs, target = cli.load_arrays(flags.input), flags.target or "cpu"
-    if flags.compile_to is None:
-        api.compile(flags.model, inputs, target, dump_to=flags.dump_to).save(flags.output)
+    if flags.explain and (flags.compile_to or flags.output == STDOUT):
+        raise Error("--explain prints its own text, so it cannot go with --compile-to or -o -")
+    if flags.output not in (None, STDOUT):
+        files.require_writable(flags.output)
+    return compile_model(flags)
+
+
+def compile_model(flags: argparse.Namespace) -> int:
+    from padc.build import Build  # A wrong flag need not wait for the compiler to load.
+
+    options = replace(cli.options(flags), dump_to=flags.dump_to)
+    build = Build(flags.model, cli.load_arrays(flags.input), options)
+    if flags.compile_to:
+        write(flags.output or STDOUT, str(build.lower(flags.compile_to).module).encode())
         return 0
-    text = str(api.lower(flags.model, inputs, target, until=flags.compile_to).module)
-    if flags.output in (None, "-"):
-        sys.stdout.write(text)
-        return 0
-    try:
-        Path(flags.output).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise Error(f"cannot write {flags.output}: {error.strerror}") from error
+    if flags.explain:
+        print(build.explain())
+    if flags.output or flags.dump_to or not flags.explain:
+        module = build.compile()
+        if flags.output:
+            write(flags.output, module, artifact.trailer(module))
     return 0
+
+
+def write(output: str, *parts: bytes) -> None:
+    if output != STDOUT:
+        return files.write(output, *parts)
+    sys.stdout.buffer.writelines(parts)
+    sys.stdout.buffer.flush()
 
 
 def print_iree_flags(flags: argparse.Namespace) -> int:
     from padc.plugin.flags import iree_flags
 
-    if any(value for name, value in vars(flags).items() if name not in ("iree_flags", "target")):
-        raise Error("--iree-flags takes only --target: give the model and the rest to iree-compile")
-    print(*iree_flags(flags.target or "cpu"))
+    allowed = ("iree_flags", "target", "cpu")
+    if any(value for name, value in vars(flags).items() if name not in allowed):
+        raise Error(
+            "--iree-flags takes only --target and --cpu: give the model and the rest to "
+            "iree-compile"
+        )
+    options = cli.options(flags)
+    print(*iree_flags(options.target, options.cpu))
     return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.parser("padc-compile", "Compile a model to a .vmfb.", model_count="?")
-    parser.add_argument(
+    add = parser.add_argument
+    add("-o", dest="output", metavar="FILE", help="where to write the result")
+    add("--compile-to", metavar="STEP", help="print MLIR after 'input' or a step of the pipeline")
+    add("--explain", action="store_true", help="print what each kernel is, and who compiled it")
+    add("--dump-to", metavar="DIR", help="write the IR after each step, and the assembly, to DIR")
+    add("--clear-cache", action="store_true", help="remove cached models and tuning results")
+    add(
         "--iree-flags", action="store_true", help="print the flags that plug padc into iree-compile"
     )
-    parser.add_argument("-o", dest="output", metavar="FILE", help="where to write the result")
-    parser.add_argument(
-        "--compile-to", metavar="STEP", help="print MLIR after 'input' or a step of the pipeline"
-    )
-    parser.add_argument("--dump-to", metavar="DIR", help="write the kernels' assembly to DIR")
     return cli.run(parser, command, argv)
 
 

@@ -18,6 +18,7 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.errors import Error
 from padc.frontends.mlir import BYTECODE_MAGIC, name_locations
+from padc.runtime import files
 from padc.tools import expectations, opt_flags, pass_pipeline
 from padc.tools.messages import Message, Source
 
@@ -180,13 +181,10 @@ def read(path: str, split: bool) -> tuple[Source, Sequence[str | bytes]]:
 
 
 def write(path: str, data: bytes) -> None:
-    try:
-        with open(sys.stdout.fileno() if path == "-" else path, "wb", closefd=path != "-") as file:
-            file.write(data)
-    except OSError as error:
-        raise Error(
-            f"cannot write {'<stdout>' if path == '-' else path}: {error.strerror}"
-        ) from None
+    if path != "-":
+        return files.write(path, data)
+    with files.writing("<stdout>"), open(sys.stdout.fileno(), "wb", closefd=False) as file:
+        file.write(data)
 
 
 def run(flags: argparse.Namespace) -> bool:

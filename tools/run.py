@@ -1,6 +1,7 @@
 """padc-run: run a model once, and check it against its own framework."""
 
 import argparse
+import io
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import numpy as np
 
 import padc
 from padc.errors import Error
+from padc.runtime import files
 from padc.runtime.signature import Signature, describe, leaves
 from padc.tools import cli
 
@@ -17,7 +19,9 @@ DYNAMIC_SIZE = 8  # of a random input, along an axis whose size the model leaves
 
 
 def command(flags: argparse.Namespace) -> int:
-    inputs = cli.load_arrays(flags.input)
+    inputs, options = cli.load_arrays(flags.input), cli.options(flags)
+    for path in filter(None, [*(flags.output or ()), flags.trace]):
+        files.require_writable(path)
     if flags.model.endswith(".vmfb"):
         model = load(flags)
         report(model, inputs or random_inputs(model.signature), flags.output)
@@ -25,10 +29,11 @@ def command(flags: argparse.Namespace) -> int:
         return 0
 
     from padc import check, frontends  # running an artifact needs no compiler
+    from padc.build import Build
 
     source = frontends.read(flags.model)
     inputs = inputs or source.examples() or random_inputs(source.to_program(None).signature)
-    model = padc.compile(source, inputs, flags.target or "cpu", flags.threads)
+    model = padc.Model(Build(source, inputs, options).compile(), options.threads)
     report(model, inputs, flags.output)
     report_estimate(model, flags.trace)
     if not flags.check:
@@ -42,6 +47,8 @@ def command(flags: argparse.Namespace) -> int:
 def load(flags: argparse.Namespace) -> padc.Model:
     if flags.check:
         raise Error("a .vmfb holds nothing to check against: give --check the model's source")
+    if flags.tune or flags.cpu:
+        raise Error("a .vmfb is compiled already: give --tune and --cpu the model's source")
     model = padc.load(flags.model, flags.threads)
     if flags.target not in (None, model.target):
         raise Error(f"{flags.model} is compiled for {model.target}, not {flags.target}")
@@ -69,11 +76,9 @@ def report(model: padc.Model, inputs: Sequence[Any], paths: Sequence[str] | None
     if len(paths) != len(results):
         raise Error(f"the model has {len(results)} result(s), but --output names {len(paths)}")
     for path, result in zip(paths, results):
-        try:
-            with open(path, "wb") as file:
-                np.save(file, result)
-        except OSError as error:
-            raise Error(f"cannot write {path}: {error.strerror}") from error
+        contents = io.BytesIO()
+        np.save(contents, result)
+        files.write(path, contents.getvalue())
 
 
 def report_estimate(model: padc.Model, trace: str | None) -> None:
@@ -102,7 +107,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--check", action="store_true", help="compare with torch, ONNX Runtime or stock IREE"
     )
-    parser.add_argument("--threads", metavar="N", type=int, help="default: one for each core")
     parser.add_argument("--trace", metavar="FILE.json", help="on snitch, write a Chrome trace")
     return cli.run(parser, command, argv)
 

@@ -44,6 +44,16 @@ def reporting(context: ir.Context) -> Iterator[ir.Context]:
             yield context
     except ir.MLIRError as error:
         raise Error(one_line(error)) from error
+    except RuntimeError as error:
+        pass_on_interrupt(error)
+        raise
+
+
+def pass_on_interrupt(error: Exception) -> None:
+    """The bindings turn whatever is raised during a walk, Ctrl-C too, into a `RuntimeError`."""
+    text = str(error).rstrip(": \n")
+    if text.startswith("Exception raised in callback") and text.endswith("KeyboardInterrupt"):
+        raise KeyboardInterrupt from None
 
 
 def one_line(error: ir.MLIRError) -> str:
@@ -64,6 +74,7 @@ def blaming(what: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
+        pass_on_interrupt(error)
         first = str(error).strip().partition("\n")[0]
         first += "".join(f" ({note})" for note in getattr(error, "__notes__", [])[:1])
         raise Error(f"{what}: {type(error).__name__}: {first}") from error

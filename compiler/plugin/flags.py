@@ -1,29 +1,30 @@
 """The flags that make the stock `iree-compile` call padc."""
 
 import hashlib
-import os
 import shlex
 import sys
-import tempfile
 from pathlib import Path
+
+import platformdirs
 
 from padc import backend, targets
 from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends.program import reporting
 from padc.plugin import scripts
+from padc.runtime import files
 
 
-def iree_flags(target: str = "cpu") -> list[str]:
+def iree_flags(target: str = "cpu", cpu: str = "host") -> list[str]:
     """The flags for `target`. None holds a space, so a shell may split them as words."""
     if target == "snitch":
         raise Error(
             "the plugin cannot compile for snitch, because iree-run-module cannot load the "
             "simulator: use padc-compile MODEL --target snitch, and padc-run"
         )
-    selection = targets.iree_flags(target)
+    selection = targets.iree_flags(target, cpu)
     # IREE takes only a program that is on PATH. With -P, no file in its folder shadows a module.
-    command = shlex.join(["env", sys.executable, "-P", "-m", "padc.plugin.hook", target])
+    command = shlex.join(["env", sys.executable, "-P", "-m", "padc.plugin.hook", target, cpu])
     with reporting(dma.new_context()):
         spec = store(str(scripts.calling(command)))
     return [
@@ -36,15 +37,13 @@ def iree_flags(target: str = "cpu") -> list[str]:
 
 def store(spec: str) -> Path:
     """Keep `spec` in the user's cache, under a name that depends only on its text."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "padc", "plugin")
+    folder = platformdirs.user_cache_path("padc") / "plugin"
     path = folder / f"{hashlib.sha256(spec.encode()).hexdigest()[:16]}.mlir"
     if any(map(str.isspace, str(path))):
         raise Error(f"a shell would split the path {str(folder)!r}: set XDG_CACHE_HOME to another")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as drafts:
-            draft = Path(drafts, path.name)
-            draft.write_text(spec, encoding="utf-8")
-            return draft.replace(path)  # A build that runs beside this one may be reading it.
-    except OSError as error:
-        raise Error(f"cannot write to {folder}: {error.strerror}; set XDG_CACHE_HOME") from error
+        files.make_folder(folder)
+        files.write(path, spec.encode())  # A build that runs beside this one may be reading it.
+    except Error as error:
+        raise Error(f"cannot write to the cache, so set XDG_CACHE_HOME: {error}") from error
+    return path

@@ -8,7 +8,9 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import source_line
 from padc.frontends import mlir, torch_dialect
 from padc.frontends.program import find
+from padc.options import Options
 from padc.passes.support import edit
+from padc.targets.cpu import machine
 
 # IREE's own way to linalg, for the dialects that padc has no front end for.
 INPUT_PIPELINES = {
@@ -17,7 +19,7 @@ INPUT_PIPELINES = {
 }
 
 
-def lower(module: ir.Module, target: str) -> tuple[ir.Module, list[str]]:
+def lower(module: ir.Module, options: Options) -> tuple[ir.Module, list[str]]:
     """`module` with its dispatches formed, and a line for each one and for each declined op."""
     declined: list[str] = []
 
@@ -28,7 +30,8 @@ def lower(module: ir.Module, target: str) -> tuple[ir.Module, list[str]]:
     module.context.enable_multithreading(False)  # the handler needs Python's lock
     module.context.enable_remarks(all_filter="padc", callback=on_remark)
     to_linalg(module)
-    pipeline.run(module, target)
+    machine.record_cpu(module.operation, options.cpu)
+    pipeline.run(module, options.target)
     if "hal.device.targets" in module.operation.attributes:
         forget_device(module)
     backend.inline_fp8(module)

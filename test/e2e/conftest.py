@@ -1,13 +1,29 @@
 """The markers: `gpu` tests need a CUDA device, and `slow` ones run only with `-m slow`."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
+
+from padc import fingerprint
+
+# Tests replace parts of the compiler, which no key can see. One that wants a cache makes its own.
+os.environ["PADC_CACHE"] = "off"
 
 
 @pytest.fixture(autouse=True)
 def exact_f32(monkeypatch: pytest.MonkeyPatch) -> None:
     """Torch lets convolutions use TF32 by default. A test that wants it turns it on."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def own_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+    """An empty cache, which stays valid even if padc's source is edited during the test."""
+    monkeypatch.setenv("PADC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(fingerprint, "sources", list)
+    return tmp_path / "cache"
 
 
 def pytest_configure(config: pytest.Config) -> None:

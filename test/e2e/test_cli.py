@@ -1,7 +1,10 @@
 """padc-compile and padc-run."""
 
+import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -80,6 +83,7 @@ def test_compile_then_run_the_artifact(capsys: Capture) -> None:
     assert results == [[6, 9], [4, 5]]
     for flags, message in [
         (["--check"], "holds nothing to check against"),
+        (["--tune"], "a .vmfb is compiled already"),
         (["--target", "cuda"], "is compiled for cpu, not cuda"),
         (["--output", "s.npy"], "has 2 result(s), but --output names 1"),
     ]:
@@ -134,6 +138,8 @@ def test_compile_to_prints_a_program(capsys: Capture) -> None:
         ("junk.mlirbc", "junk.mlirbc:1:1: unexpected character"),
         ("sum.mlir --input junk.npy", "cannot read junk.npy as a .npy file"),
         ("sum.mlir --input a.npy", "expected 2 input(s) (bfloat16[?], bfloat16[?]), but got 1"),
+        ("models.py:raises --output missing/y.npy", "cannot write missing/y.npy: No such file"),
+        ("sum.mlir --threads 0", "threads must be a number from 1 to 64"),
         ("sum.mlir --target tpu", "unknown target 'tpu'"),
     ],
 )
@@ -149,10 +155,56 @@ def test_run_says_what_is_wrong_in_one_line(capfd: Capture, arguments: str, mess
     [
         ("sum.mlir", "give the file to write with -o"),
         ("sum.mlir --compile-to end", "unknown step 'end': choose from input"),
-        ("sum.mlir -o missing/sum.vmfb", "cannot write missing/sum.vmfb: No such file"),
+        ("sum.mlir --explain --compile-to input", "--explain prints its own text"),
+        # The output is tried before the model is even read.
+        ("models.py:raises -o missing/sum.vmfb", "cannot write missing/sum.vmfb: No such file"),
+        ("models.py:raises -o .", "cannot write .: Is a directory"),
     ],
 )
 def test_compile_says_what_is_wrong(capfd: Capture, arguments: str, message: str) -> None:
     assert padc_compile.main(arguments.split()) == 1
     (line,) = capfd.readouterr().err.splitlines()
     assert line.startswith(f"padc-compile: error: {message}")
+
+
+def test_a_failed_compile_leaves_the_output_as_it_was() -> None:
+    Path("out").write_text("old")
+    before = set(Path().iterdir())
+    for flags in ([], ["--compile-to", "input"]):
+        assert padc_compile.main(["junk.mlirbc", "-o", "out", *flags]) == 1
+    assert Path("out").read_text() == "old" and set(Path().iterdir()) == before
+
+
+def test_a_link_or_a_pipe_is_written_through() -> None:
+    Path("link").symlink_to("real")
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    for output in ("link", "pipe"):
+        assert padc_compile.main(["sum.mlir", "--compile-to", "input", "-o", output]) == 0
+    assert Path("link").is_symlink() and Path("pipe").is_fifo()
+    assert os.read(reader, 2**16) == Path("real").read_bytes() != b""
+    os.close(reader)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ctrl_c_stops_the_compile_and_its_child() -> None:
+    """An `iree-compile` that never ends stands for a long one."""
+    Path("iree-compile").write_text(
+        "#!/bin/sh\necho $$ > pid.new; mv pid.new pid; exec sleep 120\n"
+    )
+    Path("iree-compile").chmod(0o755)
+    Path("out").write_text("old")
+    command = [Path(sys.executable).with_name("padc-compile"), "sum.mlir", "--target", "cuda"]
+    with subprocess.Popen(
+        [*command, "-o", "out"],
+        env=os.environ | {"IREE_TOOL_PATH": os.getcwd()},
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not Path("pid").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=20)[1], process.returncode) == (b"", 130)
+    status = Path("/proc", Path("pid").read_text().strip(), "status")
+    assert not status.exists() or "zombie" in status.read_text()
+    assert Path("out").read_text() == "old"

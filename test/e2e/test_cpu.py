@@ -1,39 +1,104 @@
-"""The cpu target on vector units other than the host's."""
+"""The cpu target on processors other than the host's."""
 
 import platform
-from dataclasses import replace
+import re
+import subprocess
 
 import pytest
+import small_conv
+from iree.compiler.tools.binaries import find_tool
 from layers import LAYERS, assert_matches, build
 
 import padc
-from padc.targets import cpu
-from padc.targets.cpu import machine, tiling
+from padc.runtime import features
+from padc.targets.cpu import machine
+from padc.tools import compile as padc_compile
+from padc.tools import run as padc_run
 
 NAMES = ["f32", "f64", "tails", "depthwise_first", "reflect_first"]
 
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
 
-def compile_for(unit, flags, name, monkeypatch, folder):
-    target = replace(cpu.TARGET, choose_tiling=lambda k: tiling.choose(k, unit), iree_flags=flags)
-    monkeypatch.setattr(cpu, "TARGET", target)
+
+def compile_for(cpu, name, folder):
     module, inputs = build(LAYERS[name])
-    model = padc.compile(module, inputs, dump_to=folder)
+    model = padc.compile(module, inputs, cpu=cpu, dump_to=folder)
     (assembly,) = folder.glob("*.s")
     return model, assembly.read_text(), module, inputs
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
+@on_x86
 @pytest.mark.parametrize("name", NAMES)
-def test_avx2(name, monkeypatch, tmp_path):
+def test_avx2(name, tmp_path):
     assert machine.machine("haswell") == machine.AVX2
-    flags = machine.iree_flags("haswell")
-    model, assembly, module, inputs = compile_for(machine.AVX2, flags, name, monkeypatch, tmp_path)
+    model, assembly, module, inputs = compile_for("haswell", name, tmp_path)
     assert "vfmadd" in assembly and "ymm" in assembly and "zmm" not in assembly
     assert_matches(model(*inputs), module, inputs)
 
 
 @pytest.mark.parametrize("name", NAMES[:3])
-def test_neon_compiles(name, monkeypatch, tmp_path):
-    flags = [*machine.iree_flags("neoverse-n1"), "--iree-llvmcpu-target-triple=aarch64-linux-gnu"]
-    _, assembly, *_ = compile_for(machine.NEON, flags, name, monkeypatch, tmp_path)
+def test_neon_compiles(name, tmp_path):
+    _, assembly, *_ = compile_for("neoverse-n1", name, tmp_path)
     assert "fmla\tv" in assembly
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("cpu", "register", "message"),
+    [
+        ("znver4", "zmm", "needs CPU features that this machine lacks: avx512f"),
+        ("neoverse-n1", ".4s", "is compiled for aarch64, but this machine is x86_64"),
+    ],
+)
+def test_code_that_cannot_run_here_is_saved_but_refused(
+    cpu, register, message, tmp_path, monkeypatch
+):
+    flags = features.host_flags() - {"avx512f"}
+    monkeypatch.setattr(features, "host_flags", lambda: flags)
+    model = padc.compile(small_conv.write(tmp_path), cpu=cpu, dump_to=tmp_path)
+    assert register in next(tmp_path.glob("*.s")).read_text()
+    model.save(tmp_path / "model.vmfb")
+    with pytest.raises(padc.Error, match=f"model.vmfb {message}"):
+        padc.load(tmp_path / "model.vmfb")
+    with pytest.raises(padc.Error, match=message):
+        small_conv.assert_right(model)
+
+
+@on_x86
+def test_the_host_runs_its_own_code_whatever_linux_calls_its_features(monkeypatch):
+    assert "sse4.2" in machine.needs().features
+    flags = features.host_flags() - {"sse4_2"}
+    monkeypatch.setattr(features, "host_flags", lambda: flags)
+    assert not machine.needs().missing()
+    assert machine.needs("x86-64-v2").missing() == ["sse4.2"]
+
+
+def test_a_printed_step_keeps_its_processor(tmp_path, capsys):
+    source, step = str(small_conv.write(tmp_path)), str(tmp_path / "step.mlir")
+    assert padc_compile.main([source, "--cpu", "a64fx", "--compile-to", "input", "-o", step]) == 0
+    assert padc_run.main([step]) == 1
+    assert re.search("compiled for aarch64|lacks: sve", capsys.readouterr().err)
+
+
+def test_the_plugin_builds_for_another_processor(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert padc_compile.main(["--iree-flags", "--cpu", "znver4"]) == 0
+    flags = [*capsys.readouterr().out.split(), f"--iree-hal-dump-executable-files-to={tmp_path}"]
+    command = [find_tool("iree-compile"), *flags, small_conv.write(tmp_path)]
+    subprocess.run([*command, "-o", tmp_path / "out.vmfb"], check=True, capture_output=True)
+    assembly = next(tmp_path.glob("*.s")).read_text()
+    assert "padc_conv_0" in assembly and "zmm" in assembly
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cpu": "pentium9"}, "unknown processor 'pentium9': give LLVM's name"),
+        ({"cpu": ""}, "unknown processor ''"),
+        ({"cpu": 4}, "unknown processor 4"),
+        ({"cpu": "znver4", "target": "cuda"}, "only for the target cpu, not cuda"),
+    ],
+)
+def test_a_processor_that_cannot_be_chosen(options, message, tmp_path):
+    with pytest.raises(padc.Error, match=message):
+        padc.compile(small_conv.write(tmp_path), **options)

@@ -36,6 +36,11 @@ class Processor:
     features: frozenset[str]
 
 
+def record_cpu(module: ir.Operation, cpu: str) -> None:
+    if cpu != HOST:
+        module.attributes[CPU] = ir.StringAttr.get(cpu)
+
+
 def recorded_cpu(module: ir.Operation) -> str:
     if CPU not in module.attributes:
         return HOST

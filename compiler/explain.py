@@ -1,0 +1,184 @@
+"""What became of a model, kernel by kernel: `padc-compile --explain`."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import PurePath
+
+from iree.compiler import ir
+from iree.compiler.dialects import flow, func
+
+from padc import backend, targets
+from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
+from padc.frontends.program import reporting
+from padc.passes.support import edit, pads
+from padc.passes.support.kernel import KERNEL, L1_BYTES, TILING, Kernel, Operand, Sizes, loop_order
+from padc.passes.support.tiling import Tiling
+from padc.targets.cpu.machine import recorded_cpu
+from padc.tuning.tuner import TUNED
+
+FRAMES = 3  # of a source location
+NO_KERNEL = "padc has no kernel for these ops"
+
+Facts = dict[str, str]
+
+
+@dataclass
+class Explanation:
+    """Give `around` to the steps, then ask for the `text`."""
+
+    module: ir.Module
+    target: str
+    facts: dict[str, Facts] = field(default_factory=dict)  # by the name of a kernel of padc's
+    declined: list[tuple[str, str]] = field(default_factory=list)  # places, and the reasons
+
+    def __post_init__(self) -> None:
+        def on_remark(remark: ir.Remark) -> None:
+            place = describe_place(ir.Location.from_attr(remark.location.attr))
+            reason = dict(remark.args)["Remark"].removeprefix("left to IREE: ")
+            self.declined.append((place, reason))
+
+        self.module.context.enable_multithreading(False)  # the handler needs Python's lock
+        self.module.context.enable_remarks(all_filter="padc", callback=on_remark)
+
+    @contextlib.contextmanager
+    def around(self, step: str, options: dict[str, object]) -> Iterator[None]:
+        yield
+        if step not in ("choose-tiles", "plan-l1"):
+            return
+        for function in edit.find(self.module.operation, func.FuncOp):
+            facts = self.facts.setdefault(function.name.value, {})
+            if step == "choose-tiles" and KERNEL in function.attributes:
+                facts |= kernel_facts(function)
+            elif L1_BYTES in function.attributes:
+                used, most = function.attributes[L1_BYTES].value, targets.get(self.target).l1_bytes
+                facts["L1"] = f"{used:,} of {most:,} bytes"
+
+    def text(self) -> str:
+        """IREE has to form its own dispatches first."""
+        with reporting(self.module.context):
+            backend.inline_fp8(self.module)
+        cpu = recorded_cpu(self.module.operation)
+        flags = [*backend.FLAGS, *targets.iree_flags(self.target, cpu)]
+        formed = backend.run_iree(self.module, *flags, "--compile-to=flow", "--emit-mlir-bytecode")
+        with reporting(dma.new_context()):
+            module = ir.Module.parse(formed)
+            calls: dict[backend.Kernel, list[flow.DispatchOp]] = {}
+            for call in edit.find(module.operation, flow.DispatchOp):
+                calls.setdefault(backend.kernel_of(call), []).append(call)
+            parts = [self.paragraph(module, *item) for item in calls.items()]
+        if unmatched := [pair for pair in self.declined if not any(pair[1] in p for p in parts)]:
+            parts.append("\n".join(f"declined at {place}: {why}" for place, why in unmatched))
+        ours, total = (sum(len(calls[k]) for k in calls if k.by != by) for by in ("iree", None))
+        return "\n\n".join([*parts, f"{total} kernel(s): {ours} by padc, {total - ours} by iree"])
+
+    def paragraph(
+        self, module: ir.Module, kernel: backend.Kernel, calls: list[flow.DispatchOp]
+    ) -> str:
+        facts = {"source": listed(map(place_of, calls))}
+        facts["operands"] = describe_types(calls[0])
+        if kernel.by == "padc":
+            facts |= self.facts.get(kernel.name, {})
+        else:
+            executable = ir.SymbolTable(module.operation)[calls[0].entry_points[0].value[0]]
+            ops = [op for op in edit.find(executable, ir.OpView) if computes(op)]
+            places = set(map(place_of, [*ops, *calls]))
+            reasons = [reason for place, reason in self.declined if place in places]
+            facts["ops"] = ", ".join(dict.fromkeys(op.operation.name for op in ops))
+            facts["why"] = listed(reasons or [NO_KERNEL])
+        heading = f"{kernel.name}, by {kernel.by}" + f", {len(calls)} times" * (len(calls) > 1)
+        return "\n".join([heading, *(f"  {key:10}{fact}" for key, fact in facts.items() if fact)])
+
+
+def computes(op: ir.OpView) -> bool:
+    return (
+        not isinstance(op, flow.ExecutableOp)
+        and op.operation.name.startswith(
+            ("linalg.", "iree_linalg_ext.", "arith.", "math.", "tensor.extract", "tensor.pad")
+        )
+        and not op.operation.name.endswith((".yield", ".constant", ".index"))
+    )
+
+
+def listed(texts: Iterable[str]) -> str:
+    return ("\n" + " " * 12).join(dict.fromkeys(texts))
+
+
+def kernel_facts(function: func.FuncOp) -> Facts:
+    try:
+        kernel = Kernel.read(function)
+    except IRError:
+        return {}  # It is of a kind that has its own form, or it came already tiled.
+    facts = {"loops": describe_sizes(kernel.extents)}
+    if kernel.filter and kernel.is_product:
+        m, k = (prod(map(kernel.extent, loops)) for loops in (kernel.pixels, kernel.reduced))
+        groups = f", in each of {kernel.extent('g')} groups" * (kernel.extent("g") > 1)
+        facts["GEMM"] = f"M={m} N={kernel.extent('k')} K={k}{groups}"
+    padded = [describe_padding(x) for x in (kernel.image, *kernel.sides) if x.is_padded]
+    facts["padding"] = listed(padded or ["none"])
+    if TILING in function.attributes:
+        tiling = Tiling.read(function)
+        chooser = "tuned" if TUNED in function.attributes else "not tuned"
+        facts["tile"] = f"{describe_sizes(tiling.tile) or 'one cell'} ({chooser})"
+        facts["product"] = describe_product(tiling)
+    return facts
+
+
+def describe_product(tiling: Tiling) -> str:
+    parts = [
+        f"{tiling.product} along {tiling.lanes}",
+        tiling.width > 1 and f"{tiling.width} lanes",
+        tiling.block and f"block {describe_sizes(tiling.block)}",
+        tiling.halo and f"halo for {' '.join(tiling.halo)}",
+        tiling.packed and "packed filter",
+        tiling.resident and "resident filter",
+        tiling.depth and "rings " + " ".join(f"{k}={n}" for k, n in tiling.depth.items()),
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def describe_padding(operand: Operand) -> str:
+    padding = operand.padding
+    text = f"{padding.mode}, low {pads.static(padding.low)}, high {pads.static(padding.high)}"
+    return text + f", interior {list(padding.interior)}" * any(padding.interior)
+
+
+def describe_sizes(sizes: Sizes) -> str:
+    return " ".join(f"{loop}={sizes[loop]}" for loop in sorted(sizes, key=loop_order))
+
+
+def describe_types(call: flow.DispatchOp) -> str:
+    """Only the first result: a second one is scratch."""
+    *operands, result = (
+        str(value.type).removeprefix("tensor<").removesuffix(">")
+        for value in [*call.arguments, *call.results[:1]]
+    )
+    return f"{', '.join(operands)} -> {result}".strip()
+
+
+def place_of(op: ir.OpView) -> str:
+    """Less the frame that IREE adds as it inlines `main` into a wrapper."""
+    location = op.location
+    return describe_place(location.callee if isinstance(location, ir.CallSiteLoc) else location)
+
+
+def describe_place(location: ir.Location) -> str:
+    """The innermost frames. A frame in a layer of torch's own says which kind of layer it is."""
+    shown = [frame for frame in frames(location) if not frame.startswith("container.py:")]
+    return " in ".join(shown[:FRAMES]) or "unknown"
+
+
+def frames(location: ir.Location) -> list[str]:
+    if isinstance(location, ir.FileLineColLoc):
+        return [
+            PurePath(location.filename).name + f":{location.start_line}" * (location.start_line > 0)
+        ]
+    if isinstance(location, ir.NameLoc):
+        return [location.name_str, *frames(location.child_loc)]
+    if isinstance(location, ir.CallSiteLoc):
+        return frames(location.callee) + frames(location.caller)
+    if isinstance(location, ir.FusedLoc):
+        return next(filter(None, map(frames, location.locations)), [])
+    return []

@@ -1,0 +1,66 @@
+"""A digest of a torch module, which takes a tenth of the time that importing it does."""
+
+import contextlib
+import io
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from padc import fingerprint
+from padc.frontends.torch import TorchSource, as_tensors, quietly, tf32_kinds
+
+# A custom op is only a name in the graph, and its owner may change what it decomposes into.
+OWN_NAMESPACES = ("aten", "prims")
+
+
+def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
+    """Of the exported graph, its weights and its inputs. None if those do not say everything."""
+    inputs = source.inputs if inputs is None else inputs
+    if not isinstance(inputs, list | tuple):
+        inputs = [inputs]
+    try:
+        with quietly(), torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
+            examples = as_tensors(inputs, source.module)
+            distinct = tuple(x.new_empty_strided(x.shape, x.stride()) for x in examples)
+            exported = torch.export.export(source.module, distinct)
+    except Exception:
+        return None  # The import will say what is wrong.
+    if not is_self_contained(exported):
+        return None
+    return fingerprint.digest(parts(exported, inputs))
+
+
+def is_self_contained(exported: ExportedProgram) -> bool:
+    """Whether the graph is flat, calls only torch's ops, and is handed only plain tensors."""
+    inner = [node for node in exported.graph.nodes if node.op not in ("placeholder", "output")]
+    calls = all(node.op == "call_function" and is_torchs(node.target) for node in inner)
+    return calls and all(map(is_plain, weights(exported).values()))
+
+
+def is_torchs(target: object) -> bool:
+    if isinstance(target, torch._ops.OpOverload):
+        return target.namespace in OWN_NAMESPACES
+    return target is operator.getitem
+
+
+def is_plain(weight: Any) -> bool:
+    dense = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout is torch.strided
+    return dense and not (weight.is_meta or weight.is_quantized or weight.is_nested)
+
+
+def weights(exported: ExportedProgram) -> dict[str, Any]:
+    return {**exported.state_dict, **exported.constants}
+
+
+def parts(exported: ExportedProgram, inputs: Sequence[Any]) -> Iterator[str | memoryview]:
+    yield repr((torch.__version__, tf32_kinds(), torch.get_default_dtype()))
+    yield repr([type(x) for x in inputs])
+    yield repr((exported.graph_signature, exported.call_spec))
+    yield exported.graph_module.print_readable(False, include_stride=True, include_device=True)
+    for name, weight in weights(exported).items():
+        yield repr((name, weight.dtype, weight.shape, weight.stride()))
+        dense = torch.empty(weight.shape, dtype=weight.dtype, device="cpu").copy_(weight.detach())
+        yield dense.view(-1).view(torch.uint8).numpy().data

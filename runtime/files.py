@@ -1,0 +1,59 @@
+"""Writing a file so that it never holds part of what was meant for it."""
+
+import contextlib
+import errno
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from padc.errors import Error
+
+Name = str | os.PathLike[str]
+
+
+def write(name: Name, *parts: bytes) -> None:
+    """Write by renaming. A link is followed, and a pipe or a device is written as it is."""
+    with writing(name):
+        if is_stream(name):
+            with open(name, "wb") as stream:
+                return stream.writelines(parts)
+        path = Path(os.path.realpath(name))
+        partial = Path(f"{path}.{secrets.token_hex(4)}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(parts)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def require_writable(name: Name) -> None:
+    """Raise now what `write` would raise later, and change nothing."""
+    with writing(name):
+        path = Path(os.path.realpath(name))
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if path.exists() and not os.access(path, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        if not is_stream(name):
+            tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def make_folder(name: Name) -> Path:
+    with writing(name):
+        Path(name).mkdir(parents=True, exist_ok=True)
+    return Path(name)
+
+
+def is_stream(name: Name) -> bool:
+    return os.path.exists(name) and not os.path.isfile(name)
+
+
+@contextlib.contextmanager
+def writing(name: Name) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot write {name}: {error.strerror}") from error
