@@ -51,13 +51,17 @@ PEERS = {TORCH: torch_eager, "onnxruntime": onnx_runtime, "iree": stock_iree}
 
 def start(suite: str, peers: Sequence[str] | None, threads: int | None) -> Report:
     """Set the thread count and measure the ceilings, for a report that has no rows yet."""
-    require_threads(threads)
-    threads = threads or min(torch.get_num_threads(), 64)
+    threads = thread_count(threads)
     torch.set_num_threads(threads)
     peers = (SUITES[suite].peers or list(PEERS)) if peers is None else peers
     return Report(
         suite, "cpu", threads, list(peers), machine.hardware(), machine.versions(), ceilings()
     )
+
+
+def thread_count(threads: int | None) -> int:
+    require_threads(threads)
+    return threads or min(torch.get_num_threads(), 64)
 
 
 def ceilings() -> Ceilings:

@@ -1,10 +1,12 @@
 """Compile a suite's GPU-sized cases in worker processes, which do not touch the GPU."""
 
+import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,7 +31,8 @@ def compiling(suite: str, names: Sequence[str]) -> Iterator[dict[str, Future[Art
     with tempfile.TemporaryDirectory() as folder:
         pool = workers.pool(len(names))
         try:
-            yield {name: pool.submit(compile_case, suite, name, Path(folder)) for name in names}
+            job = partial(workers.run, compile_case, suite)
+            yield {name: pool.submit(job, name, Path(folder)) for name in names}
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -38,11 +41,8 @@ def compile_case(suite: str, name: str, folder: Path) -> Artifact:
     torch.set_num_threads(1)
     module, inputs = without_data(SUITES[suite].cases[name])
     artifact = Artifact(folder / f"{name}.vmfb", folder / f"{name}.pt")
-    try:
+    with redirect_stderr(io.StringIO()):  # progress bars would cross the table
         padc.compile(module, inputs, target="cuda").save(artifact.model)
-    except Exception as error:
-        # An error that holds IR cannot be pickled.
-        raise padc.Error(f"cannot compile: {error}") from error
     torch.save(module.state_dict(), artifact.weights)
     return artifact
 

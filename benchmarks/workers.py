@@ -2,17 +2,22 @@
 
 import multiprocessing
 import os
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import forkserver
+from typing import TypeVar
 from unittest import mock
+
+from padc.errors import Error
+
+T = TypeVar("T")
 
 # What a compilation imports. None of it starts a thread, so it is safe to fork afterwards.
 PRELOADED = [
     "torch",
     "torch._dynamo",
     "torch.export._trace",
-    "padc.backend",
-    "padc.pipeline",
+    "padc.build",
     "padc.frontends.torch",
     "padc.benchmarks.cuda_artifacts",
 ]
@@ -31,3 +36,12 @@ def pool(jobs: int) -> ProcessPoolExecutor:
     start_server()
     count = max(1, min(jobs, len(os.sched_getaffinity(0)) - 1))
     return ProcessPoolExecutor(count, multiprocessing.get_context("forkserver"))
+
+
+def run(function: Callable[..., T], *arguments: object) -> T:
+    """What a worker is given to call, since an error that holds IR cannot be pickled."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+        raise Error(f"{kind}{error}") from error

@@ -3,9 +3,11 @@
 import argparse
 import sys
 from collections.abc import Collection, Sequence
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
-from padc.benchmarks import workers
+from padc.benchmarks import cost_report, workers
+from padc.benchmarks.cost_report import COSTS, TITLES, CostReport
 from padc.benchmarks.report import Report
 from padc.benchmarks.table import Table
 from padc.errors import Error
@@ -18,7 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Check each case of a suite against torch, then time padc beside its peers.",
     )
     add = parser.add_argument
-    add("suite", metavar="SUITE", help="convs, other-convs, pad-backward, fills or models")
+    add("suite", metavar="SUITE", help="convs, other-convs, pad-backward, fills, models or costs")
     add("--target", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after each row")
     add("--threads", type=int, metavar="N", help="for every runtime on cpu (default: all cores)")
@@ -33,7 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def bench(flags: argparse.Namespace) -> int:
-    if flags.target == "cuda":
+    if flags.target == "cuda" or flags.suite == COSTS:
         workers.start_server()  # it imports torch while this process does
     try:
         from padc.benchmarks import cpu, cuda
@@ -41,8 +43,10 @@ def bench(flags: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise Error(f"{error.name} is missing: install padc with its 'bench' extra") from error
 
+    if chosen("suite", [flags.suite], [*SUITES, COSTS]) == [COSTS]:
+        return measure_costs(flags)
     target = cuda if flags.target == "cuda" else cpu
-    suite = SUITES[chosen("suite", [flags.suite], SUITES)[0]]
+    suite = SUITES[flags.suite]
     names = chosen("case", flags.only, suite.cases) if flags.only else suite.names(flags.target)
     names = suite.with_twins(names)
     peers = flags.peers and chosen("peer", flags.peers, target.PEERS)
@@ -59,6 +63,27 @@ def bench(flags: argparse.Namespace) -> int:
     return int(any(row.failed for row in report.rows))
 
 
+def measure_costs(flags: argparse.Namespace) -> int:
+    from padc.benchmarks import costs
+
+    if flags.target != "cpu" or flags.peers:
+        raise Error(f"the suite {COSTS} has no peers, and runs only on the cpu target")
+    names = chosen("case", flags.only or list(costs.CASES), costs.CASES)
+    report = costs.start(flags.threads)
+    save(report, flags.json)
+    print(f"{report.caption()}\n\n{cost_report.line(TITLES)}", flush=True)
+    for name in names:
+        try:
+            for cost in costs.CASES[name](report.threads):
+                report.costs.append(cost)
+                print(cost_report.line(cost.cells()), flush=True)
+        except (Error, BrokenExecutor) as error:
+            report.errors[name] = str(error)
+        save(report, flags.json)
+    print("", *report.findings(), sep="\n")
+    return int(bool(report.errors))
+
+
 def chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str]:
     for name in names:
         if name not in known:
@@ -66,7 +91,7 @@ def chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str]
     return list(dict.fromkeys(names))
 
 
-def save(report: Report, path: Path | None) -> None:
+def save(report: Report | CostReport, path: Path | None) -> None:
     try:
         if path:
             path.write_text(report.to_json())

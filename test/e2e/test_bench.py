@@ -4,12 +4,26 @@ import contextlib
 import json
 from concurrent.futures import Future
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import padc
-from padc.benchmarks import cpu, cuda, cuda_artifacts, kernel_time, reference, wall_time, workloads
+from padc import cache
+from padc.benchmarks import (
+    chart,
+    costs,
+    cpu,
+    cuda,
+    cuda_artifacts,
+    kernel_time,
+    markdown,
+    reference,
+    wall_time,
+    workloads,
+)
+from padc.benchmarks.cost_report import Cost, CostReport
 from padc.benchmarks.networks import NETWORKS
 from padc.benchmarks.other_convs import in_fp8
 from padc.benchmarks.report import Ceilings, Report, Row, Timing
@@ -84,6 +98,8 @@ def test_a_wrong_result_of_padc_is_not_timed(run, monkeypatch):
         (["convs", "--peers", "torch.compile"], "unknown peer 'torch.compile'"),
         (["convs", "--threads", "0"], "threads must be a number from 1"),
         (["convs", "--target", "cuda", "--threads", "2"], "applies only to the cpu target"),
+        (["costs", "--peers", "torch"], "the suite costs has no peers"),
+        (["costs", "--only", "x"], "unknown case 'x': choose from compile_layer,"),
         (["convs", "--json", "."], "cannot write ."),
     ],
 )
@@ -313,6 +329,95 @@ def test_a_worker_compiles_for_cuda_without_a_gpu():
         assert padc.load(artifact.model).target == "cuda"
         module, _ = workloads.build(workloads.MODELS[name], "cuda", place="cpu")
         torch.testing.assert_close(torch.load(artifact.weights), module.state_dict())
+
+
+def test_costs_are_measured_in_workers(run, monkeypatch):
+    def broken(threads):
+        yield Cost("first", 3, "s", limit=2)
+        costs.alone(int, "many")
+
+    monkeypatch.setitem(costs.CASES, "broken", broken)
+    monkeypatch.setattr(costs, "BATCH_IMAGE_SIZE", 48)
+    status, text, report = run("costs", "--only", "broken", "batch", "--threads", "1")
+    assert (status, list(report["errors"])) == (1, ["broken"])
+    assert "over its limit: first" in text
+    assert "broken failed: ValueError: invalid literal" in text
+    values = {cost["name"]: cost["value"] for cost in report["costs"]}
+    assert values["time, batch 10 over 1"] == values["time, batch 10"] / values["time, batch 1"]
+    input_and_result = 2 * 4 * 10 * costs.CHANNELS * 48**2
+    assert values["peak memory, batch 10"] >= 0.9 * input_and_result / 1e6
+
+
+def test_a_compile_is_timed_with_the_cache_off(monkeypatch, tmp_path):
+    folders = []
+    monkeypatch.setenv("PADC_CACHE", str(tmp_path))
+    monkeypatch.setattr(padc, "compile", lambda *_, threads: folders.append(cache.folder()))
+    costs.compile_s(lambda: costs.layer(1, 4), 1)
+    assert folders == [None]
+
+
+def test_scratch_counts_what_passes_between_kernels(tmp_path):
+    layers = torch.nn.Sequential(torch.nn.Conv1d(2, 16, 3), torch.nn.Conv1d(16, 2, 3))
+    padc.compile(layers, [torch.empty(1, 2, 102)]).save(tmp_path / "two.vmfb")
+    assert costs.scratch_bytes(tmp_path / "two.vmfb") >= 4 * 16 * 100
+
+
+@pytest.fixture
+def results(tmp_path):
+    """A short report, a long one and one of costs, as files."""
+
+    def report(count):
+        rows = [
+            Row(f"case_{n}", 0, 4 * 10**6, [], {"padc": Timing(2, 9), "torch": Timing(n + 1, 9)})
+            for n in range(count)
+        ]
+        return Report("s", "cuda", None, ["torch"], {"gpu": "G"}, {}, Ceilings(8e14, 4e12), rows)
+
+    spent = CostReport(1, {"cpu": "C"}, {}, [Cost("compile", 1.5, "s", limit=2)])
+    paths = [tmp_path / f"{name}.json" for name in ("short", "long", "costs")]
+    for path, contents in zip(paths, (report(3), report(40), spent)):
+        path.write_text(contents.to_json())
+    return list(map(str, paths))
+
+
+def test_markdown(results, capsys):
+    short, _, spent = results
+    assert markdown.main([short, spent, "--columns", "padc", "x torch", "--only", "*_[02]"]) == 0
+    text = capsys.readouterr().out
+    table = ["| case | padc | x torch |", "|---|---:|---:|", "| `case_0` | 2.0 | 0.50 |"]
+    assert "\n".join([*table, "| `case_2` | 2.0 | 1.50 |"]) in text
+    assert "- against torch: geometric mean 0.91x, lowest 0.50x (case_0), over 3 of 3" in text
+    assert "| compile | 1.50 s | 2 s |" in text
+    assert markdown.main([short]) == 0
+    assert "TFLOP/s |" not in capsys.readouterr().out
+
+
+def test_the_chart_is_the_same_each_time(results, tmp_path):
+    first, second = tmp_path / "first.svg", tmp_path / "second.svg"
+    for path in (first, second):
+        assert chart.main([*results[:2], "-o", str(path)]) == 0
+    assert first.read_bytes() == second.read_bytes()
+    labels = set(ElementTree.parse(first).getroot().itertext())
+    assert {"s, G: 0.91×", "case_2", "1.50×", "40 cases, sorted"} <= labels
+    assert chart.points(chart.chartable(tmp_path / "short.json"))[2] == ("case_2", 1.5, 3)
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "message"),
+    [
+        (markdown, ["missing.json"], "cannot read missing.json"),
+        (markdown, [__file__], "is not a file that padc-bench --json wrote"),
+        (markdown, ["short.json", "--columns", "x"], "unknown column 'x': choose from padc,"),
+        (markdown, ["short.json", "--only", "x"], "no row of s matches x"),
+        (chart, ["costs.json", "-o", "x.svg"], "has no case with times for both"),
+        (chart, ["short.json", "-o", "x.txt"], "must be an .svg or a .png file"),
+        (chart, ["short.json", "-o", "missing/x.svg"], "cannot write missing/x.svg"),
+    ],
+)
+def test_bad_results(results, tmp_path, monkeypatch, capsys, tool, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert tool.main(arguments) == 1
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.gpu
