@@ -38,6 +38,8 @@ def objection(op: fx.Node) -> str | None:
         return "it is not a plain operator"
     if op.target.overloadpacket in READ_STORAGE:
         return "it addresses memory by strides"
+    if "scaled_dot_product" in op.target.name():
+        return "torch's attention is fused, and padc's would store its scores"
     if is_random(op):
         return "it draws from torch's random numbers"
     if op.is_impure(impure_random=False) or not values:
@@ -76,8 +78,8 @@ def arguments_of(op: Any) -> dict[str, Any]:
 
 
 def is_random(op: Any) -> bool:
-    """Attention and the recurrent layers are tagged as random for their dropout alone."""
-    switches = map(arguments_of(op).get, ("dropout", "dropout_p", "train", "training"))
+    """The recurrent layers are tagged as random for their dropout alone."""
+    switches = map(arguments_of(op).get, ("dropout", "train", "training"))
     return torch.Tag.nondeterministic_seeded in op.target.tags and 0 not in switches
 
 

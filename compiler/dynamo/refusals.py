@@ -25,8 +25,7 @@ class Refusal:
 
 
 def compile(extract: Extract, device: torch.device) -> Model:
-    threads = min(torch.get_num_threads(), 64)
-    return api.compile(extract.module, examples(extract), device.type, threads)
+    return api.compile(extract.module, examples(extract), device.type)
 
 
 def import_only(extract: Extract, device: torch.device) -> None:

@@ -18,6 +18,8 @@ aten = torch.ops.aten
 
 # Torch's own decompositions, of everything but a core of ops.
 STANDARD: dict[Any, Callable[..., Any]] = torch.export.default_decompositions().materialize()
+# Its second result is not what the op gives.
+del STANDARD[aten._scaled_dot_product_flash_attention_for_cpu.default]
 
 # Ops that IREE does not lower, and that `of_unknown_ops` does not find.
 UNLOWERED = [
@@ -95,6 +97,38 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     product = aten.mm(rows, torch.atleast_2d(weight).t())
     return (product if bias is None else product + bias).view(*x.shape[:-1], *weight.shape[:-1])
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Two products round a softmax, in at least f32. IREE's own is over ten times slower.
+
+    As in torch, a query that is masked from every key gives zeros.
+    """
+    if dropout_p or not key.numel():
+        return NotImplemented
+    q, k, v = map(fx_norms.widened, (query, key, value))
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
+        scores = torch.where(columns <= rows[:, None], scores, -math.inf)
+    if attn_mask is not None:
+        is_bool = attn_mask.dtype is torch.bool
+        scores = scores + (torch.where(attn_mask, 0.0, -math.inf) if is_bool else attn_mask)
+    most = scores.amax(-1, keepdim=True)
+    weights = (scores - torch.where(most == -math.inf, 0.0, most)).exp()
+    total = weights.sum(-1, keepdim=True)
+    return (weights @ v / torch.where(total == 0, 1.0, total)).to(query.dtype)
 
 
 def adaptive_average(x: torch.Tensor, size: Sequence[int]) -> Any:
@@ -210,6 +244,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **fx_recurrences.DECOMPOSITIONS,
     aten.__and__.Tensor: aten.bitwise_and,
     aten.linear.default: linear,
+    aten.scaled_dot_product_attention.default: attention,
     aten._to_copy.default: saturating_cast,
     aten.diagonal_scatter.default: diagonal_scatter,
     aten.convolution_backward.default: convolution_gradients,

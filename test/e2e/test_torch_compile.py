@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="padc")`: as eager torch, and with padc's kernels really running."""
+"""`torch.compile(model, backend="padc")`: as eager torch, and in padc's kernels."""
 
 import copy
 import subprocess

@@ -284,6 +284,44 @@ def test_slices_and_concatenations_at_odd_offsets(target):
     compare(run([program], target)[1][0], program)
 
 
+@on_each_target
+def test_attention_is_two_products(target):
+    def attention(function, *others, heads=4):
+        shapes = (2, 4, 5, 8), (2, heads, 7, 8), (2, heads, 7, 6)
+        return Program(function, [*map(torch.randn, shapes), *others], fixed_layout=False)
+
+    attend, mask = F.scaled_dot_product_attention, torch.rand(5, 7) > 0.3
+    mask[2] = False
+    programs = {
+        "a row that is all masked": attention(attend, mask),
+        "causal, with shared heads": attention(
+            lambda *qkv: attend(*qkv, is_causal=True, scale=0.2, enable_gqa=True), heads=2
+        ),
+    }
+    assert check(programs, target).count("matmul") == 4
+
+
+@on_each_target
+def test_ops_that_iree_lacks_or_gets_wrong(target):
+    def cell(x, h, c, *weights):
+        return torch.lstm_cell(x, (h, c), *weights)
+
+    def leaky_gradient(gradient, x):
+        return aten.leaky_relu_backward(gradient, x, 0.1, False)
+
+    def batch_norm(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    x, h, c = torch.randn(3, 2, 5)
+    programs = {
+        "LSTMCell": Program(cell, [x, h, c], [*weight(2, 20, 5), *weight(2, 20)]),
+        "leaky_relu_backward": Program(leaky_gradient, [x, h]),
+        "smooth_l1_loss": Program(F.smooth_l1_loss, [x, h]),
+        "batch statistics": Program(batch_norm, [torch.randn(2, 3, 4, 5)]),
+    }
+    assert check(programs, target).count("matmul") == 2
+
+
 def zeros(*shapes):
     return [torch.zeros(shape) for shape in shapes]
 
