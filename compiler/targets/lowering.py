@@ -79,7 +79,10 @@ class Lowering(ABC):
         fp8.expand(ir.InsertionPoint.current.block.owner)
 
     def block(self, block: ir.Block) -> None:
-        for op in list(block.operations)[:-1]:
+        self.emit(list(block.operations)[:-1])
+
+    def emit(self, ops: Sequence[ir.OpView]) -> None:
+        for op in ops:
             with op.location:
                 result = self.lower(op)
             if op.results:

@@ -1,6 +1,7 @@
 """The last step on a CPU: one thread copies a tile, multiplies it and stores the result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -13,6 +14,7 @@ from padc.passes.support.index import Int
 from padc.passes.support.kernel import Name, is_reduction, name_of
 from padc.targets import blocks, executable
 from padc.targets.blocks import At, Generic
+from padc.targets.cpu import winograd
 from padc.targets.lowering import Lowering
 from padc.targets.memory import Buffer, Lanes
 from padc.targets.windows import Operand, Window
@@ -56,12 +58,16 @@ class CpuLowering(Lowering):
 
     def start(self, scratch: ir.Value | None) -> None:
         # A copy ends before the next op starts, so one slot of each ring is enough.
-        self.l1 = {op.result: allocate(op.slot) for op in edit.find(self.kernel, dma.RingOp)}
+        rings = edit.find(self.kernel, dma.RingOp)
+        self.l1 = {op.result: allocate(op.slot.element_type, op.slot.shape) for op in rings}
         product = next(iter(edit.find(self.kernel, linalg.GenericOp)))
-        self.fused = self.fuses(product)
+        self.winograd = None
+        if self.tiling.product == winograd.NAME:
+            self.winograd = winograd.Winograd(maps.Structured.read(product), self.tiling, allocate)
+        self.fused = not self.winograd and self.fuses(product)
         for op in edit.find(self.kernel, memref.AllocOp):
             if name_of(op) != Name.TAPS and not (self.fused and name_of(op) == Name.SUMS):
-                self.l1[op.result] = allocate(op.result.type)
+                self.l1[op.result] = allocate(op.result.type.element_type, op.result.type.shape)
 
     def fuses(self, product: linalg.GenericOp) -> bool:
         """Whether sums can go from their start to the output without leaving the registers."""
@@ -88,6 +94,8 @@ class CpuLowering(Lowering):
 
     def product(self, op: linalg.GenericOp) -> None:
         self.pending = product = self.generic(op)
+        if self.winograd:
+            return self.winograd.multiply(product)
         if self.fused:
             return
         lanes, width = self.tiling.lanes, blocks.sums_width(self.tiling)
@@ -102,6 +110,10 @@ class CpuLowering(Lowering):
         self.for_each_block(product, block)
 
     def epilogue(self, op: linalg.GenericOp) -> None:
+        if self.winograd:
+            sums = self.values[op.inputs[0]]
+            with index.when(winograd.any_not_finite(sums, self.tiling.block["k"])):
+                self.repeat_plainly(op)
         epilogue = self.generic(op)
         if not self.fused:
             return separate_epilogue(epilogue)
@@ -117,6 +129,16 @@ class CpuLowering(Lowering):
 
         self.for_each_block(self.pending, block)
 
+    def repeat_plainly(self, epilogue: linalg.GenericOp) -> None:
+        """Work out the tile's sums again, with the plain product."""
+        before = self.winograd, self.tiling, dict(self.values)
+        block = {"k": self.tiling.block["k"]} | dict.fromkeys(self.winograd.sliding[-1:], 2)
+        self.winograd, self.tiling = None, replace(self.tiling, block=block)
+        ops = list(epilogue.operation.block.operations)
+        (fill,) = edit.find(self.kernel, linalg.FillOp)
+        self.emit(ops[ops.index(fill) : ops.index(epilogue)])
+        self.winograd, self.tiling, self.values = before
+
     def for_each_block(self, product: Generic, body: Callable[[At, Cells], None]) -> None:
         loops = [loop for loop in product.op.loops if not is_reduction(loop)]
         steps, cells = (
@@ -127,10 +149,10 @@ class CpuLowering(Lowering):
         index.for_each(ranges, lambda origin: body(origin, cells))
 
 
-def allocate(kind: ir.MemRefType) -> Buffer:
+def allocate(element: ir.Type, shape: Sequence[int]) -> Buffer:
     space = ir.Attribute.parse("#iree_codegen.workgroup_local")
-    flat = ir.MemRefType.get([prod(kind.shape)], kind.element_type, memory_space=space)
-    return Buffer.dense(memref.alloc(flat, [], [], alignment=64), kind.shape)
+    flat = ir.MemRefType.get([prod(shape)], element, memory_space=space)
+    return Buffer.dense(memref.alloc(flat, [], [], alignment=64), shape)
 
 
 def for_each_run(buffer: Buffer | Window, body: Callable[[list[Int], Lanes], None]) -> None:

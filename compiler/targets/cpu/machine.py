@@ -22,6 +22,11 @@ class Machine:
     # padc's "L1" is the cache that a core has to itself, which is the processor's second level.
     l1_bytes: int = 512 * 1024
 
+    @property
+    def cache_bytes(self) -> int:
+        """The likely size of that cache: processors with AVX-512 have larger ones."""
+        return self.l1_bytes * (2 if self.vector_bytes > 32 else 1)
+
 
 # By the width of a vector: AVX-512, AVX2, and NEON or SSE.
 AVX512, AVX2, NEON, SSE = Machine(64, 32), Machine(32, 16), Machine(16, 32), Machine(16, 16)

@@ -10,15 +10,20 @@ from operator import itemgetter
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
+from padc.targets.cpu import winograd_tiling
+from padc.targets.cpu.costs import (
+    CELL_CYCLES,
+    FAR_LINE_CYCLES,
+    FIRST_LEVEL_BYTES,
+    FMA_LATENCY,
+    LINE,
+    RUN_CYCLES,
+    STEP_CYCLES,
+    TILE_CYCLES,
+)
 from padc.targets.cpu.machine import Machine
 from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 
-FMA_LATENCY = 8  # the sums that must be in flight to keep two units with four stages busy
-FIRST_LEVEL_BYTES = 24 * 1024  # what a tile may count on in the processor's first-level cache
-LINE = 64  # the bytes of a cache line
-FAR_LINE_CYCLES = 2.5  # to fetch one from beyond the core's own cache
-# The cycles to start a tile, a step of its reduction and a run of memory, and to move one cell.
-TILE_CYCLES, STEP_CYCLES, RUN_CYCLES, CELL_CYCLES = 400, 30, 15, 3
 MIN_TILES = 32  # so that many cores can share a kernel
 BLOCKS = 12  # that the tuner is offered
 
@@ -38,13 +43,15 @@ class Block:
 
 def choose(kernel: Kernel, machine: Machine) -> Tiling:
     block = min(register_blocks(kernel, machine), key=lambda block: block.cycles)
-    return best_tiling(kernel, block, machine)[1]
+    found = [best_tiling(kernel, block, machine), *winograd_tiling.scored(kernel, machine)]
+    return min(found, key=itemgetter(0))[1]
 
 
 def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     """The best tile for each of the most promising register blocks, with its estimate."""
     for block in sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)[:BLOCKS]:
         yield best_tiling(kernel, block, machine)
+    yield from winograd_tiling.scored(kernel, machine)
 
 
 def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:

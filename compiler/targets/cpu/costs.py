@@ -1,0 +1,18 @@
+"""What the cost models of the CPU's two products share."""
+
+from padc.passes.support.kernel import ceil_div
+
+FMA_LATENCY = 8  # the sums that must be in flight to keep two units with four stages busy
+FIRST_LEVEL_BYTES = 24 * 1024  # what a tile may count on in the processor's first-level cache
+LINE = 64  # the bytes of a cache line
+FAR_LINE_CYCLES = 2.5  # to fetch one from beyond the core's own cache
+# The cycles to start a tile, a step of its reduction and a run of memory, and to move one cell.
+TILE_CYCLES, STEP_CYCLES, RUN_CYCLES, CELL_CYCLES = 400, 30, 15, 3
+
+# A kernel is compiled before its threads are known. These are how much each count matters.
+THREADS = {1: 0.4, 2: 0.4, 4: 0.14, 8: 0.05, 16: 0.01}
+
+
+def imbalance(tiles: int) -> float:
+    """The factor that idle threads add to a kernel's time."""
+    return sum(weight * ceil_div(tiles, n) * n / tiles for n, weight in THREADS.items())

@@ -1,0 +1,111 @@
+"""The cost model of Winograd's product, whose tile must pay for three transforms."""
+
+from collections.abc import Iterator
+from math import prod
+
+from padc.passes.support import edit
+from padc.passes.support.kernel import Kernel, Name, Sizes, ceil_div
+from padc.passes.support.tiling import Tiling
+from padc.targets import blocks
+from padc.targets.cpu import winograd
+from padc.targets.cpu.costs import CELL_CYCLES, FMA_LATENCY, LINE, TILE_CYCLES, imbalance
+from padc.targets.cpu.machine import Machine
+from padc.targets.search import combinations, even_split, trips
+
+# The cycles to transform one vector of a patch's cells, of a filter, and of a patch's products.
+IMAGE_CYCLES, FILTER_CYCLES, PRODUCTS_CYCLES = 40, 55, 45
+MOST_PATCHES = 256
+
+
+def sliding_loops(kernel: Kernel) -> list[str]:
+    """The pixel loops of the last two taps, if Winograd's product can take the kernel."""
+    taps = kernel.taps[-2:]
+    axes = [terms for terms in kernel.image.axes if set(terms) & set(taps)]
+    fits = (
+        kernel.filter is not None
+        and {"k", "c"} <= set(kernel.extents)
+        and blocks.fused_factors(kernel.reduction) is not None
+        and [kernel.extent(tap) for tap in taps] == [winograd.TAPS] * 2
+        and [list(terms.values()) for terms in axes] == [[1, 1]] * 2
+        and all(min(terms)[0] == "p" for terms in axes)
+    )
+    return [min(terms) for terms in axes] if fits else []
+
+
+def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
+    """The best tile for each register block, with its estimate."""
+    width = machine.vector_bytes // edit.element_bytes(kernel.accumulator)
+    if not (sliding := sliding_loops(kernel)) or kernel.extent("k") < width:
+        return
+    steps = {p: winograd.PATCH if p in sliding else 1 for p in kernel.pixels[-3:]}
+    splits = {
+        loop: sorted(
+            {even_split(kernel.extent(loop), n * step, step) for n in (1, 2, 4, 6, 8, 12, 16, 32)}
+        )
+        for loop, step in steps.items()
+    }
+    shapes = [s for s in combinations(splits) if patches(s) <= MOST_PATCHES]
+    shapes = [s for s in shapes if patches(s) >= min(max(map(patches, shapes)), 24)]
+    taps = dict.fromkeys(kernel.taps[-2:], winograd.TAPS)
+    for vectors in range(1, min(ceil_div(kernel.extent("k"), width), 4) + 1):
+        columns, rows = vectors * width, (machine.registers - vectors - 1) // vectors
+        sizes = {
+            "k": {even_split(kernel.extent("k"), n, columns) for n in (32, 64, 128, 256, 512)},
+            "c": {even_split(kernel.extent("c"), n, width) for n in (32, 64, 128)},
+        }
+        tiles = [shape | taps | s for s in combinations(sizes) for shape in shapes]
+        cycles, tile = min(
+            ((estimate(kernel, machine, t, rows, columns, width), t) for t in tiles),
+            key=lambda pair: pair[0],
+        )
+        yield (
+            cycles,
+            Tiling(
+                tile={loop: size for loop, size in tile.items() if size > 1},
+                lanes="k",
+                block={max(kernel.pixels): even_split(patches(tile), rows), "k": columns},
+                width=width,
+                product=winograd.NAME,
+                packed=kernel.constant_filter,
+                filters_outer=kernel.extent("k") * 9 > prod(map(kernel.extent, kernel.pixels)),
+                in_place=[Name.SIDE, Name.OUTPUT, *[Name.FILTER] * kernel.constant_filter],
+            ),
+        )
+
+
+def patches(tile: Sizes) -> int:
+    return prod(size for loop, size in tile.items() if loop[0] == "p") // winograd.PATCH**2
+
+
+def estimate(
+    kernel: Kernel, machine: Machine, tile: Sizes, rows: int, columns: int, width: int
+) -> float:
+    assert kernel.filter
+    count, features, channels = patches(tile), tile["k"], tile["c"]
+    itemsize, vectors, rows = (
+        machine.vector_bytes // width,
+        columns // width,
+        even_split(count, rows),
+    )
+    image_cells, filter_cells = kernel.image.cells(tile), kernel.filter.cells(tile)
+    copied = 0 if kernel.constant_filter else filter_cells
+    if (image_cells + copied + 4 * count * features) * itemsize > machine.l1_bytes - 4 * LINE:
+        return float("inf")
+
+    def block(rows: int) -> float:
+        loads = rows + vectors
+        step = max(rows * vectors, FMA_LATENCY, loads * 1.25) / 2 + loads * 0.04
+        return rows and channels * step + rows * vectors + 10
+
+    products = winograd.PLANES * (count // rows * block(rows) + block(count % rows)) / vectors
+    moves = (products + count * PRODUCTS_CYCLES + channels * FILTER_CYCLES) * features / width
+    moves += count * channels / width * IMAGE_CYCLES
+    planes = winograd.PLANES * itemsize * (count * channels + (count + channels) * columns)
+    moves *= 1 + 0.5 * max(planes / machine.cache_bytes - 0.6, 0)
+    is_run = kernel.image.stride("c") == 1
+    moves += image_cells * (4 * itemsize / LINE if is_run else CELL_CYCLES) + copied * CELL_CYCLES
+    finishing = (
+        4 * count * features * (5 / width if kernel.output.stride("k") == 1 else CELL_CYCLES)
+    )
+    tiles, steps = trips(kernel, tile, kernel.parallel), trips(kernel, tile, kernel.reduced)
+    return tiles * (TILE_CYCLES + finishing + steps * moves) * imbalance(tiles)
