@@ -12,14 +12,19 @@ from iree.compiler.dialects import flow, func
 from padc import backend, targets
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.frontends.program import reporting
+from padc.frontends.program import find, reporting
 from padc.passes.support import edit, pads
 from padc.passes.support.kernel import KERNEL, L1_BYTES, TILING, Kernel, Operand, Sizes, loop_order
 from padc.passes.support.tiling import Tiling
+from padc.runtime.signature import MAIN
+from padc.runtime.signature import Kernel as Listed
 from padc.targets.cpu.machine import recorded_cpu
 from padc.tuning.tuner import TUNED
 
 FRAMES = 3  # of a source location
+# How the names of the ops worth listing start, and how they do not end.
+COMPUTING = ("linalg.", "iree_linalg_ext.", "arith.", "math.", "tensor.extract", "tensor.pad")
+IDLE = (".yield", ".constant", ".index", ".generic")
 NO_KERNEL = "padc has no kernel for these ops"
 
 Facts = dict[str, str]
@@ -65,17 +70,25 @@ class Explanation:
         formed = backend.run_iree(self.module, *flags, "--compile-to=flow", "--emit-mlir-bytecode")
         with reporting(dma.new_context()):
             module = ir.Module.parse(formed)
-            calls: dict[backend.Kernel, list[flow.DispatchOp]] = {}
-            for call in edit.find(module.operation, flow.DispatchOp):
-                calls.setdefault(backend.kernel_of(call), []).append(call)
-            parts = [self.paragraph(module, *item) for item in calls.items()]
+            in_main = edit.find(ir.SymbolTable(module.operation)[MAIN], flow.DispatchOp)
+            others = [
+                op for op in edit.find(module.operation, flow.DispatchOp) if op not in in_main
+            ]
+            parts = self.paragraphs(module, in_main, "")
+            parts += self.paragraphs(module, others, ", outside main")
+            total, ours = len(in_main), sum(backend.kernel_of(op).by == "padc" for op in in_main)
         if unmatched := [pair for pair in self.declined if not any(pair[1] in p for p in parts)]:
             parts.append("\n".join(f"declined at {place}: {why}" for place, why in unmatched))
-        ours, total = (sum(len(calls[k]) for k in calls if k.by != by) for by in ("iree", None))
         return "\n\n".join([*parts, f"{total} kernel(s): {ours} by padc, {total - ours} by iree"])
 
+    def paragraphs(self, module: ir.Module, calls: list[flow.DispatchOp], note: str) -> list[str]:
+        by_kernel: dict[Listed, list[flow.DispatchOp]] = {}
+        for call in calls:
+            by_kernel.setdefault(backend.kernel_of(call), []).append(call)
+        return [self.paragraph(module, *item, note) for item in by_kernel.items()]
+
     def paragraph(
-        self, module: ir.Module, kernel: backend.Kernel, calls: list[flow.DispatchOp]
+        self, module: ir.Module, kernel: Listed, calls: list[flow.DispatchOp], note: str
     ) -> str:
         facts = {"source": listed(map(place_of, calls))}
         facts["operands"] = describe_types(calls[0])
@@ -83,23 +96,17 @@ class Explanation:
             facts |= self.facts.get(kernel.name, {})
         else:
             executable = ir.SymbolTable(module.operation)[calls[0].entry_points[0].value[0]]
-            ops = [op for op in edit.find(executable, ir.OpView) if computes(op)]
+            ops = [
+                op for op in find(executable, *COMPUTING) if not op.operation.name.endswith(IDLE)
+            ]
             places = set(map(place_of, [*ops, *calls]))
             reasons = [reason for place, reason in self.declined if place in places]
             facts["ops"] = ", ".join(dict.fromkeys(op.operation.name for op in ops))
             facts["why"] = listed(reasons or [NO_KERNEL])
-        heading = f"{kernel.name}, by {kernel.by}" + f", {len(calls)} times" * (len(calls) > 1)
-        return "\n".join([heading, *(f"  {key:10}{fact}" for key, fact in facts.items() if fact)])
-
-
-def computes(op: ir.OpView) -> bool:
-    return (
-        not isinstance(op, flow.ExecutableOp)
-        and op.operation.name.startswith(
-            ("linalg.", "iree_linalg_ext.", "arith.", "math.", "tensor.extract", "tensor.pad")
+        heading = f"{kernel.name}, by {kernel.by}{note}" + f", {len(calls)} times" * (
+            len(calls) > 1
         )
-        and not op.operation.name.endswith((".yield", ".constant", ".index"))
-    )
+        return "\n".join([heading, *(f"  {key:10}{fact}" for key, fact in facts.items() if fact)])
 
 
 def listed(texts: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""A digest of a torch module, which takes a tenth of the time that importing it does."""
+"""A digest of a torch module, which takes a fraction of the time that importing it does."""
 
 import contextlib
 import io
@@ -18,6 +18,8 @@ OWN_NAMESPACES = ("aten", "prims")
 
 def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
     """Of the exported graph, its weights and its inputs. None if those do not say everything."""
+    if any(isinstance(layer, torch.nn.RNNBase) for layer in source.module.modules()):
+        return None  # Export traces each of its steps, which takes longer than an import.
     inputs = source.inputs if inputs is None else inputs
     if not isinstance(inputs, list | tuple):
         inputs = [inputs]

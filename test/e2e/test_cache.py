@@ -15,6 +15,7 @@ from torch import nn
 import padc
 from padc import backend, cache, fingerprint
 from padc.build import Build
+from padc.frontends import torch_identity
 from padc.frontends.torch import TorchSource
 from padc.options import Options
 from padc.tools import compile as padc_compile
@@ -81,16 +82,13 @@ def test_whatever_changes_the_code_changes_the_key(monkeypatch):
     assert len(set(map(tuple, keys))) == len(keys)
 
 
-def test_a_custom_op_is_keyed_by_what_it_decomposes_into():
-    factor = [2]
+def test_the_name_of_a_custom_op_is_no_key():
     with torch.library._scoped_library("padc_test", "DEF") as library:
         library.define("scale(Tensor x) -> Tensor")
-        library.impl("scale", lambda x: x * factor[0], "CompositeImplicitAutograd")
-        module = Call(lambda x: torch.ops.padc_test.scale(x))
-        before = identity(module)
-        assert identity(module) == before
-        factor[0] = 3
-        assert identity(module) != before
+        library.impl("scale", lambda x: x * 2, "CompositeImplicitAutograd")
+        custom, plain = (TorchSource(Call(f)) for f in (torch.ops.padc_test.scale, torch.relu))
+        assert torch_identity.identity(custom, [torch.zeros(3)]) is None
+        assert torch_identity.identity(plain, [torch.zeros(3)])
 
 
 def test_the_key_follows_the_source_of_padc(tmp_path, monkeypatch):

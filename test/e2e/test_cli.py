@@ -204,7 +204,7 @@ def test_ctrl_c_stops_the_compile_and_its_child() -> None:
         while not Path("pid").exists() and process.poll() is None:
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
-        assert (process.communicate(timeout=20)[1], process.returncode) == (b"", 130)
+        assert (process.communicate(timeout=20)[1], process.returncode) == (b"", -signal.SIGINT)
     status = Path("/proc", Path("pid").read_text().strip(), "status")
     assert not status.exists() or "zombie" in status.read_text()
     assert Path("out").read_text() == "old"
