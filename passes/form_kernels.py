@@ -45,11 +45,9 @@ def form_kernels(module: ir.Operation, *, stream_cells: int = 0, threads: int = 
         if isinstance(op, pads.PAD_OPS):
             if stream_cells:
                 form_pad(op, streams)
-        elif maps.LOOPS not in op.attributes:
-            reductions.form(op, streams, threads)
+        elif reductions.form(op, streams, threads) or maps.LOOPS not in op.attributes:
+            continue
         elif root := contraction_root(Structured.read(op)):
-            if root.kind == "pool" and reductions.form(op, streams, threads):
-                continue
             if streams.store_operands(root.result):
                 root = contraction_root(Structured.read(op)) or root
             form(root, outliner)
@@ -64,6 +62,7 @@ def form_kernels(module: ir.Operation, *, stream_cells: int = 0, threads: int = 
     edit.erase_unused(module)
     if stream_cells:
         streams.store_the_rest()
+        edit.erase_unused(module)
 
 
 def is_root(op: ir.OpView) -> bool:

@@ -1,11 +1,34 @@
-"""Normalisations, rewritten during export."""
+"""Normalisations, reductions and resizing, rewritten during export. Sums are in at least f32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from math import prod
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
+
+from padc.errors import Error
 
 aten = torch.ops.aten
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def standardised(x: torch.Tensor, axes: Sequence[int], eps: float) -> torch.Tensor:
+    """The variance is taken about the mean, so that a large mean does not cancel it."""
+    centred = x - x.mean(axes, keepdim=True)
+    return centred * torch.rsqrt((centred * centred).mean(axes, keepdim=True) + eps)
+
+
+def affine(
+    y: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, shape: Sequence[int]
+) -> torch.Tensor:
+    y = y if weight is None else y * weight.to(y.dtype).reshape(shape)
+    return y if bias is None else y + bias.to(y.dtype).reshape(shape)
 
 
 def group_norm(
@@ -16,21 +39,144 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    """IREE's own sums in f64, which it cannot compile for cuda. Row by row, f32 is enough."""
+    """IREE's own sums in f64, which it cannot compile for cuda."""
     if not x.numel():
         return NotImplemented
-
-    def mean(rows: torch.Tensor) -> torch.Tensor:
-        return rows.mean(-1, keepdim=True).mean(-2, keepdim=True)
-
-    wide = torch.promote_types(x.dtype, torch.float32)
-    rows = x.to(wide).reshape(len(x), groups, -1, x.shape[-1] if x.ndim > 2 else 1)
-    centre = mean(rows)
-    scale = torch.rsqrt(mean((rows - centre) * (rows - centre)) + eps)
-    y = ((rows - centre) * scale).reshape(*x.shape[:2], -1)
-    y = y if weight is None else y * weight.to(wide)[:, None]
-    y = y if bias is None else y + bias.to(wide)[:, None]
-    return y.reshape(x.shape).to(x.dtype)
+    y = standardised(widened(x).reshape(len(x), groups, -1), [2], eps).reshape(x.shape)
+    return affine(y, weight, bias, [-1, *[1] * (x.ndim - 2)]).to(x.dtype)
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.group_norm.default: group_norm}
+def instance_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    """IREE's own aborts without a weight."""
+    if running_mean is None or running_var is None:
+        return group_norm(x, x.shape[1], weight, bias, eps)
+    if use_input_stats:
+        raise Error("an instance norm changes its statistics as it runs: call .eval() first")
+    shape = [-1, *[1] * (x.ndim - 2)]
+    centred = widened(x) - widened(running_mean).reshape(shape)
+    y = centred * torch.rsqrt(widened(running_var) + eps).reshape(shape)
+    return affine(y, weight, bias, shape).to(x.dtype)
+
+
+def layer_norm(
+    x: torch.Tensor,
+    shape: Sequence[int],
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    """IREE's own sums in the type of `x`."""
+    if not is_narrow(x):
+        return NotImplemented
+    y = standardised(widened(x), list(range(-len(shape), 0)), eps)
+    return affine(y, weight, bias, shape).to(x.dtype)
+
+
+def is_narrow(x: torch.Tensor) -> bool:
+    return x.dtype in (torch.float16, torch.bfloat16) and x.numel() > 0
+
+
+def in_f32(
+    op: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any, **options: Any
+) -> Any:
+    """IREE's sums and means are in the type of their result."""
+    if not is_narrow(x) or options.pop("dtype", None) not in (None, x.dtype):
+        return NotImplemented
+    return op(x.float(), *arguments, **options).to(x.dtype)
+
+
+def variance(
+    x: torch.Tensor,
+    dim: Sequence[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> Any:
+    """IREE's own sums in f64."""
+    axes = list(dim or range(x.ndim))
+    count = prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    if not (x.is_floating_point() and x.numel() and x.ndim and count > 0):
+        return NotImplemented
+    centred = widened(x) - widened(x).mean(axes, keepdim=True)
+    return ((centred * centred).sum(axes, keepdim=keepdim) / count).to(x.dtype)
+
+
+def whole_factors(
+    x: torch.Tensor, size: Sequence[int] | None, scales: Sequence[float] | None
+) -> list[int] | None:
+    factors = scales or [new / max(old, 1) for new, old in zip(size or [], x.shape[2:])]
+    whole = x.numel() and all(factor == int(factor) for factor in factors)
+    return [int(factor) for factor in factors] if whole else None
+
+
+def spread(x: torch.Tensor) -> torch.Tensor:
+    """`x`, with an axis of one cell after each spatial axis."""
+    return x.reshape(*x.shape[:2], *(n for size in x.shape[2:] for n in (size, 1)))
+
+
+def gathered(cells: torch.Tensor, x: torch.Tensor, factors: Sequence[int]) -> torch.Tensor:
+    """The upsampling of `x`, from `cells` that broadcast to its spread form."""
+    pairs = list(zip(x.shape[2:], factors))
+    cells = cells.expand(*x.shape[:2], *(n for pair in pairs for n in pair))
+    y = cells.reshape(*x.shape[:2], *map(prod, pairs))
+    return y.contiguous(memory_format=suggest_memory_format(x))
+
+
+def nearest(x: torch.Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Any:
+    """By whole factors it is a broadcast, where IREE's is a gather."""
+    factors = whole_factors(x, size, scales)
+    return NotImplemented if factors is None else gathered(spread(x), x, factors)
+
+
+def bilinear(
+    x: torch.Tensor, size: Sequence[int] | None, align_corners: bool, scales: Sequence[float] | None
+) -> Any:
+    """By whole factors, each cell mixes four of its source's nine neighbours, with no gather."""
+    factors = whole_factors(x, size, scales)
+    if align_corners or factors is None or min(factors) < 2 or not x.is_floating_point():
+        if not is_narrow(x):
+            return NotImplemented
+        return aten.upsample_bilinear2d.vec(x.float(), size, align_corners, scales).to(x.dtype)
+    padded, (height, width) = aten.pad(x, [1] * 4, "replicate"), x.shape[2:]
+    shape = *x.shape[:2], height, factors[0], width, factors[1]
+    near = {
+        (i, j): widened(spread(padded[:, :, i : i + height, j : j + width]).expand(shape))
+        for i, j in product(range(3), repeat=2)
+    }
+    # How far each new cell lies from the middle of its source cell.
+    down, right = (
+        (torch.arange(n, dtype=near[0, 0].dtype, device=x.device) + 0.5) / n - 0.5 for n in factors
+    )
+
+    def mix(cells: Sequence[torch.Tensor], offset: torch.Tensor) -> torch.Tensor:
+        other = torch.where(offset < 0, cells[0], cells[2])
+        return cells[1] * (1 - offset.abs()) + other * offset.abs()
+
+    rows = [mix([near[i, j] for j in range(3)], right.expand(shape)) for i in range(3)]
+    return gathered(mix(rows, down[:, None, None].expand(shape)).to(x.dtype), x, factors)
+
+
+SUMS = aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.group_norm.default: group_norm,
+    aten.instance_norm.default: instance_norm,
+    aten.layer_norm.default: layer_norm,
+    aten.var.correction: variance,
+    aten.upsample_bilinear2d.vec: bilinear,
+    aten.upsample_nearest1d.vec: nearest,
+    aten.upsample_nearest2d.vec: nearest,
+    aten.upsample_nearest3d.vec: nearest,
+    **{op: partial(in_f32, op) for op in SUMS},
+}

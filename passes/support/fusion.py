@@ -19,6 +19,9 @@ from padc.passes.support import edit, fills, maps, views
 from padc.passes.support.epilogue import MAX_OPS, Apply, Expression, elementwise, is_storable
 from padc.passes.support.views import Axis, View
 
+# Under a wider broadcast, anything but a cast is cheaper to compute once and read.
+MAX_REPEATS = 8
+
 
 @dataclass(eq=False)
 class Digit:
@@ -148,9 +151,8 @@ class Trace:
             return None if lost else self.value(source, reads[0] or [], shifts)
         used = [any(True for _ in argument.uses) for argument in structured.body.arguments]
         operands = [operand for (operand, _), wanted in zip(accesses, used) if wanted]
-        # Under a broadcast, anything but a cast is cheaper to compute once and read.
-        repeated = volume(at) < volume(self.digits) and operands and not views.widens(op)
-        if shifts or repeated or op.operation.block != self.block:
+        repeated = MAX_REPEATS * volume(at) < volume(self.digits) and not views.widens(op)
+        if shifts or (repeated and operands) or op.operation.block != self.block:
             return None
         if not all(is_storable(v.type) or uniform(v) is not None for v in operands):
             return None

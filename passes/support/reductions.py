@@ -2,6 +2,7 @@
 
 No thread of a kernel sees another's sums, so a long reduction with few results runs in stages.
 Each takes the outermost cells that are left, and neighbouring threads read neighbouring cells.
+For a lone thread, which reads memory in order, each takes the innermost but for a few vectors.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from padc.passes.support.layout import Problem, argument
 from padc.passes.support.streams import Streams, erase_upwards
 from padc.passes.support.views import View
 
-LANES = 8  # the cells that a thread loads at once
+LANES, RUN = 8, 64  # the cells that one of many threads loads at once, and that a lone one does
 # The loads of one thread in one stage. The fewer they are, the less a sum is rounded too.
 FEWEST_LOADS, SHORT_LOADS, MOST_LOADS = 32, 128, 256
 LARGEST_PRIME = 2048  # A stage must divide an axis evenly.
@@ -41,13 +42,17 @@ class Reduction:
 
 
 def form(op: ir.OpView, streams: Streams, threads: int) -> bool:
-    """Replace `op` by kernels, if it is a large reduction. A pooling of one stage stays."""
-    if not threads or not (traced := trace_operands(op, streams)):
+    """Replace `op` by kernels, if it is a large reduction.
+
+    A pooling of one stage stays as it is. For a lone thread, so does any reduction of one stage.
+    """
+    is_product = maps.LOOPS in op.attributes and edit.users(op.regions[0].blocks[0].arguments[1])
+    if not threads or is_product or not (traced := trace_operands(op, streams)):
         return False
     reduction, trace, term = traced
     kept, operands = flat(sum(reduction.kept, [])), sides_of(term)
     order = [trace.digits[axis] for axis in operands[0].storage_order()]
-    if maps.LOOPS in op.attributes and is_last_stage(order, kept, threads):
+    if (maps.LOOPS in op.attributes or threads == 1) and is_last_stage(order, kept, threads):
         return False
     loads = min(max(volume(order) // (LANES * threads), FEWEST_LOADS), MOST_LOADS)
     reads = [(view.base, stored_digits(view, trace.digits)) for view in operands]
@@ -170,16 +175,18 @@ def choose_stage(order: list[Digit], kept: list[Digit], threads: int, loads: int
     if is_last_stage(order, kept, threads):
         return left
     taken: list[Digit] = []
-    for digit in left:
-        # The innermost cells stay apart, as the lanes of a vector.
-        free = digit.extent // (gcd(digit.extent, LANES) if digit is order[-1] else 1)
+    for digit in left if threads > 1 else reversed(left):
+        # The innermost cells stay apart, as the lanes of vectors.
+        lanes = gcd(digit.extent, LANES if threads > 1 else RUN) if digit is order[-1] else 1
+        free = digit.extent // lanes
         trips = max(n for n in range(1, loads // volume(taken) + 1) if free % n == 0)
         if trips > 1:
-            taken.append(digit if trips == digit.extent else digit.split(trips)[0])
+            outer = 1 if threads > 1 else free // trips
+            taken.append(digit.split(outer)[1].split(trips)[0])
     if taken:
         return taken
     trips = next(n for n in range(2, left[0].extent + 1) if left[0].extent % n == 0)
-    return [left[0] if trips == left[0].extent else left[0].split(trips)[0]]
+    return [left[0].split(trips)[0]]
 
 
 def build_stage(

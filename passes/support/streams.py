@@ -5,11 +5,12 @@ Each is formed where its result must be in memory, and takes in all that leads u
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 
 from iree.compiler import ir
 from iree.compiler.dialects import flow, tensor
 
-from padc.passes.support import dispatch, edit, fills, fusion, maps, views
+from padc.passes.support import constants, dispatch, edit, fills, fusion, maps, views
 from padc.passes.support.epilogue import (
     Apply,
     Expression,
@@ -24,7 +25,7 @@ from padc.passes.support.kernel import MAP
 from padc.passes.support.kernel_body import Blueprint
 from padc.passes.support.layout import Problem, argument
 from padc.passes.support.roots import call
-from padc.passes.support.views import View
+from padc.passes.support.views import Axis, View
 
 MAX_OPERANDS = 14  # A dispatch has at most 16 buffers.
 
@@ -39,7 +40,7 @@ class Streams:
 
     def store_operands(self, sums: ir.Value) -> bool:
         """Store the image and the sides of a contraction with their channels last."""
-        op, changed = maps.Structured.read(sums.owner), False
+        op = maps.Structured.read(sums.owner)
         image = views.views_of(op.inputs[0][0], padded=True, widened=True)[0]
         changed = self.store(image.base, channels_last(image, op.inputs[0][1]))
         while self.least <= cells(sums) and any(
@@ -55,9 +56,10 @@ class Streams:
             self.store_row_major(op)
         eager = Streams(self.outliner, 0)
         while any(
-            eager.store(op.results[0], row_major(op.results[0]))
+            eager.store(value, row_major(value))
             for op in reversed(self.outliner.find(ir.OpView))
             if converts_fp8(op)
+            for value in (end_of_chain(op.results[0]), op.results[0])
         ):
             pass
 
@@ -91,12 +93,7 @@ class Streams:
             return False
         image = max(operands, key=lambda view: (cells(view.base), not view.is_padded))
         if layout is None:
-            strides = {digit: axis.stride for digit, axis in zip(trace.digits, image.axes)}
-
-            def stride(axis: list[Digit]) -> int:
-                return min(filter(None, map(strides.get, flat(axis))), default=cells(value))
-
-            order = sum(sorted(axes, key=stride, reverse=True), [])
+            order = as_stored(axes, dict(zip(trace.digits, image.axes)))
         order = flat(order)
         loops = {digit: f"p{number}" for number, digit in enumerate(order)}
         along = maps.identity(loops[digit] for digit in trace.digits)
@@ -117,14 +114,14 @@ class Streams:
         operands = sides_of(expression)
         if not 0 < len(operands) <= MAX_OPERANDS or any(view.base == value for view in operands):
             return False
+        if self.least and all(constants.is_constant(view.base) for view in operands):
+            return False  # IREE computes it once, when the module loads.
         if isinstance(expression, View):
             # A reshape moves nothing, and IREE reads a slice where it lies.
             stored = trace.stored(expression.base, trace.digits, ())
-            return expression != stored and not all(
-                isinstance(fused.owner, tensor.ExtractSliceOp | tensor.CollapseShapeOp)
-                or isinstance(fused.owner, tensor.ExpandShapeOp)
-                for fused, _ in trace.fused
-            )
+            free = tensor.ExtractSliceOp, tensor.CollapseShapeOp, tensor.ExpandShapeOp
+            moves = any(not isinstance(fused.owner, free) for fused, _ in trace.fused)
+            return moves and expression != stored
         if self.least == 0 or any(view.is_padded for view in operands):
             return True
         # IREE would fuse all this into its own kernel for the operand, and so would a pad's.
@@ -143,14 +140,23 @@ class Streams:
             read = sides_of(expression)
             full = [view for view in read if view.is_padded or cells(view.base) >= cells(value)]
             shared = len(full) > 1 and not ops.issuperset(edit.users(value))
-            if shared or (crowded and len(read) > MAX_OPERANDS // 2):
-                if self.store(narrowest(value)):
-                    return True
+            wanted = shared or (crowded and len(read) > MAX_OPERANDS // 2)
+            if wanted and self.store(narrowest(value)):
+                return True
         return any(self.store(view.base) for view in operands if not edit.same(view.base, top))
 
 
 def row_major(value: ir.Value) -> Layout:
     return ([Digit(cells(value))],) * 2
+
+
+def as_stored(axes: list[list[Digit]], operand: dict[Digit, Axis]) -> list[Digit]:
+    """The digits of `axes` in the order of an operand. An axis that it lacks follows the last."""
+    strides = [inf]
+    for axis in axes:
+        own = filter(None, (operand[digit].stride for digit in flat(axis)))
+        strides.append(min(own, default=strides[-1]))
+    return sum((axes[n] for n in sorted(range(len(axes)), key=lambda n: -strides[n + 1])), [])
 
 
 def channels_last(view: View, axes: Sequence[maps.Terms]) -> Layout:
@@ -178,6 +184,14 @@ def converts_fp8(op: ir.OpView) -> bool:
     kinds = [edit.element_of(value.type) for value in op.operands]
     has_fp8 = any(isinstance(kind, ir.FloatType) and kind.width == 8 for kind in kinds)
     return has_fp8 and elementwise(op) is not None and views.viewed(op) is None
+
+
+def end_of_chain(value: ir.Value) -> ir.Value:
+    users = edit.users(value)
+    while len(users) == 1 and fusion.is_fusible(users[0]):
+        value = users[0].results[0]
+        users = edit.users(value)
+    return value
 
 
 def narrowest(value: ir.Value) -> ir.Value:

@@ -64,7 +64,8 @@ def for_map(kernel: Kernel) -> Tiling:
         return deal(kernel, lanes, width, block, order, LINE_THREADS)
     if outer and width == kernel.extent(lanes):
         grow(outer[-1], most // width)  # Short rows follow each other in memory.
-    for loop in reversed(outer):  # Each further vector shares the loads of a broadcast operand.
+    # Each further vector shares the loads of a broadcast operand, and first those of the image.
+    for loop in sorted(reversed(outer), key=image.has):
         if loop not in block and trips(kernel, block, order) >= FULL:
             grow(loop, max(4 * most // prod(block.values()), 1))
     return deal(kernel, lanes, width, block, order)
