@@ -13,6 +13,7 @@ from padc.passes.expand_f64_math import expand_f64_math
 from padc.passes.expand_pads import expand_pads
 from padc.passes.form_elementwise_kernels import form_elementwise_kernels
 from padc.passes.form_kernels import form_kernels
+from padc.passes.form_recurrences import form_recurrences
 from padc.passes.pack_constants import pack_constants
 from padc.passes.plan_l1 import plan_l1
 from padc.passes.promote_pads_to_l1 import promote_pads_to_l1
@@ -23,6 +24,7 @@ from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
 from padc.targets.cuda.lower import lower_to_cuda
 from padc.targets.cuda.streaming import choose_streams
+from padc.targets.lower_recurrences import lower_recurrences
 from padc.targets.snitch.lower import lower_to_snitch
 from padc.targets.snitch.select import select_for_snitch
 
@@ -32,6 +34,7 @@ Pass = Callable[..., None]
 
 PASSES: dict[str, Pass] = {
     "expand-f64-math": expand_f64_math,
+    "form-recurrences": form_recurrences,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
     "select-for-snitch": select_for_snitch,
     "form-kernels": form_kernels,
@@ -46,6 +49,7 @@ PASSES: dict[str, Pass] = {
     "assign-ring-slots": assign_ring_slots,
     "plan-l1": plan_l1,
     "specialize": specialize,
+    "lower-recurrences": lower_recurrences,
     "lower-to-cpu": lower_to_cpu,
     "lower-to-cuda": lower_to_cuda,
     "lower-to-snitch": lower_to_snitch,
@@ -63,10 +67,11 @@ def unwatched(name: str, options: dict[str, object]) -> AbstractContextManager[o
 def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
-    offload = target.offload
+    offload, loops = target.offload, target.recurrences
     return {
         **({} if offload else {"expand-f64-math": {}}),
-        # Host code: each convolution, product, pooling and pad becomes a dispatch of a kernel.
+        # Host code: each recurrence, convolution, product, pooling and pad becomes a dispatch.
+        **({"form-recurrences": {"f64": loops.f64, "step_rows": loops.step_rows}} if loops else {}),
         "conv-to-implicit-gemm": {},
         **({offload.selection: {}} if offload else {}),
         "form-kernels": dict(streaming.OPTIONS.get(name, {})),
@@ -85,6 +90,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "plan-l1": {"l1_bytes": target.l1_bytes, "alignment": target.l1_alignment},
         **({"specialize": {}} if target.has_sides else {}),
         # No op of padc's is left.
+        **({"lower-recurrences": {"target": name}} if loops else {}),
         target.lowering: {},
         # An offloaded kernel has its target's own math, so this finds only the host's.
         **({"expand-f64-math": {}} if offload else {}),

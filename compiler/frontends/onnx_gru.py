@@ -1,4 +1,4 @@
-"""Unrolls ONNX's GRU into products and elementwise ops. IREE takes only part of the operator."""
+"""Unrolls the forms of ONNX's GRU that do not become a loop. IREE takes only some of them."""
 
 import itertools
 from typing import Any
@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from padc.errors import Error
+from padc.frontends.onnx_recurrences import is_loop
 
 ACTIVATIONS = ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")  # those without parameters
 
@@ -48,7 +49,7 @@ class Builder:
 
 
 def unroll_grus(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Unroll each GRU of a model with inferred shapes, if its sizes are static."""
+    """Unroll each GRU of static sizes that is no loop. The shapes must have been inferred."""
     graph, nodes = model.graph, []
     if not any(node.op_type == "GRU" for node in graph.node):
         return model
@@ -60,7 +61,8 @@ def unroll_grus(model: onnx.ModelProto) -> onnx.ModelProto:
     for number, node in enumerate(graph.node):
         is_gru = node.op_type == "GRU" and not node.domain
         sizes = [shapes.get(name, []) for name in node.input[:3]]
-        if is_gru and all(len(shape) == 3 and all(shape) for shape in sizes):
+        is_static = all(len(shape) == 3 and all(shape) for shape in sizes)
+        if is_gru and is_static and not stays_whole(node, sizes[0]):
             dtype = helper.tensor_dtype_to_np_dtype(kinds[node.input[0]])
             build = Builder(f"padc.gru{number}", dtype)
             unroll(build, node, sizes[0], sizes[2])
@@ -70,6 +72,13 @@ def unroll_grus(model: onnx.ModelProto) -> onnx.ModelProto:
     graph.ClearField("node")
     graph.node.extend(nodes)
     return onnx.shape_inference.infer_shapes(model, data_prop=True)
+
+
+def stays_whole(node: onnx.NodeProto, shape: list[int]) -> bool:
+    options = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    if "activations" in options:
+        options["activations"] = [name.decode() for name in options["activations"]]
+    return is_loop(options.get, shape, any(node.input[4:5]))
 
 
 def unroll(build: Builder, node: onnx.NodeProto, shape: list[int], recurrent: list[int]) -> None:

@@ -7,7 +7,9 @@ from padc.dialects.diagnostics import IRError
 from padc.frontends import (
     entry,
     onnx_pads,
+    onnx_recurrences,
     onnx_windows,
+    recurrences,
     torch_convolutions,
     torch_fills,
     torch_pads,
@@ -37,6 +39,7 @@ def to_linalg(module: ir.Module) -> None:
     if any(op.attributes["name"].value.startswith("onnx.") for op in operators):
         onnx_windows.capture(module)
         onnx_pads.capture(module)
+        onnx_recurrences.capture(module)
         kept = ",".join(KEPT)
         edit.run_upstream(
             module.operation, f"torch-onnx-to-torch-backend-pipeline{{backend-legal-ops={kept}}}"
@@ -44,6 +47,7 @@ def to_linalg(module: ir.Module) -> None:
     torch_pads.capture(module)
     torch_convolutions.capture(module)
     torch_fills.capture(module)
+    recurrences.capture(module)
     for op in find(module.operation, "torch.operator"):
         raise IRError(op, f"{op.attributes['name']} has no lowering to linalg")
     edit.erase_unused(module.operation)

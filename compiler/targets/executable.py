@@ -1,7 +1,8 @@
 """A lowered kernel as an IREE executable: its bindings, its grid, and the dispatches of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
+from typing import Protocol
 
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func, hal
@@ -15,6 +16,17 @@ from padc.targets.memory import BASE_ALIGNMENT
 
 READ_ONLY = '#hal.pipeline.binding<storage_buffer, "ReadOnly|Indirect">'
 WRITTEN = "#hal.pipeline.binding<storage_buffer, Indirect>"
+
+
+class Emitter(Protocol):
+    """What an executable's function is built from."""
+
+    @property
+    def workers(self) -> int: ...
+
+    def attributes(self) -> dict[str, ir.Attribute]: ...
+
+    def build(self, bindings: Sequence[ir.Value], worker: Int) -> None: ...
 
 
 def no_pipeline(options: str = "") -> ir.Attribute:
@@ -49,6 +61,13 @@ def build_executable(name: str, lowering: Lowering) -> ir.OpView:
     if lowering.scratch_bytes:
         kinds.append((lowering.scratch_bytes, ir.IntegerType.get_signless(8)))
         roles.append(WRITTEN)
+    return build_source(name, lowering, kinds, roles)
+
+
+def build_source(
+    name: str, lowering: Emitter, kinds: Sequence[tuple[int, ir.Type]], roles: Sequence[str]
+) -> ir.OpView:
+    """An executable with a flat binding for each of `kinds`: so many cells of such a type."""
     layout = ir.Attribute.parse(
         f"#hal.pipeline.layout<bindings = [{', '.join(roles)}], flags = Indirect>"
     )

@@ -21,6 +21,17 @@ class Offload:
 
 
 @dataclass(frozen=True)
+class Recurrences:
+    """For a target whose kernels can hold a loop over time."""
+
+    # Replaces each recurrence of a module by an executable.
+    lower: Callable[[ir.Operation], None]
+    # The options of `form-recurrences`.
+    f64: bool
+    step_rows: int
+
+
+@dataclass(frozen=True)
 class Target:
     # The cost model.
     choose_tiling: Callable[[Kernel], Tiling]
@@ -38,6 +49,8 @@ class Target:
     candidates: Callable[[Kernel], Sequence[Tiling]] | None = None
     # LLVM's name for the processor that IREE's own kernels run on, unless that is a GPU.
     cpu: str | None = None
+    # Without it, a recurrence stays a loop on the host.
+    recurrences: Recurrences | None = None
 
 
 def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:

@@ -161,6 +161,35 @@ def test_indices_wide_wraps_and_the_options_of_gru(target, random, tmp_path):
     check_with_onnx_runtime(cases, target, tmp_path)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_gru_that_resets_last_is_a_loop(target, random, tmp_path):
+    x, options = [random(4, 2, 5)], {"results": 2, "hidden_size": 3, "linear_before_reset": 1}
+    one, two = ([random(n, 9, 5), random(n, 9, 3), random(n, 18)] for n in (1, 2))
+    both = {"direction": "bidirectional", **options}
+    functions = ["Sigmoid", "Relu", "Tanh", "Sigmoid"]
+    cases = [
+        single("GRU", x, one[:2], direction="reverse", **options),
+        single("GRU", x, [*two, None, random(2, 2, 3)], clip=0.75, activations=functions, **both),
+        single("GRU", [*x, *two], **both),
+    ]
+    assert check_with_onnx_runtime(cases, target, tmp_path).count("recurrence") == 5
+
+
+def test_a_loop_with_its_batch_first(random, tmp_path):
+    """ONNX Runtime lacks this layout, so the reference is the other one."""
+    x, state = random(4, 3, 5), random(2, 3, 6)
+    weights = [random(2, 18, 5), random(2, 18, 6), random(2, 36), None]
+    options = {"hidden_size": 6, "linear_before_reset": 1, "direction": "bidirectional"}
+    inputs = [x, x.swapaxes(0, 1).copy()]
+    models = [
+        single("GRU", [inputs[n]], [*weights, state.swapaxes(0, n)], 2, layout=n, **options)[0]
+        for n in (0, 1)
+    ]
+    y, last, *swapped = padc.compile(merged(models, tmp_path / "merged.onnx"), inputs)(*inputs)
+    np.testing.assert_allclose(swapped[0], y.transpose(2, 0, 1, 3), 2e-4, 2e-4)
+    np.testing.assert_allclose(swapped[1], last.swapaxes(0, 1), 2e-4, 2e-4)
+
+
 def test_channels_that_do_not_match(random, tmp_path):
     model, inputs = single("Conv", [random(1, 5, 4, 4)], [random(6, 2, 3, 3)], group=2)
     with pytest.raises(padc.Error, match=r"\[1, 5, 4, 4\] with weights of \[6, 2, 3, 3\] in 2 gr"):

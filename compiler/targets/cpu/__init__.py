@@ -1,7 +1,7 @@
 """A processor, the host's by default: L1 is a packed buffer that stays in a core's cache."""
 
-from padc.targets.cpu import machine, tiling
-from padc.targets.target import Target, ranked
+from padc.targets.cpu import machine, recurrence, tiling
+from padc.targets.target import Recurrences, Target, ranked
 
 
 def for_processor(cpu: str) -> Target:
@@ -14,6 +14,7 @@ def for_processor(cpu: str) -> Target:
         iree_flags=machine.iree_flags(cpu),
         candidates=lambda kernel: ranked(tiling.scored(kernel, machine.machine(cpu))),
         cpu=cpu,
+        recurrences=Recurrences(recurrence.lower, f64=True, step_rows=0),
     )
 
 

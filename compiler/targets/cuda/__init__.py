@@ -1,8 +1,8 @@
 """NVIDIA's Hopper GPUs (sm_90a): L1 is shared memory."""
 
-from padc.targets.cuda import tiling
+from padc.targets.cuda import recurrence, tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
-from padc.targets.target import Target, ranked
+from padc.targets.target import Recurrences, Target, ranked
 
 TARGET = Target(
     choose_tiling=tiling.choose,
@@ -12,4 +12,5 @@ TARGET = Target(
     lowering="lower-to-cuda",
     iree_flags=IREE_FLAGS,
     candidates=lambda kernel: ranked(tiling.scored(kernel) if kernel.filter else ()),
+    recurrences=Recurrences(recurrence.lower, f64=False, step_rows=8),
 )

@@ -26,6 +26,17 @@ def use_native_arithmetic(kernel: ir.OpView) -> None:
                 edit.replace(op, llvm.fptrunc(op.out.type, op.in_))
 
 
+def divide_without_branches(kernel: ir.OpView) -> None:
+    """To within 2 ulp. Exact division branches, so two of them cannot overlap in one thread."""
+    for op in edit.find(kernel, arith.DivFOp):
+        if str(op.result.type) == "f32":
+            with ir.InsertionPoint(op), op.location:
+                operands, name = [op.lhs, op.rhs], "llvm.nvvm.div.full"
+                edit.replace(
+                    op, llvm.CallIntrinsicOp(op.result.type, name, operands, [], []).result
+                )
+
+
 def narrow_indices(kernel: ir.OpView) -> None:
     """Compute indices in 32 bits. The GPU needs two instructions or more for 64."""
     narrow, wide = ir.IntegerType.get_signless(32), ir.IndexType.get()

@@ -1,0 +1,195 @@
+"""Recurrent layers as one kernel each, against eager torch."""
+
+import copy
+import random
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+from batches import TARGETS, kinds
+from torch import nn
+from torch.utils._pytree import tree_map
+
+import padc
+from padc import api, targets
+from padc.benchmarks.workloads import MODELS, build
+from padc.check import TOLERANCES
+from padc.frontends.fx_recurrences import AsLoops
+from padc.passes.support import edit
+
+
+class Side(nn.Module):
+    """Layers side by side, which costs a single compile."""
+
+    def __init__(self, *cases):
+        super().__init__()
+        self.layers = nn.ModuleList(layer for layer, _ in cases)
+        self.counts = [len(inputs) for _, inputs in cases]
+        self.inputs = [x for _, inputs in cases for x in inputs]
+
+    def forward(self, *inputs):
+        rest = iter(inputs)
+        return [f(*(next(rest) for _ in range(n))) for f, n in zip(self.layers, self.counts)]
+
+
+class Picked(nn.Module):
+    def __init__(self, layer, pick):
+        super().__init__()
+        self.layer, self.pick = layer, pick
+
+    def forward(self, *inputs):
+        return self.pick(self.layer, *inputs)
+
+
+def case(steps, rows, units, kind=nn.GRU, state=True, dtype=torch.float32, **options):
+    torch.manual_seed(units)
+    layer = kind(5, units, dtype=dtype, **options).eval()
+    x = torch.randn((rows, steps, 5) if layer.batch_first else (steps, rows, 5), dtype=dtype)
+    initial = torch.randn(layer.num_layers * (1 + layer.bidirectional), rows, units, dtype=dtype)
+    return layer, [x, initial][: 1 + state]
+
+
+def assert_matches(compiled, module, inputs):
+    wide = copy.deepcopy(module).double()
+    with torch.no_grad():
+        expected = tree_map(lambda y: y.to(inputs[0].dtype), wide(*(x.double() for x in inputs)))
+    tolerance = TOLERANCES[str(inputs[0].dtype).removeprefix("torch.")]
+    torch.testing.assert_close(
+        compiled(*inputs), expected, rtol=tolerance, atol=tolerance, equal_nan=True
+    )
+
+
+def check(target, *cases):
+    """How many recurrences the cases take."""
+    module = Side(*cases)
+    compiled = padc.compile(module, module.inputs, target)
+    assert_matches(compiled, module, module.inputs)
+    return kinds(compiled).count("recurrence")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_sizes(target):
+    sizes = (2, 1, 1), (4, 1, 17), (2, 5, 13), (3, 37, 100)
+    assert check(target, *(case(*size) for size in sizes)) == len(sizes)
+
+
+@pytest.mark.gpu
+def test_sizes_that_fill_a_gpu():
+    sizes = (1000, 1, 400), (9, 64, 400), (5, 3, 1024), (4, 2, 1100), (3, 1, 4200), (3, 2000, 20)
+    with AsLoops():
+        module = Side(*(case(*size) for size in sizes))
+        compiled = padc.compile(module, module.inputs, "cuda")
+    assert_matches(compiled, module, module.inputs)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_options(target):
+    stacked = case(4, 3, 7, num_layers=2, bidirectional=True, batch_first=True)
+    plain = [case(5, 2, 9, nn.RNN, state=False, nonlinearity=name) for name in ("tanh", "relu")]
+    assert check(target, stacked, case(3, 2, 6, state=False, bias=False), *plain) == 7
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_unused_results_and_weights_that_are_inputs(target):
+    layer, inputs = case(4, 2, 11)
+    names, weights = zip(*((name, w.detach()) for name, w in layer.named_parameters()))
+
+    def given(layer, x, state, *weights):
+        return torch.func.functional_call(layer, dict(zip(names, weights)), (x, state))
+
+    cases = [(Picked(layer, lambda f, *x, n=n: f(*x)[n]), inputs) for n in (0, 1)]
+    assert check(target, *cases, (Picked(layer, given), [*inputs, *weights])) == 3
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow), torch.float64]
+)
+def test_types(dtype, target):
+    on_host = (target, dtype) == ("cuda", torch.float64)
+    assert check(target, case(5, 3, 21, dtype=dtype)) == (not on_host)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_nan_stays_in_its_row_and_large_values_saturate(target):
+    layer, (x, state) = case(4, 5, 19)
+    x[2, 4, 0], x[1, 0, 1], x[1, 1, 2], x[0, 2, 3] = torch.nan, 1e4, -1e30, torch.inf
+    assert check(target, (layer, [x, state])) == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_single_step_is_one_kernel_with_both_products(target, monkeypatch):
+    usual = targets.get(target)
+    fusing = replace(usual, recurrences=replace(usual.recurrences, step_rows=3))
+    monkeypatch.setattr(f"padc.targets.{target}.TARGET", fusing)
+    cell = nn.GRUCell(5, 7), [torch.randn(3, 5), torch.randn(3, 7)]
+    assert check(target, case(1, 1, 230), case(1, 3, 9), cell, case(1, 4, 9)) == 3
+
+
+def test_any_number_of_threads_gives_the_same_bits(tmp_path):
+    layer, inputs = case(12, 1, 330)
+    alone = padc.compile(layer, inputs, threads=1)
+    assert_matches(alone, layer, inputs)
+    alone.save(tmp_path / "gru.vmfb")
+    for threads in (2, 5):
+        shared = padc.load(tmp_path / "gru.vmfb", threads=threads)
+        for _ in range(4):  # Each call has other inputs, so what the last one left would show.
+            inputs = [torch.randn_like(x) for x in inputs]
+            torch.testing.assert_close(shared(*inputs), alone(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_sizes(seed, target):
+    pick = random.Random(seed).choice
+    cases = [
+        case(
+            pick([2, 3, 8]),
+            pick([1, 1, 2, 3, 4, 7, 33, 70]),
+            pick(range(1, 260)),
+            pick([nn.GRU, nn.RNN]),
+            **{
+                name: pick([False, True])
+                for name in ("state", "bias", "batch_first", "bidirectional")
+            },
+        )
+        for _ in range(5)
+    ]
+    assert check(target, *cases) >= len(cases)
+
+
+def test_the_loop_runs_on_the_host_without_a_kernel_for_it():
+    layer, inputs = case(3, 2, 5)
+    assert_matches(api.compile_stock(layer, inputs), layer, inputs)
+    assert check("snitch", (layer, inputs)) == 0
+
+
+def test_the_program_does_not_grow_with_the_frames():
+    with AsLoops():
+        programs = [api.lower(*case(steps, 1, 24)) for steps in (100, 1000)]
+    short, long = (len(edit.find(program.module.operation, object)) for program in programs)
+    assert long < 1.5 * short
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["nsnet2_frame", "nsnet2_second", "nsnet2_64_streams"])
+def test_nsnet2_again_and_again(name):
+    module, inputs = build(MODELS[name], "cpu")
+    compiled = padc.compile(module, inputs, "cuda")
+    for _ in range(5):
+        assert_matches(compiled, module, [torch.randn_like(x) for x in inputs])
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+def test_cuda_keeps_the_weights_in_registers(tmp_path):
+    module = Side(case(9, 1, 400), case(1, 1, 400))
+    compiled = padc.compile(module, module.inputs, "cuda", dump_to=tmp_path)
+    assert sorted(kinds(compiled)) == ["matmul", "recurrence", "recurrence"]
+    (path,) = tmp_path.glob("*.ptx")
+    command = ["ptxas", "-arch=sm_90a", "-v", path, "-o", tmp_path / "kernels.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert report.count(" 0 bytes stack frame, 0 bytes spill stores") == 3
+    assert all(f"{way}.relaxed.gpu.global.b64" in path.read_text() for way in ("ld", "st"))

@@ -1,0 +1,149 @@
+// RUN: padc-opt --form-recurrences=step-rows=2 --split-input-file --verify-diagnostics %s | FileCheck %s
+// RUN: padc-opt --form-recurrences=step-rows=2 --lower-recurrences --split-input-file --verify-diagnostics %s | FileCheck %s --check-prefix=CPU
+// RUN: padc-opt --form-recurrences=step-rows=2 --lower-recurrences=target=cuda --split-input-file --verify-diagnostics %s | FileCheck %s --check-prefix=CUDA
+
+// The loop moves into an executable. The cell may be any elementwise ops on any number of gates.
+
+// CHECK-LABEL: func.func @padc_recurrence_0(
+// CHECK-SAME:    attributes {padc.recurrence}
+// CHECK:         %[[LOOP:.+]]:2 = scf.for
+// CHECK:           linalg.matmul
+// CHECK:         return %[[LOOP]]#1, %[[LOOP]]#0
+// CHECK-LABEL: func.func @two_gates_backwards(
+// CHECK-SAME:    %[[X:[^:]+]]: tensor<9x2x256xf32>, %[[H:[^:]+]]: tensor<2x256xf32>, %[[W:[^:]+]]:
+// CHECK-NOT:     scf.for
+// CHECK:         %[[Y:.+]]:2 = flow.dispatch @padc_recurrence_0::@padc_recurrence_0(%[[H]], %[[W]], %[[X]])
+// CHECK:         return %[[Y]]#1, %[[Y]]#0
+
+// Threads claim slices of a step. Their counters start from zero in each call.
+// CPU-LABEL: hal.executable.source private @padc_recurrence_0
+// CPU:         llvm.atomicrmw max
+// CPU:         math.fma
+// CPU:         llvm.atomicrmw add {{.+}} acq_rel
+// CPU:         llvm.load {{.+}} atomic acquire
+// CPU-LABEL: func.func @two_gates_backwards(
+// CPU:         %[[W:.+]] = linalg.pack
+// CPU:         %[[ZERO:.+]] = arith.constant 0 : i64
+// CPU:         %[[FLAGS:.+]] = flow.tensor.splat %[[ZERO]]
+// CPU:         flow.dispatch {{.+}}(%arg1, %arg0, %[[W]], %[[FLAGS]]) {{.+}} -> (%[[FLAGS]],
+
+// The weights are loaded before the loop. A step polls, multiplies, reduces and publishes.
+// CUDA-LABEL: hal.executable.source private @padc_recurrence_0
+// CUDA:         %[[W:.+]] = llvm.load {{.+}} -> f32
+// CUDA:         scf.for
+// CUDA:           scf.while
+// CUDA:             llvm.load {{.+}} atomic syncscope("device") monotonic
+// CUDA:           gpu.barrier
+// CUDA:           math.fma %[[W]],
+// CUDA:           nvvm.shfl.sync
+// CUDA:           llvm.store {{.+}} atomic syncscope("device") monotonic
+func.func @two_gates_backwards(%x: tensor<9x2x256xf32>, %h: tensor<2x256xf32>, %w: tensor<256x512xf32>)
+    -> (tensor<9x2x256xf32>, tensor<2x256xf32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c8 = arith.constant 8 : index
+  %c9 = arith.constant 9 : index
+  %zero = arith.constant 0.0 : f32
+  %none = tensor.empty() : tensor<9x2x256xf32>
+  %wide = tensor.empty() : tensor<2x512xf32>
+  %zeros = linalg.fill ins(%zero : f32) outs(%wide : tensor<2x512xf32>) -> tensor<2x512xf32>
+  %y:2 = scf.for %i = %c0 to %c9 step %c1 iter_args(%all = %none, %state = %h) -> (tensor<9x2x256xf32>, tensor<2x256xf32>) {
+    %t = arith.subi %c8, %i : index
+    %sums = linalg.matmul ins(%state, %w : tensor<2x256xf32>, tensor<256x512xf32>) outs(%zeros : tensor<2x512xf32>) -> tensor<2x512xf32>
+    %a = tensor.extract_slice %sums[0, 0] [2, 256] [1, 1] : tensor<2x512xf32> to tensor<2x256xf32>
+    %b = tensor.extract_slice %sums[0, 256] [2, 256] [1, 1] : tensor<2x512xf32> to tensor<2x256xf32>
+    %now = tensor.extract_slice %x[%t, 0, 0] [1, 2, 256] [1, 1, 1] : tensor<9x2x256xf32> to tensor<2x256xf32>
+    %gated = linalg.elementwise <mul> ins(%a, %b : tensor<2x256xf32>, tensor<2x256xf32>) outs(%a : tensor<2x256xf32>) -> tensor<2x256xf32>
+    %new = linalg.elementwise <add> ins(%gated, %now : tensor<2x256xf32>, tensor<2x256xf32>) outs(%a : tensor<2x256xf32>) -> tensor<2x256xf32>
+    %more = tensor.insert_slice %new into %all[%t, 0, 0] [1, 2, 256] [1, 1, 1] : tensor<2x256xf32> into tensor<9x2x256xf32>
+    scf.yield %more, %new : tensor<9x2x256xf32>, tensor<2x256xf32>
+  }
+  return %y#0, %y#1 : tensor<9x2x256xf32>, tensor<2x256xf32>
+}
+
+// -----
+
+// A step with no loop is taken if it has few rows, and nothing else needs its sums.
+
+// CHECK-LABEL: func.func @single_steps(
+// CHECK:         %[[Y:.+]] = flow.dispatch @padc_recurrence_0::@padc_recurrence_0(%arg0, %arg1)
+// CHECK:         %[[SUMS:.+]] = linalg.matmul ins(%[[Y]], %arg1
+// CHECK-NOT:     flow.dispatch
+// CHECK:         return %{{.+}}, %[[SUMS]]
+#id = affine_map<(i, j) -> (i, j)>
+#glu = {indexing_maps = [#id, #id, #id], iterator_types = ["parallel", "parallel"]}
+func.func @single_steps(%x: tensor<2x4xf32>, %w: tensor<4x8xf32>) -> (tensor<2x4xf32>, tensor<2x8xf32>) {
+  %zero = arith.constant 0.0 : f32
+  %wide = tensor.empty() : tensor<2x8xf32>
+  %none = tensor.empty() : tensor<2x4xf32>
+  %zeros = linalg.fill ins(%zero : f32) outs(%wide : tensor<2x8xf32>) -> tensor<2x8xf32>
+  %s = linalg.matmul ins(%x, %w : tensor<2x4xf32>, tensor<4x8xf32>) outs(%zeros : tensor<2x8xf32>) -> tensor<2x8xf32>
+  %a = tensor.extract_slice %s[0, 0] [2, 4] [1, 1] : tensor<2x8xf32> to tensor<2x4xf32>
+  %b = tensor.extract_slice %s[0, 4] [2, 4] [1, 1] : tensor<2x8xf32> to tensor<2x4xf32>
+  %y = linalg.generic #glu ins(%a, %b : tensor<2x4xf32>, tensor<2x4xf32>) outs(%none : tensor<2x4xf32>) {
+  ^bb0(%p: f32, %q: f32, %_: f32):
+    %r = arith.mulf %p, %q : f32
+    linalg.yield %r : f32
+  } -> tensor<2x4xf32>
+  %t = linalg.matmul ins(%y, %w : tensor<2x4xf32>, tensor<4x8xf32>) outs(%zeros : tensor<2x8xf32>) -> tensor<2x8xf32>
+  %c = tensor.extract_slice %t[0, 0] [2, 4] [1, 1] : tensor<2x8xf32> to tensor<2x4xf32>
+  %d = tensor.extract_slice %t[0, 4] [2, 4] [1, 1] : tensor<2x8xf32> to tensor<2x4xf32>
+  %z = linalg.generic #glu ins(%c, %d : tensor<2x4xf32>, tensor<2x4xf32>) outs(%none : tensor<2x4xf32>) {
+  ^bb0(%p: f32, %q: f32, %_: f32):
+    %r = arith.mulf %p, %q : f32
+    linalg.yield %r : f32
+  } -> tensor<2x4xf32>
+  return %z, %t : tensor<2x4xf32>, tensor<2x8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @declined(
+// CHECK-NOT:     flow.dispatch
+// CHECK-COUNT-5: scf.for
+// CHECK-NOT:     flow.dispatch
+!square = tensor<4x4xf32>
+func.func @declined(%h: !square, %w: !square, %wide: tensor<4x8xf32>, %n: index) -> !square {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c9 = arith.constant 9 : index
+  %zero = arith.constant 0.0 : f32
+  %none = tensor.empty() : !square
+  %zeros = linalg.fill ins(%zero : f32) outs(%none : !square) -> !square
+  // expected-remark @+1 {{its steps must be counted from zero to a constant}}
+  %0 = scf.for %t = %c0 to %n step %c1 iter_args(%state = %h) -> !square {
+    %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
+    %new = linalg.elementwise <tanh> ins(%s : !square) outs(%none : !square) -> !square
+    scf.yield %new : !square
+  }
+  // expected-remark @+1 {{a step may multiply only its state}}
+  %1 = scf.for %t = %c0 to %c9 step %c1 iter_args(%state = %0) -> !square {
+    %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
+    %again = linalg.matmul ins(%s, %w : !square, !square) outs(%zeros : !square) -> !square
+    %new = linalg.elementwise <tanh> ins(%again : !square) outs(%none : !square) -> !square
+    scf.yield %new : !square
+  }
+  // expected-remark @+1 {{only the product may mix the cells of the state}}
+  %2 = scf.for %t = %c0 to %c9 step %c1 iter_args(%state = %1) -> !square {
+    %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
+    %turned = linalg.transpose ins(%state : !square) outs(%none : !square) permutation = [1, 0]
+    %new = linalg.elementwise <add> ins(%s, %turned : !square, !square) outs(%none : !square) -> !square
+    scf.yield %new : !square
+  }
+  // expected-remark @+1 {{each gate must be a whole block of the product's columns}}
+  %3 = scf.for %t = %c0 to %c9 step %c1 iter_args(%state = %2) -> !square {
+    %room = tensor.empty() : tensor<4x8xf32>
+    %start = linalg.fill ins(%zero : f32) outs(%room : tensor<4x8xf32>) -> tensor<4x8xf32>
+    %s = linalg.matmul ins(%state, %wide : !square, tensor<4x8xf32>) outs(%start : tensor<4x8xf32>) -> tensor<4x8xf32>
+    %middle = tensor.extract_slice %s[0, 2] [4, 4] [1, 1] : tensor<4x8xf32> to !square
+    %new = linalg.elementwise <tanh> ins(%middle : !square) outs(%none : !square) -> !square
+    scf.yield %new : !square
+  }
+  // expected-remark @+1 {{it must carry one state, and may carry the sequence of them}}
+  %4:3 = scf.for %t = %c0 to %c9 step %c1 iter_args(%state = %3, %old = %h, %older = %h) -> (!square, !square, !square) {
+    %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
+    %new = linalg.elementwise <add> ins(%s, %older : !square, !square) outs(%none : !square) -> !square
+    scf.yield %new, %state, %old : !square, !square, !square
+  }
+  return %4#0 : !square
+}
