@@ -6,6 +6,7 @@ IREE runs as the `iree-compile` of its wheel, because some of the flags are glob
 import io
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from iree.compiler import ir, tools
@@ -17,6 +18,7 @@ from padc.errors import Error
 from padc.frontends.program import Program, find, recorded_tf32, reporting
 from padc.passes.support import constants, edit
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest
+from padc.targets.cpu import machine
 from padc.targets.cpu.walk import add_walk
 
 FLAGS = [
@@ -27,9 +29,18 @@ FLAGS = [
 ]
 
 
+class IreeError(Error):
+    """`iree-compile` failed on `source`, with `flags`."""
+
+    def __init__(self, message: str, source: bytes = b"", flags: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.source, self.flags = source, flags
+
+
 def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | None = None) -> bytes:
     """The `.vmfb` of `program`, which holds nothing that stock IREE does not know."""
-    flags = [*FLAGS, *targets.iree_flags(target)]
+    chosen = targets.get(target, machine.recorded_cpu(program.module.operation))
+    flags = [*FLAGS, *chosen.iree_flags]
     if dump_to is not None:
         flags.append(f"--iree-hal-dump-executable-intermediates-to={dump_to}")
         flags.append(f"--iree-hal-dump-executable-binaries-to={dump_to}")
@@ -44,13 +55,14 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
             if kernel_of(dispatch).by == "padc":
                 alignment.align_buffers(dispatch)
         signature = replace(program.signature, unread=unread_inputs(main))
-        offload = targets.get(target).offload
+        offload = chosen.offload
         if offload is None:
             entry_points.add_main_into(main, signature)
         found = [kernel_of(dispatch) for dispatch in find(main, "flow.dispatch")]
         prefixes = tuple(f"padc_{kind}" for kind in recorded_tf32(program.module))
         tf32 = target == "cuda" and any(kernel.name.startswith(prefixes) for kernel in found)
-        manifest = Manifest(target, signature, found, tf32)
+        needs = machine.needs(chosen.cpu) if chosen.cpu else None
+        manifest = Manifest(target, signature, found, tf32, needs)
         reflection = {entry.name: entry.attr for entry in main.attributes["iree.reflection"]}
         reflection |= {k: ir.StringAttr.get(v) for k, v in manifest.to_reflection().items()}
         main.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
@@ -99,4 +111,5 @@ def run_iree(module: ir.Module, *flags: str, as_text: bool = False) -> bytes:
     except tools.CompilerToolError as error:
         first = re.search(r"^.*\berror: .*$", str(error), re.MULTILINE | re.IGNORECASE)
         cause = first[0] if first else "iree-compile crashed"
-        raise Error(f"IREE cannot compile the model: {cause}") from error
+        message = f"IREE cannot compile the model: {cause}"
+        raise IreeError(message, source.getvalue(), ["--iree-input-type=none", *flags]) from error

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any
 from iree.compiler import ir
 
 from padc import backend, cache, fingerprint, frontends, pipeline, progress, reproducer, targets
-from padc.errors import Error
+from padc.errors import Error, InternalError
 from padc.explain import Explanation
 from padc.frontends.program import Program, pass_on_interrupt, record_tf32, reporting
 from padc.options import Options
@@ -49,7 +50,7 @@ class Build:
                 program = self.program
             self.run_steps(None, lambda name, _: bar.step(name))
             with bar.step("iree-compile"):
-                module = backend.compile(program, options.target, options.dump_to)
+                module = self.finish(program)
         if key and compiler == fingerprint.compiler():
             cache.store(cache.MODELS, key, f"{json.dumps(self.tuner.tilings)}\n".encode() + module)
             cache.trim(cache.MODELS, limit)
@@ -64,6 +65,14 @@ class Build:
                 program = self.program
             self.run_steps(until, lambda name, _: bar.step(name), around or pipeline.unwatched)
         return program
+
+    def finish(self, program: Program) -> bytes:
+        try:
+            return backend.compile(program, self.options.target, self.options.dump_to)
+        except backend.IreeError as error:
+            command = ["iree-compile", *error.flags, "-o", os.devnull]
+            replay = reproducer.write(error.source, command, self.options.dump_to)
+            raise InternalError(f"{error}; {replay}") from error
 
     def explain(self) -> str:
         explanation = Explanation(self.program.module, self.options.target)

@@ -21,7 +21,7 @@ Call = Callable[[Sequence[Any]], list[Any]]
 class Model:
     """Call it with torch tensors or NumPy arrays, and it returns the same kind.
 
-    The device is opened at the first call, so a cuda model can be held and saved without a GPU.
+    The device is opened at the first call, so a model that cannot run here can still be saved.
     """
 
     def __init__(self, module: bytes, threads: int | None = None) -> None:
@@ -34,6 +34,7 @@ class Model:
         self.signature = manifest.signature
         self.kernels: list[Kernel] = manifest.kernels
         self.tf32 = manifest.tf32
+        self.needs = manifest.needs
         self._takes_buffers = self._module.lookup_function(MAIN_INTO) is not None
         self._sessions: dict[int, Session] = {}
         self._calls: dict[Any, Call] = {}  # by torch device, or None for NumPy
@@ -95,6 +96,8 @@ class Model:
 
     def _open(self, index: int) -> Session:
         module, signature, threads = self._module, self.signature, self._threads
+        if self.needs:
+            self.needs.require("the model")
         if self.target == "cuda":
             return Session(module, signature, devices.cuda(index))
         if self.target == "snitch":
@@ -129,4 +132,7 @@ def torch_device(inputs: Sequence[Any]) -> Any:
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Load what `Model.save` or `padc-compile` wrote. On cpu it runs on `threads` threads."""
-    return Model(artifact.read(path), threads)
+    model = Model(artifact.read(path), threads)
+    if model.needs:
+        model.needs.require(os.fspath(path))
+    return model

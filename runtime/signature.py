@@ -10,6 +10,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy the names bfloat16 and float8_*)
 import numpy as np
 
 from padc.errors import Error
+from padc.runtime.features import Needs
 
 FORMAT_VERSION = 1
 
@@ -97,6 +98,7 @@ class Manifest:
     signature: Signature
     kernels: list[Kernel] = field(default_factory=list)
     tf32: bool = False  # whether any kernel may round f32 operands to TF32
+    needs: Needs | None = None  # of the processor, if it runs any kernel
 
     def to_reflection(self) -> dict[str, str]:
         return {"padc.format": str(FORMAT_VERSION), "padc.manifest": json.dumps(asdict(self))}
@@ -118,7 +120,9 @@ class Manifest:
         mutated, unread = tuple(stored["mutated"]), tuple(stored["unread"])
         signature = Signature(inputs, results, stored["tree"], mutated, unread)
         kernels = [Kernel(**kernel) for kernel in manifest["kernels"]]
-        return Manifest(manifest["target"], signature, kernels, manifest["tf32"])
+        cpu = manifest.get("needs")
+        needs = Needs(cpu["architecture"], tuple(cpu["features"])) if cpu else None
+        return Manifest(manifest["target"], signature, kernels, manifest["tf32"], needs)
 
 
 def describe(dtype: object, shape: Sequence[int | None]) -> str:

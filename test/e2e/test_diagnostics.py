@@ -4,6 +4,7 @@ import io
 import re
 import shlex
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import small_conv
 from iree.compiler import ir
 from iree.compiler.dialects import func
+from iree.compiler.tools.binaries import find_tool
 
 import padc
 from padc import api, pipeline, progress
@@ -100,6 +102,16 @@ def test_the_pass_that_made_bad_ir_is_blamed(monkeypatch, capsys):
     assert Path("my dump/reproducer.mlirbc").exists()
     assert replay(found.value, monkeypatch) == 1
     assert "entry block must have 0 arguments" in capsys.readouterr().err
+
+
+def test_a_failure_of_iree_leaves_a_reproducer(monkeypatch):
+    monkeypatch.setitem(pipeline.PASSES, "lower-to-cpu", lambda module: None)
+    with pytest.raises(InternalError, match="IREE cannot compile the model: ") as found:
+        padc.compile("conv.mlir")
+    cause, _, command = str(found.value).partition("; to replay it: ")
+    name, *arguments = shlex.split(command)
+    done = subprocess.run([find_tool(name), *arguments], capture_output=True, text=True)
+    assert done.returncode and cause.rpartition("error: ")[2] in done.stderr
 
 
 def test_ctrl_c_during_a_walk_is_no_internal_error(monkeypatch):
