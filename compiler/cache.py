@@ -54,8 +54,8 @@ def load(shelf: str, key: str) -> bytes | None:
         return None
     path = root / shelf / f"{key}.padc"
     try:
-        with path.open("rb") as file:
-            found, contents = file.readline(), file.read()
+        with path.open("rb", buffering=0) as file:
+            found, contents = file.read(len(heading(b""))), file.readall()
     except OSError:
         return None
     with contextlib.suppress(OSError):

@@ -10,16 +10,17 @@ import torch
 from torch.export import ExportedProgram
 
 from padc import fingerprint
+from padc.frontends.fx_recurrences import AsLoops
 from padc.frontends.torch import TorchSource, as_tensors, quietly, tf32_kinds
 
 # A custom op is only a name in the graph, and its owner may change what it decomposes into.
-OWN_NAMESPACES = ("aten", "prims")
+OWN_NAMESPACES = ("aten", "prims", "padc")
 
 
 def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
     """Of the exported graph, its weights and its inputs. None if those do not say everything."""
-    if any(isinstance(layer, torch.nn.RNNBase) for layer in source.module.modules()):
-        return None  # Export traces each of its steps, which takes longer than an import.
+    if any(isinstance(layer, torch.nn.LSTM) for layer in source.module.modules()):
+        return None  # Export traces each of its steps, which is too slow to do twice.
     inputs = source.inputs if inputs is None else inputs
     if not isinstance(inputs, list | tuple):
         inputs = [inputs]
@@ -27,7 +28,8 @@ def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
         with quietly(), torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
             examples = as_tensors(inputs, source.module)
             distinct = tuple(x.new_empty_strided(x.shape, x.stride()) for x in examples)
-            exported = torch.export.export(source.module, distinct)
+            with AsLoops():
+                exported = torch.export.export(source.module, distinct)
     except Exception:
         return None  # The import will say what is wrong.
     if not is_self_contained(exported):
@@ -36,13 +38,13 @@ def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
 
 
 def is_self_contained(exported: ExportedProgram) -> bool:
-    """Whether the graph is flat, calls only torch's ops, and is handed only plain tensors."""
+    """Whether the graph is flat, calls only torch's ops and padc's, and is handed only plain tensors."""
     inner = [node for node in exported.graph.nodes if node.op not in ("placeholder", "output")]
-    calls = all(node.op == "call_function" and is_torchs(node.target) for node in inner)
+    calls = all(node.op == "call_function" and is_known(node.target) for node in inner)
     return calls and all(map(is_plain, weights(exported).values()))
 
 
-def is_torchs(target: object) -> bool:
+def is_known(target: object) -> bool:
     if isinstance(target, torch._ops.OpOverload):
         return target.namespace in OWN_NAMESPACES
     return target is operator.getitem
