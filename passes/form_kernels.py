@@ -32,20 +32,21 @@ def form_kernels(module: ir.Operation, *, stream_cells: int = 0, threads: int = 
 
     With `stream-cells`, the elementwise ops, rearrangements and concatenations that are left become
     kernels too, on tensors of so many cells or more. With `threads` as well, so do reductions, in
-    stages if one would keep fewer threads busy than that.
+    stages if one would keep fewer threads busy than that. For a lone thread, transposes and short
+    reductions are left to IREE.
     """
     if module.name != "builtin.module":
         raise IRError(module, "is no module, so it cannot hold the kernels")
     edit.erase_unused(module)
     shapes.refine_pads(module)
     outliner = dispatch.Outliner(module)
-    streams = Streams(outliner, stream_cells or inf)
+    streams = Streams(outliner, stream_cells or inf, threads)
     # Elementwise ops may be erased on the way, so they are not listed.
     for op in [op for op in outliner.find(ir.OpView) if is_root(op)]:
         if isinstance(op, pads.PAD_OPS):
             if stream_cells:
                 form_pad(op, streams)
-        elif reductions.form(op, streams, threads) or maps.LOOPS not in op.attributes:
+        elif reductions.form(op, streams) or maps.LOOPS not in op.attributes:
             continue
         elif root := contraction_root(Structured.read(op)):
             if streams.store_operands(root.result):

@@ -27,6 +27,7 @@ from padc.passes.support.maps import Terms
 KERNEL = "padc.kernel"  # on a function: the kernel's kind
 TILING = "padc.tiling"  # on a kernel: its `Tiling`
 CONSTANT = "padc.constant"  # on a kernel: its filter is known at compile time
+FINITE = "padc.finite"  # on a kernel: its packed filter has no NaN or infinity
 OPERAND = "padc.operand"  # on a tile, its copy or its buffer: a `Name`
 PART = "padc.part"  # on a generic in a tiled kernel: "product" or "epilogue"
 OFFSET = "padc.offset"  # on a ring or a buffer in L1: where it starts, in bytes
@@ -34,6 +35,8 @@ L1_BYTES = "padc.l1_bytes"  # on a kernel: how much of L1 it takes
 WORKERS = "padc.workers"  # on a loop: its trips are independent, and dealt to so many workers
 
 MAP, REDUCE = "map", "reduce"  # the kinds of kernel for elementwise ops, and for plain reductions
+
+PANELS = "k0"  # in a tile product: the loop over the panels of a packed filter, outside `k`
 
 Sizes = Mapping[str, int]
 Op = TypeVar("Op", bound=ir.OpView)

@@ -41,11 +41,12 @@ class Reduction:
     kept: list[list[Digit]]  # for each axis of the result
 
 
-def form(op: ir.OpView, streams: Streams, threads: int) -> bool:
+def form(op: ir.OpView, streams: Streams) -> bool:
     """Replace `op` by kernels, if it is a large reduction.
 
     A pooling of one stage stays as it is. For a lone thread, so does any reduction of one stage.
     """
+    threads = streams.threads
     is_product = maps.LOOPS in op.attributes and edit.users(op.regions[0].blocks[0].arguments[1])
     if not threads or is_product or not (traced := trace_operands(op, streams)):
         return False

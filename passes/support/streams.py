@@ -37,6 +37,7 @@ Layout = tuple[Sequence[Digit], Sequence[Digit]]
 class Streams:
     outliner: dispatch.Outliner
     least: float  # IREE does as well on a tensor of fewer cells
+    threads: int = 0  # that a kernel should keep busy
 
     def store_operands(self, sums: ir.Value) -> bool:
         """Store the image and the sides of a contraction with their channels last."""
@@ -95,6 +96,12 @@ class Streams:
         if layout is None:
             order = as_stored(axes, dict(zip(trace.digits, image.axes)))
         order = flat(order)
+        if (
+            self.threads == 1
+            and order
+            and any(is_across(view, trace, order[-1]) for view in operands)
+        ):
+            return False  # One thread would move it cell by cell, where IREE shuffles vectors.
         loops = {digit: f"p{number}" for number, digit in enumerate(order)}
         along = maps.identity(loops[digit] for digit in trace.digits)
         expression = with_image(expression, image)
@@ -171,6 +178,12 @@ def channels_last(view: View, axes: Sequence[maps.Terms]) -> Layout:
 
 def needs_in_memory(op: ir.OpView) -> list[int]:
     return list(range(len(op.operands))) if isinstance(op, flow.DispatchOp) else fills.stores(op)
+
+
+def is_across(view: View, trace: Trace, lanes: Digit) -> bool:
+    """Whether `view` is large, and its cells along `lanes` lie apart."""
+    is_large = cells(view.base) * fusion.MAX_REPEATS >= fusion.volume(trace.digits)
+    return is_large and view.axes[trace.digits.index(lanes)].stride > 1
 
 
 def is_pending(value: ir.Value) -> bool:

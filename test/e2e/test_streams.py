@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import padc
-from padc import api
+from padc import api, pipeline
 from padc.check import TOLERANCES
 from padc.passes.support import dispatch
 from padc.targets import streaming
+from padc.targets.choose_tiles import choose_tiles
+from padc.targets.cuda.streaming import choose_streams
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -29,7 +31,13 @@ class Call(nn.Module):
 
 @pytest.fixture(params=["cpu", CUDA])
 def target(request, monkeypatch):
-    """Either gets the kernels of cuda, and gets them for small tensors too."""
+    """Either gets the kernels of cuda with their tilings, and for small tensors too."""
+
+    def tiles(module, **options):
+        choose_streams(module)
+        choose_tiles(module, **options)
+
+    monkeypatch.setitem(pipeline.PASSES, "choose-tiles", tiles)
     options = streaming.OPTIONS["cuda"] | {"stream_cells": 256}
     monkeypatch.setitem(streaming.OPTIONS, request.param, options)
     return request.param
@@ -106,6 +114,7 @@ REDUCTIONS = {
     "batch_and_columns": lambda x: x.mean((0, 3), keepdim=True),
     "maximum": lambda x: x.amax((1, 2)),
     "minimum": lambda x: x.amin(1),
+    "variance_of_all": lambda x: x.var(),
     "variance": lambda x: x.var((2, 3)),
     "softmax": lambda x: x.softmax(1),
     "log_softmax": lambda x: x.log_softmax(-1),
@@ -149,9 +158,8 @@ def test_network(name, target):
     assert "iree" not in kinds(kernels)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-@pytest.mark.parametrize("name", networks.NETWORKS)
+@pytest.mark.parametrize("name", each(networks.NETWORKS, ["instance_norm"]))
 def test_network_as_its_target_has_it(name, device):
     check(*networks.build(name, (2, 32, 72, 56), BF16), device)
 
