@@ -250,8 +250,8 @@ class Reader:
             raise Declined("its operands must be tensors of floats, of static sizes")
         view = views.views_of(value)[0]
         owner = view.base.owner
-        carried = self.counter is not None and isinstance(owner, ir.Block)
-        if self.is_inner(view.base) or (carried and owner == self.counter.owner):
+        carried = isinstance(owner, ir.Block) and self.counter and owner == self.counter.owner
+        if carried or self.is_inner(view.base):
             raise Declined("only the product may mix the cells of the state")
         return view
 

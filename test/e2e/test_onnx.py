@@ -175,6 +175,7 @@ def test_a_gru_that_resets_last_is_a_loop(target, random, tmp_path):
     assert check_with_onnx_runtime(cases, target, tmp_path).count("recurrence") == 5
 
 
+@pytest.mark.slow
 def test_a_loop_with_its_batch_first(random, tmp_path):
     """ONNX Runtime lacks this layout, so the reference is the other one."""
     x, state = random(4, 3, 5), random(2, 3, 6)

@@ -161,6 +161,7 @@ def test_random_sizes(seed, target):
     assert check(target, *cases) >= len(cases)
 
 
+@pytest.mark.slow
 def test_the_loop_runs_on_the_host_without_a_kernel_for_it():
     layer, inputs = case(3, 2, 5)
     assert_matches(api.compile_stock(layer, inputs), layer, inputs)
