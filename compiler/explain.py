@@ -41,10 +41,11 @@ class Explanation:
 
     def __post_init__(self) -> None:
         def on_remark(remark: ir.Remark) -> None:
-            place = describe_place(ir.Location.from_attr(remark.location.attr))
+            place = describe_place(frames(ir.Location.from_attr(remark.location.attr)))
             reason = dict(remark.args)["Remark"].removeprefix("left to IREE: ")
             self.declined.append((place, reason))
 
+        self.outermost = frames(ir.SymbolTable(self.module.operation)[MAIN].location)
         self.module.context.enable_multithreading(False)  # the handler needs Python's lock
         self.module.context.enable_remarks(all_filter="padc", callback=on_remark)
 
@@ -81,6 +82,12 @@ class Explanation:
             parts.append("\n".join(f"declined at {place}: {why}" for place, why in unmatched))
         return "\n\n".join([*parts, f"{total} kernel(s): {ours} by padc, {total - ours} by iree"])
 
+    def place_of(self, op: ir.OpView) -> str:
+        """Less the frames that IREE adds as it inlines `main` into a wrapper."""
+        stack, added = frames(op.location), len(self.outermost)
+        is_inlined = 0 < added < len(stack) and stack[-added:] == self.outermost
+        return describe_place(stack[:-added] if is_inlined else stack)
+
     def paragraphs(self, module: ir.Module, calls: list[flow.DispatchOp], note: str) -> list[str]:
         by_kernel: dict[Listed, list[flow.DispatchOp]] = {}
         for call in calls:
@@ -90,7 +97,7 @@ class Explanation:
     def paragraph(
         self, module: ir.Module, kernel: Listed, calls: list[flow.DispatchOp], note: str
     ) -> str:
-        facts = {"source": listed(map(place_of, calls))}
+        facts = {"source": listed(map(self.place_of, calls))}
         facts["operands"] = describe_types(calls[0])
         if kernel.by == "padc":
             facts |= self.facts.get(kernel.name, {})
@@ -99,7 +106,7 @@ class Explanation:
             ops = [
                 op for op in find(executable, *COMPUTING) if not op.operation.name.endswith(IDLE)
             ]
-            places = set(map(place_of, [*ops, *calls]))
+            places = set(map(self.place_of, [*ops, *calls]))
             reasons = [reason for place, reason in self.declined if place in places]
             facts["ops"] = ", ".join(dict.fromkeys(op.operation.name for op in ops))
             facts["why"] = listed(reasons or [NO_KERNEL])
@@ -165,15 +172,9 @@ def describe_types(call: flow.DispatchOp) -> str:
     return f"{', '.join(operands)} -> {result}".strip()
 
 
-def place_of(op: ir.OpView) -> str:
-    """Less the frame that IREE adds as it inlines `main` into a wrapper."""
-    location = op.location
-    return describe_place(location.callee if isinstance(location, ir.CallSiteLoc) else location)
-
-
-def describe_place(location: ir.Location) -> str:
+def describe_place(stack: list[str]) -> str:
     """The innermost frames. A frame in a layer of torch's own says which kind of layer it is."""
-    shown = [frame for frame in frames(location) if not frame.startswith("container.py:")]
+    shown = [frame for frame in stack if not frame.startswith("container.py:")]
     return " in ".join(shown[:FRAMES]) or "unknown"
 
 

@@ -50,6 +50,14 @@ def test_explain_describes_a_kernel(target, capsys):
     assert text.endswith("1 kernel(s): 1 by padc, 0 by iree\n")
 
 
+def test_explain_points_into_a_torch_model(capsys):
+    script = "import torch\n\nclass Model(torch.nn.Linear):\n    def forward(self, x):\n"
+    script += "        return super().forward(x)\n\nbuild = lambda: (Model(8, 8), torch.ones(4, 8))"
+    Path("model.py").write_text(script)
+    assert padc_compile.main(["model.py:build", "--explain"]) == 0
+    assert re.search(r"  source    linear.py:\d+ in model.py:5\n", capsys.readouterr().out)
+
+
 def test_explain_says_why_iree_got_an_op(capsys):
     Path("open.mlir").write_text(LEFT_TO_IREE)
     assert padc_compile.main(["open.mlir", "--explain", "-o", "open.vmfb"]) == 0
