@@ -8,7 +8,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils import _pytree as pytree
 
-from padc.dynamo.partition import value
+from padc.dynamo.partition import value, with_items
 
 aten = torch.ops.aten
 
@@ -50,7 +50,9 @@ def objection(op: fx.Node) -> str | None:
         return "it has a size or a number that depends on the data"
     if takes_indices(op):
         return "only torch checks that its indices are in range"
-    if not all(x.numel() for x in tensors):
+    # A batch norm has empty results that nothing reads.
+    used = [value(node) for node in (*op.all_input_nodes, *with_items([op]))]
+    if any(isinstance(x, torch.Tensor) and not x.numel() for x in used):
         return "it has an empty operand or result"
     # As in torch, a 0-d operand may be on the host.
     if any(x.device != device_of(op) and (x.ndim or not x.is_cpu) for x in tensors):
