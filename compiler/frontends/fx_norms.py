@@ -18,7 +18,7 @@ def widened(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def standardised(x: torch.Tensor, axes: Sequence[int], eps: float) -> torch.Tensor:
+def standardised(x: torch.Tensor, axes: list[int], eps: float) -> torch.Tensor:
     """The variance is taken about the mean, so that a large mean does not cancel it."""
     centred = x - x.mean(axes, keepdim=True)
     return centred * torch.rsqrt((centred * centred).mean(axes, keepdim=True) + eps)

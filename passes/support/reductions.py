@@ -215,7 +215,7 @@ def build_stage(
     if reduction.combiner in SUMS:
         start = edit.zero(edit.sum_type(start.type))
     totals = linalg.fill(start, outs=[tensor.empty(problem.output.shape, start.type)])
-    leaves = sides_of(term)
+    leaves: list[Expression] = [*sides_of(term)]
 
     def body(*values: ir.Value) -> ir.Value:
         cell = evaluate(term, lambda leaf: values[leaves.index(leaf)])
