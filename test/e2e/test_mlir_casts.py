@@ -76,4 +76,4 @@ def test_a_fill_that_the_narrow_type_lacks_is_not_rounded(tmp_path):
     x = program.cast(program.input((1, 4, 4, 2), F8), "extf", "f32")
     y = program.conv2d(program.pad(x, PAD, PAD, 1001), program.weights((3, 3, 2, 4)))
     program.expect("convolution", y)
-    assert program.check(program.write(tmp_path)) == ["iree", "conv"]
+    assert program.check(program.write(tmp_path)) == ["map", "conv"]
