@@ -27,7 +27,7 @@ ENTRY = re.compile(r"[0-9a-f]{64}\.padc(\..*\.partial)?")
 
 def folder() -> Path | None:
     """Where the cache is, or None if it is turned off."""
-    name = os.environ.get(FOLDER_VARIABLE, "off")
+    name = os.environ.get(FOLDER_VARIABLE)
     if name == "off":
         return None
     return Path(name).expanduser() if name else platformdirs.user_cache_path("padc")

@@ -126,7 +126,7 @@ def test_ctrl_c_during_a_walk_is_no_internal_error(monkeypatch):
     def interrupt(op):
         raise KeyboardInterrupt
 
-    monkeypatch.setitem(pipeline.PASSES, "form-kernels", lambda module: module.walk(interrupt))
+    monkeypatch.setitem(pipeline.PASSES, "form-kernels", lambda module, **_: module.walk(interrupt))
     with pytest.raises(KeyboardInterrupt):
         api.lower("conv.mlir")
 
@@ -140,7 +140,7 @@ def test_a_long_step_shows_progress_only_on_a_terminal(on_terminal, monkeypatch)
     monkeypatch.setattr(sys, "stderr", screen := Screen())
     monkeypatch.setattr(progress, "DELAY", 0.01)
     monkeypatch.setattr(progress, "TICK", 0.01)
-    monkeypatch.setitem(pipeline.PASSES, "form-kernels", lambda module: time.sleep(0.5))
+    monkeypatch.setitem(pipeline.PASSES, "form-kernels", lambda module, **_: time.sleep(0.5))
     api.lower("conv.mlir", until="form-kernels")
     shown = screen.getvalue()
     assert re.search("compiling.*form-kernels", shown) if on_terminal else not shown
