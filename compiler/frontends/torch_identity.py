@@ -38,7 +38,7 @@ def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
 
 
 def is_self_contained(exported: ExportedProgram) -> bool:
-    """Whether the graph is flat, calls only torch's ops and padc's, and is handed only plain tensors."""
+    """Whether the graph is flat, calls only known ops, and is handed only plain tensors."""
     inner = [node for node in exported.graph.nodes if node.op not in ("placeholder", "output")]
     calls = all(node.op == "call_function" and is_known(node.target) for node in inner)
     return calls and all(map(is_plain, weights(exported).values()))
