@@ -17,12 +17,13 @@ from padc.errors import Error, InternalError
 from padc.explain import Explanation
 from padc.frontends.program import Program, pass_on_interrupt, record_tf32, reporting
 from padc.options import Options
-from padc.runtime import files
+from padc.runtime import files, forks
 from padc.targets.cpu import machine
 from padc.tuning.tuner import Tuner
 
 INPUT = "input"  # the name of the step that imports the model
 DUMPED_CELLS = 4096  # A dump leaves out constants that are larger.
+COMPILING = forks.LongWork("compile")
 
 
 class Build:
@@ -38,6 +39,7 @@ class Build:
         if options.dump_to is not None:
             files.require_writable(files.make_folder(options.dump_to) / self.dump_name(INPUT))
 
+    @COMPILING.running()
     def compile(self) -> bytes:
         """The module of an artifact, from the cache if it is there."""
         options, limit = self.options, cache.size_limit()
@@ -56,6 +58,7 @@ class Build:
             cache.trim(cache.MODELS, limit)
         return module
 
+    @COMPILING.running()
     def lower(self, until: str | None = None, around: pipeline.Around | None = None) -> Program:
         """Run the target's steps: all, up to `until`, or none for "input"."""
         if until not in (None, *self.steps):

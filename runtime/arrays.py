@@ -8,10 +8,12 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
+from padc.errors import Error
 from padc.runtime.session import Session
 from padc.runtime.signature import Signature, Value, describe
 
 ALIGNMENT = 64  # IREE's kernels assume it of every buffer
+ARRAYS = (np.ndarray, np.generic)
 
 
 def checked(signature: Signature, number: int, given: Any) -> Any:
@@ -21,7 +23,7 @@ def checked(signature: Signature, number: int, given: Any) -> Any:
         return checked_scalar(signature, number, given)
     if takes_number(signature, number, given):
         return np.array(checked_scalar(signature, number, given), value.dtype)
-    if not isinstance(given, np.ndarray | np.generic):
+    if not isinstance(given, ARRAYS) or hasattr(given, "mask"):
         raise signature.mismatch(number, f"a {type(given).__name__}")
     if given.dtype != value.dtype or not value.admits(given.shape):
         raise signature.mismatch(number, describe(given.dtype, given.shape))
@@ -38,7 +40,7 @@ def takes_number(signature: Signature, number: int, given: Any) -> bool:
 
 def checked_scalar(signature: Signature, number: int, given: Any) -> float | int:
     dtype = np.dtype(signature.inputs[number].dtype)
-    if isinstance(given, np.ndarray | np.generic):
+    if isinstance(given, ARRAYS):
         if given.ndim:
             raise signature.mismatch(number, describe(given.dtype, given.shape))
         given = given.item()
@@ -63,7 +65,11 @@ def call_in_place(session: Session, signature: Signature, inputs: Sequence[Any])
 def call_by_copy(session: Session, signature: Signature, inputs: Sequence[Any]) -> list[Any]:
     """Copy the inputs to the device, let IREE allocate the results, and copy those back."""
     arguments = [upload(session.device, x, value) for x, value in zip(inputs, signature.inputs)]
-    results = session.call(arguments)
+    try:
+        results = session.call(arguments)
+    except Error as error:
+        given = (describe(x.dtype, x.shape) if hasattr(x, "shape") else str(x) for x in inputs)
+        raise Error(f"{error} (the inputs were {', '.join(given)})") from error
     return [download(session.device, results, *result) for result in enumerate(signature.results)]
 
 

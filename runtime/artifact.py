@@ -1,11 +1,11 @@
 """The file: an IREE module, then a trailer with its checksum, which IREE ignores."""
 
 import os
-import secrets
 import zlib
 from pathlib import Path
 
 from padc.errors import Error
+from padc.runtime import files
 
 MAGIC = b"padc-crc"
 
@@ -30,13 +30,4 @@ def read(path: str | os.PathLike[str]) -> bytes:
 
 
 def write(path: str | os.PathLike[str], module: bytes) -> None:
-    """Write by renaming, so that `path` never holds part of an artifact."""
-    partial = Path(f"{path}.{secrets.token_hex(4)}.partial")
-    try:
-        try:
-            partial.write_bytes(module + trailer(module))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error
+    files.write(path, module, trailer(module))

@@ -7,9 +7,10 @@ These capsules own nothing: the caller keeps the array alive for as long as the 
 
 import ctypes
 import functools
-import threading
 
 import iree.runtime as rt
+
+from padc.runtime import forks
 
 
 class ManagedTensor(ctypes.Structure):
@@ -43,8 +44,8 @@ open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_cha
 # One record serves every import. IREE reads its (null) deleter whenever a buffer dies, which may be
 # as the interpreter shuts down, so it is given a reference that is never dropped.
 _bytes = ManagedTensor(ndim=1, bits=8, lanes=1, shape=ctypes.pointer(ctypes.c_int64()))
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_bytes))
-_lock = threading.Lock()
+forks.keep_forever(_bytes)
+_lock = forks.new_lock()
 
 
 def device_address(device: rt.HalDevice, view: rt.HalBufferView) -> int:

@@ -1,12 +1,14 @@
 """IREE's devices. Each is opened once, and shared by every model in the process."""
 
 import functools
-import threading
+import os
+import re
 
 import iree.runtime as rt
 from iree.runtime import _binding
 
 from padc.errors import Error
+from padc.runtime import forks
 
 WORKER_LOCAL_BYTES = 4 << 20  # bounds the L1 of a cpu kernel
 
@@ -14,7 +16,8 @@ WORKER_LOCAL_BYTES = 4 << 20  # bounds the L1 of a cpu kernel
 _binding.disable_leak_checker()
 
 # A driver reads IREE's global flags as it is created.
-_flags_lock = threading.Lock()
+_flags_lock = forks.new_lock()
+_opened: list[rt.HalDevice] = []
 
 
 @functools.cache
@@ -47,11 +50,22 @@ def open_device(uri: str, *flags: str) -> rt.HalDevice:
     try:
         with _flags_lock:
             rt.flags.parse_flags(*flags)
-            return _binding.create_hal_driver(uri).create_device_by_uri(uri)
+            _opened.append(_binding.create_hal_driver(uri).create_device_by_uri(uri))
+            return _opened[-1]
     except (RuntimeError, ValueError) as error:
         raise Error(f"cannot open the device {uri}: {reason(error)}") from error
 
 
+def abandon() -> None:
+    """In a forked child, which has none of their threads: to use or close a device would hang."""
+    forks.keep_forever(_opened)
+    cpu.cache_clear()
+    cuda.cache_clear()
+
+
+os.register_at_fork(after_in_child=abandon)
+
+
 def reason(error: Exception) -> str:
-    """The first line of an IREE status."""
-    return str(error).partition("\n")[0]
+    """The message of an IREE status, less the place in IREE's source and the call stack."""
+    return re.sub(r"^.*?:\d+: [A-Z_]+; |; (while invoking.*)?$", "", str(error).partition("\n")[0])

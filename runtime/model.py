@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ import iree.runtime as rt
 import numpy as np
 
 from padc.errors import Error
-from padc.runtime import arrays, artifact, cpu_queue, devices
+from padc.runtime import arrays, artifact, cpu_queue, devices, forks, overlap
 from padc.runtime.session import Session, has_commands
-from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, nest
+from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Signature, nest
 from padc.runtime.snitch.host import ClusterSession
 from padc.runtime.snitch.trace import Estimate
 
@@ -38,6 +39,7 @@ class Model:
         self._takes_buffers = self._module.lookup_function(MAIN_INTO) is not None
         self._sessions: dict[int, Session] = {}
         self._calls: dict[Any, Call] = {}  # by torch device, or None for NumPy
+        _models.add(self)
 
     @property
     def estimate(self) -> Estimate | None:
@@ -53,18 +55,17 @@ class Model:
         signature.require_count(len(inputs))
         device = torch_device(inputs)
         call = self._calls.get(device) or self._calls.setdefault(device, self._prepare(device))
-        results = call(inputs)
-        for number, result in zip(reversed(signature.mutated), reversed(results)):
-            given = inputs[number]
-            if result is not given:
-                (given.detach() if is_tensor(given) else given)[...] = result
-        return nest(signature.tree, results)
+        return nest(signature.tree, call(inputs))
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self.signature.inputs))
         return f"<padc.Model ({inputs}) for {self.target}, {len(self.kernels)} kernel(s)>"
 
     def _prepare(self, device: Any) -> Call:
+        call = self._choose_call(device)
+        return mutating(call, self.signature) if self.signature.mutated else call
+
+    def _choose_call(self, device: Any) -> Call:
         """Choose how to call with inputs that are on torch's `device`."""
         if device is None:
             return self._call_with_arrays
@@ -77,7 +78,7 @@ class Model:
             return tensors.InPlaceCall(self._session(index), self.signature, device)
 
         def call_through_arrays(inputs: Sequence[Any]) -> list[Any]:
-            host = [tensors.to_numpy(x) if is_tensor(x) else x for x in inputs]
+            host = [tensors.on_host(self.signature, *given, device) for given in enumerate(inputs)]
             results = self._call_with_arrays(host, index)
             return [tensors.from_numpy(np.asarray(y)).to(device) for y in results]
 
@@ -90,9 +91,7 @@ class Model:
         return call(self._session(index), self.signature, inputs)
 
     def _session(self, index: int) -> Session:
-        if index not in self._sessions:
-            self._sessions[index] = self._open(index)
-        return self._sessions[index]
+        return self._sessions.get(index) or self._sessions.setdefault(index, self._open(index))
 
     def _open(self, index: int) -> Session:
         module, signature, threads = self._module, self.signature, self._threads
@@ -107,6 +106,40 @@ class Model:
         session = Session(module, signature, devices.cpu(1))
         session.cpu_queue = cpu_queue.CpuQueue(*session.listing(), session.scratch_bytes, threads)
         return session
+
+
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def abandon_sessions() -> None:
+    """A forked child opens its own. Its parent's may be locked, or wait for missing workers."""
+    for model in _models:
+        forks.keep_forever((model._sessions, model._calls))
+        model._sessions, model._calls = {}, {}
+
+
+os.register_at_fork(after_in_child=abandon_sessions)
+
+
+def mutating(call: Call, signature: Signature) -> Call:
+    """`call`, followed by the writes to the inputs that the model changes in place."""
+    pairs = overlap.pairs_that_matter(signature)
+
+    def call_and_write(inputs: Sequence[Any]) -> list[Any]:
+        if pairs:
+            overlap.require_apart(pairs, inputs)
+        results = call(inputs)
+        for number, result in zip(reversed(signature.mutated), reversed(results)):
+            given = inputs[number]
+            try:
+                if result is not given:
+                    (given.detach() if is_tensor(given) else given)[...] = result
+            except RuntimeError as error:  # It is an expanded tensor, or an inference tensor.
+                cause = str(error).partition(".")[0]
+                raise Error(f"input {number}: the model cannot write to it: {cause}") from error
+        return results
+
+    return call_and_write
 
 
 def require_threads(threads: int | None) -> None:

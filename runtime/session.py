@@ -1,6 +1,5 @@
 """An artifact loaded on one device, and its two entry points."""
 
-import functools
 import io
 import threading
 import zipfile
@@ -37,6 +36,7 @@ class Session:
         self.module, self.device = module, device
         self.lock = threading.Lock()
         self.cpu_queue: CpuQueue | None = None
+        self.scratch: rt.HalBuffer | None = None
         hal = rt.create_hal_module(devices.instance(), device)
         try:
             self.context = rt.VmContext(devices.instance(), [hal, *imports, module])
@@ -67,17 +67,18 @@ class Session:
         packed = rt.VmVariantList(len(addresses) + 1)
         for address, size in zip(addresses, self.sizes):
             packed.push_ref(borrow(self.device, address, size))
+        if self.scratch is None:
+            self.scratch = self.new_scratch()
         packed.push_ref(self.scratch)
         self.invoke(self.main_into, packed)
 
-    @functools.cached_property
-    def scratch(self) -> rt.HalBuffer:
+    def new_scratch(self) -> rt.HalBuffer:
         return self.device.allocator.allocate_buffer(
             rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, max(self.scratch_bytes, 1)
         )
 
     def listing(self) -> tuple[bytes, list[commands.Command], list[int]]:
-        """What a queue needs: the code of the kernels, the commands, and the constants' addresses."""
+        """What a queue needs: the kernels' code, the commands, and the constants' addresses."""
         with zipfile.ZipFile(io.BytesIO(self.module.stashed_flatbuffer_blob)) as files:
             names = [name for name in files.namelist() if name.endswith(CODE_SUFFIXES)]
             code = b"".join(map(files.read, names))
