@@ -19,11 +19,9 @@ from padc.passes.plan_l1 import plan_l1
 from padc.passes.promote_pads_to_l1 import promote_pads_to_l1
 from padc.passes.specialize import specialize
 from padc.passes.tile_for_l1 import tile_for_l1
-from padc.targets import streaming
 from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
 from padc.targets.cuda.lower import lower_to_cuda
-from padc.targets.cuda.streaming import choose_streams
 from padc.targets.lower_recurrences import lower_recurrences
 from padc.targets.snitch.lower import lower_to_snitch
 from padc.targets.snitch.select import select_for_snitch
@@ -39,7 +37,6 @@ PASSES: dict[str, Pass] = {
     "select-for-snitch": select_for_snitch,
     "form-kernels": form_kernels,
     "form-elementwise-kernels": form_elementwise_kernels,
-    "choose-streams": choose_streams,
     "choose-tiles": choose_tiles,
     "tile-for-l1": tile_for_l1,
     "pack-constants": pack_constants,
@@ -67,17 +64,16 @@ def unwatched(name: str, options: dict[str, object]) -> AbstractContextManager[o
 def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
-    offload, loops = target.offload, target.recurrences
+    offload, loops, streams = target.offload, target.recurrences, target.streams
     return {
         **({} if offload else {"expand-f64-math": {}}),
         # Host code: each recurrence, convolution, product, pooling and pad becomes a dispatch.
         **({"form-recurrences": {"f64": loops.f64, "step_rows": loops.step_rows}} if loops else {}),
         "conv-to-implicit-gemm": {},
         **({offload.selection: {}} if offload else {}),
-        "form-kernels": dict(streaming.OPTIONS.get(name, {})),
+        "form-kernels": {"stream_cells": streams.cells, "threads": streams.threads},
         **({"form-elementwise-kernels": {}} if offload else {}),
         # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.
-        **({"choose-streams": {}} if name == "cuda" else {}),
         "choose-tiles": {"target": name},
         "tile-for-l1": {},
         "pack-constants": {},

@@ -6,7 +6,12 @@ from iree.compiler.dialects import flow, func, linalg
 
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import constants, dispatch, edit, views
-from padc.passes.support.kernel import kernels
+from padc.passes.support.kernel import FINITE, kernels
+
+# The bits that are all set in a NaN or an infinity.
+EXPONENTS = {"f16": 0x7C00, "bf16": 0x7F80, "f32": 0xFF << 23, "f64": 0x7FF << 52}
+
+Packed = tuple[ir.Value, bool]  # a constant, and whether it is finite
 
 
 def pack_constants(module: ir.Operation) -> None:
@@ -14,19 +19,24 @@ def pack_constants(module: ir.Operation) -> None:
 
     func @k(%w) { %p = linalg.pack %w }    ->    func @k(%p)
     flow.dispatch @k(constant)                   flow.dispatch @k(packed constant)
+
+    The kernel is marked `padc.finite` if all those constants are.
     """
     calls = dispatch.dispatches(module)
-    packed: dict[tuple[ir.Value, ir.Operation], ir.Value] = {}
+    packed: dict[tuple[ir.Value, ir.Operation], Packed] = {}
     for function in kernels(module, bufferized=False):
         for pack in edit.find(function, linalg.PackOp):
             check(function, pack)
             number = list(function.arguments).index(pack.source)
+            finite = function.name.value in calls
             for call in calls.get(function.name.value, []):
                 if [value.type for value in call.arguments] != function.type.inputs:
                     raise IRError(call, "must pass the arguments that its kernel takes")
-                call.operands[len(call.workload) + number] = pack_argument(
-                    call, number, pack, packed
-                )
+                constant, is_finite = pack_argument(call, number, pack, packed)
+                call.operands[len(call.workload) + number] = constant
+                finite &= is_finite
+            if finite:
+                function.attributes[FINITE] = ir.UnitAttr.get()
             retype(function, pack)
     edit.erase_unused(module)
 
@@ -45,16 +55,19 @@ def pack_argument(
     call: flow.DispatchOp,
     number: int,
     pack: linalg.PackOp,
-    packed: dict[tuple[ir.Value, ir.Operation], ir.Value],
-) -> ir.Value:
+    packed: dict[tuple[ir.Value, ir.Operation], Packed],
+) -> Packed:
     constant = views.views_of(call.arguments[number])[0].base
     if not constants.is_constant(constant):
         raise IRError(call, "passes a filter that is not constant to a kernel that packs it")
     key = constant, pack.operation
     if key not in packed:
         bits = constants.read_bits(constant).reshape(pack.source.type.shape)
+        element = constant.type.element_type
+        mask = EXPONENTS.get(str(element))
         with ir.InsertionPoint(constant.owner), constant.owner.location:
-            packed[key] = constants.build_constant(evaluate(pack, bits), constant.type.element_type)
+            built = constants.build_constant(evaluate(pack, bits), element)
+        packed[key] = built, mask is not None and bool((bits & mask).max() < mask)
     return packed[key]
 
 

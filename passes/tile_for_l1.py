@@ -12,6 +12,7 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps, pads, views
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import (
+    PANELS,
     PART,
     WORKERS,
     Kernel,
@@ -62,6 +63,12 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
             raise IRError(function, f"cannot tile loop {loop} of {extent} trips by {size}")
         if loop in exact and extent % size:
             raise IRError(function, f"needs a tile of {loop} that divides {extent}, not {size}")
+    if panel := tiling.panel:
+        panels, rest = divmod(tiling.size("k"), panel)
+        if rest or ceil_div(kernel.extent("k"), panel) % panels:
+            raise IRError(function, f"needs a tile of k that deals out panels of {panel} evenly")
+        if panel != tiling.block.get("k") or not tiling.packed or tiling.resident:
+            raise IRError(function, "has panels, which must be the blocks of a packed filter")
     for loop, size in tiling.block.items() if tiling.product == "fma" else ():
         if tiling.size(loop) % size:
             tile = tiling.size(loop)
@@ -107,6 +114,12 @@ class Tiled:
             return self
         value = named(pads.build_slice(self.value, window), self.name).result
         return replace(self, value=value, axes=list(map(in_steps_of, self.axes, window.strides)))
+
+    def panels(self, at: Position, count: int) -> Access:
+        """One tile of a filter that is packed in panels, `count` to a tile."""
+        part = self.copied({**at, "k": at["k"] * count}, {"k": count})
+        outer = [{PANELS: 1} if "k" in terms else {} for terms in self.axes[: self.outer]]
+        return part.value, [*outer, *self.axes[self.outer :]]
 
     def access(self, at: Position) -> Access:
         """One tile, for a generic."""
@@ -155,7 +168,7 @@ class Tiler:
         value = pads.build_pad(value, operand.padding.transposed(order))
         tail = [max(maps.span(t, self.rounded) - n, 0) for t, n in zip(axes, value.type.shape)]
         rounding = dma.Padding([0] * len(tail), tail, dma.Mode.POISON)
-        if name != Name.SIDE and any(tail):
+        if (name != Name.SIDE or operand.is_padded) and any(tail):
             rounding = replace(rounding, mode=dma.Mode.CONSTANT, fill=edit.zero(operand.element))
         return Tiled(name, pads.build_pad(value, rounding), axes, self.tile)
 
@@ -164,17 +177,19 @@ class Tiler:
         loops = maps.loops_in(operand.axes)
         nest = self.kernel.parallel + self.outer + self.inner
         outer = [loop for loop in nest if loop in loops]
+        outer.sort(key=lambda loop: loop == "k" and self.tiling.panel > 0)
         inner = [loops[axis] for axis in self.l1_order(operand.axes)]
-        shape = [self.trips[loop] for loop in outer] + [self.tile[loop] for loop in inner]
+        tile = self.tile | ({"k": self.tiling.panel} if self.tiling.panel else {})
+        shape = [self.rounded[loop] // tile[loop] for loop in outer] + [tile[n] for n in inner]
         packed = linalg.pack(
             operand.source,
             tensor.empty(shape, operand.element),
             [loops.index(loop) for loop in inner],
-            [self.tile[loop] for loop in inner],
+            [tile[loop] for loop in inner],
             padding_value=edit.zero(operand.element),
             outer_dims_perm=[loops.index(loop) for loop in outer],
         )
-        return Tiled(Name.FILTER, packed, maps.identity(outer + inner), self.tile, len(outer))
+        return Tiled(Name.FILTER, packed, maps.identity(outer + inner), tile, len(outer))
 
     def build(self) -> ir.Value:
         kernel, tiling = self.kernel, self.tiling
@@ -235,10 +250,16 @@ class Tiler:
         axes = maps.identity(sorted(kernel.parallel, key=lambda loop: loop == self.tiling.lanes))
         empty, _ = self.empty(Name.SUMS, axes, kernel.accumulator)
         sums = linalg.fill(edit.constant_fill(reduction.output[0]), outs=[empty])
+        loops, written = list(reduction.loops), axes
+        if panel := self.tiling.panel:
+            loops.insert(loops.index("k"), PANELS)
+            written = [{**terms, PANELS: panel} if "k" in terms else terms for terms in axes]
 
         def second_operand(step: Position) -> Access:
             if resident:
                 return resident.access(step)
+            if self.filter and panel:
+                return self.filter.panels({**at, **step}, self.tile["k"] // panel)
             if self.filter:
                 return self.filter.copied({**at, **step}, {}).access({})
             return self.empty(Name.TAPS, maps.identity(self.outer + self.inner), ir.F32Type.get())
@@ -248,9 +269,9 @@ class Tiler:
 
             def inner_step(inner: Position, carried: list[ir.Value]) -> list[ir.Value]:
                 op = maps.generic(
-                    reduction.loops,
+                    loops,
                     [halo.access(inner), second_operand({**outer, **inner})],
-                    (carried[0], axes),
+                    (carried[0], written),
                     lambda *cells: edit.inline(reduction.body, cells),
                 )
                 op.attributes[PART] = ir.StringAttr.get("product")

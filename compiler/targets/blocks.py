@@ -1,6 +1,6 @@
 """The tile product and the epilogue on a block of sums that is held in vector registers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -8,7 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
 from padc.passes.support import edit, index, maps
-from padc.passes.support.index import Int
+from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import is_reduction
 from padc.passes.support.tiling import Tiling
 from padc.targets.windows import Operand
@@ -44,22 +44,34 @@ def sums_width(tiling: Tiling) -> int:
 
 
 def accumulate(
-    generic: Generic, tiling: Tiling, origin: At, sums: Sequence[ir.Value]
+    generic: Generic,
+    tiling: Tiling,
+    origin: At,
+    sums: Sequence[ir.Value],
+    taps: Mapping[str, Span] | None = None,
+    each_step: Callable[[At], None] | None = None,
 ) -> list[ir.Value]:
-    """Run the whole reduction of a tile product for the register block at `origin`."""
+    """Run the whole reduction of a tile product for the register block at `origin`.
+
+    A loop that `taps` names takes only those trips.
+    """
     op, lanes, width = generic.op, tiling.lanes, tiling.width
     reduced = [loop for loop in op.loops if is_reduction(loop)]
     cells = block_cells([loop for loop in op.loops if loop not in reduced], tiling)
-    updates = [
-        (n, cell | step) for step in block_cells(reduced, tiling) for n, cell in enumerate(cells)
-    ]
+    ordered, features = list(enumerate(cells)), {cell.get("k") for cell in cells}
+    if len(features) ** 2 > len(cells):  # The factors that are fewer stay in registers.
+        ordered.sort(key=lambda pair: pair[1]["k"].offset)
+    updates = [(n, cell | step) for step in block_cells(reduced, tiling) for n, cell in ordered]
     image = op.inputs[0][1]
     if lanes not in ("k", "c") and "k" not in op.loops:
         # Taps and pixels meet the same cells. Taking each cell once keeps few values alive.
         updates.sort(key=lambda update: [maps.evaluate(terms, update[1]).offset for terms in image])
     operands = [operand and operand.shifted(origin) for operand in generic.inputs]
+    factors = fused_factors(op)
 
     def step(at: At, carried: list[ir.Value]) -> list[ir.Value]:
+        if each_step:
+            each_step(at)
         here = [operand and operand.shifted(at) for operand in operands]
         loaded: dict[tuple[int, ...], ir.Value] = {}
 
@@ -73,10 +85,12 @@ def accumulate(
             return loaded[key]
 
         for number, cell in updates:
-            carried[number] = update(op, load(0, cell), load(1, cell), carried[number])
+            terms = [load(0, cell), load(1, cell), carried[number]]
+            carried[number] = math.fma(*terms) if factors else edit.inline(op.body, terms)
         return carried
 
-    ranges = {r: range(0, op.extents[r], size) for r, size in block_steps(reduced, tiling).items()}
+    whole = {r: range(0, op.extents[r], size) for r, size in block_steps(reduced, tiling).items()}
+    ranges: Mapping[str, range | Span] = {**whole, **(taps or {})}
     if width == sums_width(tiling):
         return index.loop_nest(ranges, sums, step)
     partial = index.loop_nest(ranges, [edit.splat(edit.zero(s.type), width) for s in sums], step)
@@ -101,12 +115,6 @@ def widen(op: maps.Structured, number: int, cell: ir.Value) -> ir.Value:
     """A loaded cell as `update` takes it. A factor is converted once, however often it is used."""
     factors = fused_factors(op)
     return edit.inline(op.body, [cell, cell], factors[number]) if factors else cell
-
-
-def update(
-    op: maps.Structured, a: ir.Value | None, b: ir.Value | None, total: ir.Value
-) -> ir.Value:
-    return math.fma(a, b, total) if fused_factors(op) else edit.inline(op.body, [a, b, total])
 
 
 def add_lanes(lanes: ir.Value, total: ir.Value) -> ir.Value:

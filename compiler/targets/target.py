@@ -32,6 +32,14 @@ class Recurrences:
 
 
 @dataclass(frozen=True)
+class Streams:
+    """Which of the ops between contractions a target takes from IREE: see `form-kernels`."""
+
+    cells: int = 0
+    threads: int = 0
+
+
+@dataclass(frozen=True)
 class Target:
     # The cost model.
     choose_tiling: Callable[[Kernel], Tiling]
@@ -51,6 +59,7 @@ class Target:
     cpu: str | None = None
     # Without it, a recurrence stays a loop on the host.
     recurrences: Recurrences | None = None
+    streams: Streams = Streams()
 
 
 def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, scf
@@ -142,6 +142,14 @@ def unravel(number: Int, extents: Mapping[Key, int]) -> dict[Key, Int]:
     return {key: digits[key] for key in extents}
 
 
+def ravel(at: Mapping[Key, Int], ranges: Mapping[Key, range]) -> Int:
+    """Which trip of the loops over `ranges` is `at`, counted with the last fastest."""
+    number = Int()
+    for key, span in ranges.items():
+        number = number * len(span) + at[key] // span.step
+    return number
+
+
 def loop(
     start: Int | int,
     stop: Int | int,
@@ -163,8 +171,16 @@ def loop(
     return list(op.results)
 
 
+class Span(NamedTuple):
+    """A `range` whose ends may be known only when it runs."""
+
+    start: Int
+    stop: Int
+    step: int
+
+
 def loop_nest(
-    ranges: Mapping[Key, range],
+    ranges: Mapping[Key, range | Span],
     carried: Sequence[ir.Value],
     body: Callable[[dict[Key, Int], list[ir.Value]], Sequence[ir.Value]],
 ) -> list[ir.Value]:

@@ -11,7 +11,7 @@ with no taps to slide, the filter may be any second operand, such as the mean of
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from math import gcd, prod
 from typing import Any, TypeVar
@@ -158,7 +158,6 @@ class Kernel:
             raise IRError(function, f"is no kernel: {fault}")
         image, second = (Operand.read(*access) for access in reduction.inputs)
         sides = [Operand.read(*access) for access in epilogue.inputs[1:]]
-        sides = [padded_to_tiles(side, function) for side in sides]
         output, extents = Operand.read(*epilogue.output), reduction.extents
         weights = second if isinstance(second.source.owner, ir.Block) else None
         constant = CONSTANT in function.attributes
@@ -201,16 +200,6 @@ class Kernel:
             and product.lhs != product.rhs
             and all(isinstance(op, widening) for op in casts)
         )
-
-
-def padded_to_tiles(side: Operand, function: func.FuncOp) -> Operand:
-    """A side that has a pad, with that pad reaching to the end of the last tile."""
-    if not side.is_padded or TILING not in function.attributes:
-        return side
-    tile, high = function.attributes[TILING]["tile"], pads.static(side.padding.high)
-    for axis, size in enumerate(pads.padded_type(side.source, side.padding).shape):
-        high[axis] += sum(-size % tile[loop].value for loop in side.axes[axis] if loop in tile)
-    return replace(side, padding=replace(side.padding, high=high))
 
 
 def malformed(

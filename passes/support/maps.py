@@ -115,7 +115,7 @@ def loop_names(op: ir.OpView, count: int) -> list[str]:
     attribute = op.attributes[LOOPS]
     listed = list(attribute) if isinstance(attribute, ir.ArrayAttr) else [None]
     names = [name.value if isinstance(name, ir.StringAttr) else "" for name in listed]
-    known = all(re.fullmatch("[pr][0-9]+|[gkc]", name) for name in names)
+    known = all(re.fullmatch("[pr][0-9]+|[gkc]|k0", name) for name in names)
     if not known or not count == len(names) == len(set(names)):
         raise IRError(
             op, f"needs '{LOOPS}' to give its {count} loops names from p0.., g, k, r0.., c"

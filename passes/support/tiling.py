@@ -32,6 +32,8 @@ class Tiling:
     resident: bool = False
     # Whether the filter is laid out tile by tile in main memory.
     packed: bool = False
+    # The output channels that are packed together, if they are fewer than a tile's.
+    panel: int = 0
     # Whether successive tiles share their filters; if not, they share their pixels.
     filters_outer: bool = False
     # At most so many workers share the tiles. With 0, each tile has its own.

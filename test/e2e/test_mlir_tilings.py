@@ -81,5 +81,5 @@ def test_random_tilings(seed, tmp_path, monkeypatch):
             program.expect((number, "border"), x)
 
     cpu = replace(targets.get("cpu"), choose_tiling=lambda kernel: random_tiling(kernel, random))
-    monkeypatch.setattr(targets, "get", lambda name: cpu)
+    monkeypatch.setattr(targets, "get", lambda *_: cpu)
     assert "iree" not in program.check(program.write(tmp_path))

@@ -1,6 +1,7 @@
 """The ops between convolutions are kernels of padc's, and give torch's results."""
 
 import copy
+from dataclasses import replace
 
 import networks
 import pytest
@@ -9,12 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import padc
-from padc import api, pipeline
+from padc import api, targets
 from padc.check import TOLERANCES
 from padc.passes.support import dispatch
-from padc.targets import streaming
-from padc.targets.choose_tiles import choose_tiles
-from padc.targets.cuda.streaming import choose_streams
+from padc.passes.support.kernel import MAP, REDUCE
+from padc.targets.cuda import streaming
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -32,14 +32,14 @@ class Call(nn.Module):
 @pytest.fixture(params=["cpu", CUDA])
 def target(request, monkeypatch):
     """Either gets the kernels of cuda with their tilings, and for small tensors too."""
+    usual = targets.get(request.param)
 
-    def tiles(module, **options):
-        choose_streams(module)
-        choose_tiles(module, **options)
+    def choose(kernel):
+        return (streaming.choose if kernel.kind in (MAP, REDUCE) else usual.choose_tiling)(kernel)
 
-    monkeypatch.setitem(pipeline.PASSES, "choose-tiles", tiles)
-    options = streaming.OPTIONS["cuda"] | {"stream_cells": 256}
-    monkeypatch.setitem(streaming.OPTIONS, request.param, options)
+    streams = replace(targets.get("cuda").streams, cells=256)
+    changed = replace(usual, choose_tiling=choose, streams=streams)
+    monkeypatch.setattr(targets, "get", lambda *_: changed)
     return request.param
 
 

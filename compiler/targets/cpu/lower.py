@@ -11,16 +11,13 @@ from iree.compiler.dialects import arith, linalg, math, memref
 from padc.dialects import dma
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import Name, is_reduction, name_of
+from padc.passes.support.kernel import FINITE, PANELS, Name, is_reduction, name_of
 from padc.targets import blocks, executable
 from padc.targets.blocks import At, Generic
-from padc.targets.cpu import winograd
+from padc.targets.cpu import live_taps, moves, prefetch, winograd
 from padc.targets.lowering import Lowering
-from padc.targets.memory import Buffer, Lanes
-from padc.targets.windows import Operand, Window
-
-COPY_BYTES = 256  # the most that one step of a copy moves
-EPILOGUE_LANES = 16
+from padc.targets.memory import Buffer
+from padc.targets.windows import Window
 
 Cells = list[dict[str, Int]]
 
@@ -45,11 +42,6 @@ def compute_in_f32(op: ir.OpView) -> None:
         edit.replace(op, arith.truncf(narrow, result))
 
 
-def widest(extent: int, most: int) -> int:
-    """The largest divisor of `extent` that is at most `most`."""
-    return next(width for width in range(min(extent, most), 0, -1) if extent % width == 0)
-
-
 class CpuLowering(Lowering):
     MASKS = True
 
@@ -61,6 +53,7 @@ class CpuLowering(Lowering):
         rings = edit.find(self.kernel, dma.RingOp)
         self.l1 = {op.result: allocate(op.slot.element_type, op.slot.shape) for op in rings}
         product = next(iter(edit.find(self.kernel, linalg.GenericOp)))
+        self.image: Window | None = None  # what the image's tile is a copy of
         self.winograd = None
         if self.tiling.product == winograd.NAME:
             self.winograd = winograd.Winograd(maps.Structured.read(product), self.tiling, allocate)
@@ -86,10 +79,15 @@ class CpuLowering(Lowering):
             case dma.PublishOp() | dma.ReleaseOp() | dma.WaitForTransferOp():
                 return None
             case dma.StartTransferOp():
-                return copy(self.values[op.source], self.values[op.target])
+                if (
+                    isinstance(op.target.owner, dma.AcquireOp)
+                    and name_of(op.target.owner.ring) == Name.IMAGE
+                ):
+                    self.image = self.values[op.source]
+                return moves.copy(self.values[op.source], self.values[op.target])
             case linalg.FillOp():
                 self.initial = self.values[op.inputs[0]]
-                return None if self.fused else fill(self.initial, self.values[op.outputs[0]])
+                return None if self.fused else moves.fill(self.initial, self.values[op.outputs[0]])
         return super().lower(op)
 
     def product(self, op: linalg.GenericOp) -> None:
@@ -104,7 +102,7 @@ class CpuLowering(Lowering):
             assert product.output
             stored = product.output.shifted(origin)
             sums = [stored.load(cell, lanes, width) for cell in cells]
-            for cell, total in zip(cells, blocks.accumulate(product, self.tiling, origin, sums)):
+            for cell, total in zip(cells, self.accumulate(origin, sums)):
                 stored.store(total, cell, lanes, width)
 
         self.for_each_block(product, block)
@@ -116,18 +114,26 @@ class CpuLowering(Lowering):
                 self.repeat_plainly(op)
         epilogue = self.generic(op)
         if not self.fused:
-            return separate_epilogue(epilogue)
+            return moves.separate_epilogue(epilogue)
         lanes, width = self.tiling.lanes, self.tiling.width
 
         def block(origin: At, cells: Cells) -> None:
             start = [edit.splat(self.initial, width)] * len(cells)
-            sums = blocks.accumulate(self.pending, self.tiling, origin, start)
-            here = blocks.shifted(epilogue, origin)
+            sums = self.accumulate(origin, start)
+            channel = origin.get("k", Int()) + origin.get(PANELS, Int()) * self.tiling.panel
+            here = blocks.shifted(epilogue, {**origin, "k": channel})
             for cell, total in zip(cells, sums):
                 sides = blocks.load_sides(here, cell, lanes, width)
                 blocks.finish(here, total, sides, cell, lanes, width)
 
         self.for_each_block(self.pending, block)
+
+    def accumulate(self, origin: At, sums: list[ir.Value]) -> list[ir.Value]:
+        product, taps = self.pending, {}
+        if self.image and FINITE in self.kernel.attributes and blocks.fused_factors(product.op):
+            taps = live_taps.spans(product.op, self.image, self.tiling.block, origin)
+        fetch = prefetch.for_block(product, self.tiling, origin)
+        return blocks.accumulate(product, self.tiling, origin, sums, taps, fetch)
 
     def repeat_plainly(self, epilogue: linalg.GenericOp) -> None:
         """Work out the tile's sums again, with the plain product."""
@@ -145,6 +151,8 @@ class CpuLowering(Lowering):
             blocks.block_steps(loops, self.tiling),
             blocks.block_cells(loops, self.tiling),
         )
+        if PANELS in loops:  # A panel serves all the pixels before the next is read.
+            loops.sort(key=lambda loop: loop[0] == "p")
         ranges = {loop: range(0, product.op.extents[loop], steps[loop]) for loop in loops}
         index.for_each(ranges, lambda origin: body(origin, cells))
 
@@ -153,47 +161,3 @@ def allocate(element: ir.Type, shape: Sequence[int]) -> Buffer:
     space = ir.Attribute.parse("#iree_codegen.workgroup_local")
     flat = ir.MemRefType.get([prod(shape)], element, memory_space=space)
     return Buffer.dense(memref.alloc(flat, [], [], alignment=64), shape)
-
-
-def for_each_run(buffer: Buffer | Window, body: Callable[[list[Int], Lanes], None]) -> None:
-    """Visit `buffer` in vectors along its last axis."""
-    shape = list(buffer.shape)
-    if not shape:
-        return body([], Lanes())
-    most = COPY_BYTES // edit.element_bytes(buffer.element)
-    width, last = min(most, shape[-1]), len(shape) - 1
-    whole = shape[-1] // width * width
-
-    def row(at: dict[int, Int]) -> None:
-        vectors = {last: range(0, whole, width)}
-        index.for_each(vectors, lambda i: body([*at.values(), i[last]], Lanes(last, width)))
-        if whole < shape[-1]:
-            body([*at.values(), Int.of(whole)], Lanes(last, shape[-1] - whole))
-
-    index.for_each({axis: range(size) for axis, size in enumerate(shape[:-1])}, row)
-
-
-def copy(source: Buffer | Window, target: Buffer | Window) -> None:
-    for_each_run(target, lambda at, lanes: target.store(source.load(at, lanes), at, lanes))
-
-
-def fill(value: ir.Value, target: Buffer) -> None:
-    flat = Buffer.dense(target.memory, [prod(target.shape)])
-    for_each_run(flat, lambda at, lanes: flat.store(edit.splat(value, lanes.width), at, lanes))
-
-
-def separate_epilogue(epilogue: Generic) -> None:
-    """A pass over the sums in L1, in the order of the output."""
-    sums, extents = epilogue.inputs[0], epilogue.op.extents
-    assert isinstance(sums, Operand)
-    loops = maps.loops_in(epilogue.op.output[1])
-    lanes = loops[-1] if loops else ""
-    width = widest(extents.get(lanes, 1), EPILOGUE_LANES)
-
-    def run(at: At) -> None:
-        sides = blocks.load_sides(epilogue, at, lanes, width)
-        blocks.finish(epilogue, sums.load(at, lanes, width), sides, at, lanes, width)
-
-    index.for_each(
-        {loop: range(0, extents[loop], width if loop == lanes else 1) for loop in loops}, run
-    )

@@ -10,7 +10,7 @@ from operator import itemgetter
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import winograd_tiling
+from padc.targets.cpu import live_taps, winograd_tiling
 from padc.targets.cpu.costs import (
     CELL_CYCLES,
     FAR_LINE_CYCLES,
@@ -20,11 +20,13 @@ from padc.targets.cpu.costs import (
     RUN_CYCLES,
     STEP_CYCLES,
     TILE_CYCLES,
+    imbalance,
+    panel_tiles,
 )
 from padc.targets.cpu.machine import Machine
 from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 
-MIN_TILES = 32  # so that many cores can share a kernel
+LANE_SUM_CYCLES = 10  # to add up the lanes of a vector
 BLOCKS = 12  # that the tuner is offered
 
 
@@ -105,10 +107,11 @@ def block_cycles(
         image_loads *= 2 if all(terms.get(lanes, 1) == 1 for terms in image.axes) else 2 * width
     loads = image_loads + filter_loads
     step = max(updates, loads * 1.25, FMA_LATENCY * updates / sums) / 2 + loads * 0.08 + 0.3
-    step += filter_loads * 0.05  # They come from further away.
+    # The filter comes from the second-level cache, at less than a vector a cycle.
+    step = max(step, filter_loads * 1.8 * (lanes in ("k", "c"))) + filter_loads * 0.05
     blocks = trips(kernel, sizes, kernel.parallel)
-    cycles = blocks * trips(kernel, sizes, kernel.reduced) * step
-    cycles += blocks * (sums * (10 if lanes == "c" else 1) + 15)
+    cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_taps.share(kernel, sizes)
+    cycles += blocks * (sums * (LANE_SUM_CYCLES if lanes == "c" else 1) + 15)
     # An operand that is not contiguous along the lanes is moved cell by cell.
     if is_transposed(image, lanes):
         cycles += CELL_CYCLES * image.cells(kernel.extents) * ceil_div(kernel.extent("k"), 256)
@@ -132,11 +135,17 @@ def tile_sizes(extent: int, block: int, most: int) -> list[int]:
     return sorted({*(even_split(extent, limit, block) for limit in limits), *exact[-3:]})
 
 
+def panel_of(kernel: Kernel, block: Block) -> int:
+    return block.size("k") if kernel.constant_filter and block.lanes == "k" else 0
+
+
 def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
     choices: dict[str, Sequence[int]] = {loop: [block.size(loop)] for loop in kernel.extents}
     for loop in [*kernel.pixels[-3:], *{"g", "k"} & set(kernel.extents)]:
         most = 512 if kernel.filter else 16384
         choices[loop] = tile_sizes(kernel.extent(loop), block.size(loop), most)
+    if panel := panel_of(kernel, block):
+        choices["k"] = panel_tiles(kernel, panel)
     if "c" in kernel.extents:
         channels, step = kernel.extent("c"), block.size("c")
         exact = [n for n in divisors(channels) if n % step == 0]
@@ -188,6 +197,7 @@ def runs(operand: Operand, tile: Sizes) -> float:
 def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[float, Tiling]:
     """The tiling with `tile` around `block`, after an estimate of its cycles."""
     image, weights, lanes = kernel.image, kernel.filter, block.lanes
+    panel = panel_of(kernel, block)
     tiles, steps = trips(kernel, tile, kernel.parallel), trips(kernel, tile, kernel.reduced)
     waste = prod(
         round_up(n, tile[loop]) / round_up(n, block.size(loop))
@@ -201,14 +211,15 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
     # What is read before the same cells come round again.
     lap = {**kernel.extents, **{n: tile[n] for n in tile if n in ("g", "k") and filters_outer}}
     in_place = [Name.SIDE, Name.OUTPUT]
-    used = volume(tile, kernel.parallel) * edit.element_bytes(kernel.accumulator)
-    step = STEP_CYCLES + 3 * used / LINE * (steps > 1)
+    sums = volume(tile, kernel.parallel)
+    used = sums * edit.element_bytes(kernel.accumulator)
+    step = STEP_CYCLES + (3 * used / LINE + LANE_SUM_CYCLES * sums * (lanes == "c")) * (steps > 1)
     for name, operand in ((Name.IMAGE, image), (Name.FILTER, weights)):
         if operand is None:
             continue
         size = operand.cells(tile) * operand.itemsize
-        used += size
         packed = name == Name.FILTER and kernel.constant_filter
+        used += size * (panel / tile["k"] if packed and panel else 1)
         far = operand.cells(lap) * operand.itemsize > machine.l1_bytes
         step += size / LINE * (FAR_LINE_CYCLES if far else 1) + (
             0 if packed else runs(operand, tile) * RUN_CYCLES
@@ -219,19 +230,26 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
             step += operand.cells(tile) * CELL_CYCLES
         else:
             step += size / LINE * (1.5 + (size > FIRST_LEVEL_BYTES))
-    if weights and weights.has(lanes) and tile[lanes] > block.size(lanes) and lanes == "k":
+    if (
+        weights
+        and weights.has(lanes)
+        and tile[lanes] > block.size(lanes)
+        and lanes == "k"
+        and not panel
+    ):
         waste *= 1.02  # A block's filters are no longer one run.
     finishing = sum(runs(o, tile) for o in [kernel.output, *kernel.sides]) * RUN_CYCLES
     cycles = block.cycles * waste + tiles * (TILE_CYCLES + finishing + steps * step)
     crowding = used / (machine.l1_bytes - 4 * LINE)
     cycles *= 1e6 * crowding if crowding > 1 else 1 + 0.2 * max(crowding - 0.5, 0)
-    cycles *= 1 + 0.1 * max(1 - tiles / MIN_TILES, 0) + 0.5 * (tiles % 2) / tiles
+    cycles *= imbalance(tiles)
     tiling = Tiling(
         tile={loop: size for loop, size in tile.items() if size > 1},
         lanes=lanes,
         block={loop: size for loop, size in block.sizes.items() if size > 1},
         width=block.width,
         packed=kernel.constant_filter,
+        panel=panel,
         filters_outer=filters_outer,
         in_place=in_place,
     )

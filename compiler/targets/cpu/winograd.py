@@ -11,18 +11,21 @@ from math import gcd, prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
+from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Condition, Int
+from padc.passes.support.kernel import PANELS, ceil_div
 from padc.passes.support.tiling import Tiling
 from padc.targets import blocks
 from padc.targets.blocks import At, Generic
+from padc.targets.cpu import prefetch
+from padc.targets.cpu.costs import LINE
 from padc.targets.memory import Buffer, Lanes
 
 NAME = "winograd"
 TAPS, PATCH, CELLS = 3, 2, 4  # along one axis
+MOST_FETCHED = 32  # lines at once
 PLANES = CELLS * CELLS
-UNROLL = 1  # channels
-SKEW_BYTES = 64  # between planes, which would otherwise share a set of the cache
 
 Values = Sequence[ir.Value]
 Allocate = Callable[[ir.Type, Sequence[int]], Buffer]
@@ -51,14 +54,36 @@ def both_ways(transform: Callable[[Values], Values], rows: Sequence[Values]) -> 
     return [value for row in zip(*columns) for value in row]
 
 
+def sliding_loops(product: maps.Structured) -> list[str]:
+    """The pixel loops of the last two taps, if those are 3x3 with no stride or dilation."""
+    taps = [loop for loop in product.loops if loop[0] == "r"][-2:]
+    axes = [terms for tap in taps for terms in product.inputs[0][1] if tap in terms]
+    fits = (
+        {"k", "c"} <= set(product.loops)
+        and blocks.fused_factors(product) is not None
+        and [product.extents[tap] for tap in taps] == [TAPS] * 2
+        and [list(terms.values()) for terms in axes] == [[1, 1]] * 2
+        and all(min(terms)[0] == "p" for terms in axes)
+    )
+    return [min(terms) for terms in axes] if fits else []
+
+
 class Winograd:
     """The block's `k` is as in the plain product, and its last pixel loop counts patches."""
 
     def __init__(self, product: maps.Structured, tiling: Tiling, allocate: Allocate) -> None:
         self.tiling, extents = tiling, product.extents
-        self.taps = [loop for loop in product.loops if loop[0] == "r"][-2:]
-        image = product.inputs[0][1]
-        self.sliding = [min(terms) for tap in self.taps for terms in image if tap in terms]
+        taps = [loop for loop in product.loops if loop[0] == "r"]
+        outer, self.taps, self.sliding = taps[:-2], taps[-2:], sliding_loops(product)
+        if not (
+            self.sliding
+            and all(extents[loop] % PATCH == 0 for loop in self.sliding)
+            and all(extents[tap] == 1 for tap in outer)
+            and (tiling.lanes, tiling.halo) == ("k", ())
+            and tiling.block.get("k", 1) % tiling.width == 0 < tiling.width - 1
+        ):
+            needs = "a tile of whole patches and 3x3 taps, and a block of vectors along k"
+            raise IRError(product.op, f"cannot take Winograd's product, which needs {needs}")
         steps = {p: PATCH if p in self.sliding else 1 for p in product.loops if p[0] == "p"}
         self.patches = {loop: range(0, extents[loop], step) for loop, step in steps.items()}
         self.count, self.channels = prod(map(len, self.patches.values())), extents["c"]
@@ -66,7 +91,8 @@ class Winograd:
         element = product.output[0].type.element_type
 
         def planes(rows: int, columns: int) -> Buffer:
-            pitch = rows * columns + SKEW_BYTES // edit.element_bytes(element)
+            """They are a line further apart than they need be, or they would share a set."""
+            pitch = rows * columns + LINE // edit.element_bytes(element)
             memory = allocate(element, [PLANES * pitch]).memory
             return Buffer(memory, [PLANES, rows, columns], [pitch, columns, 1])
 
@@ -79,24 +105,22 @@ class Winograd:
 
         def group(at: At) -> None:
             self.transform_image(blocks.shifted(product, at))
-            ranges = {"k": range(0, self.tiling.size("k"), self.columns)}
+            extents = product.op.extents
+            ranges = {
+                PANELS: range(extents.get(PANELS, 1)),
+                "k": range(0, extents["k"], self.columns),
+            }
             index.for_each(ranges, lambda k: columns(blocks.shifted(product, {**at, **k})))
 
         def columns(part: Generic) -> None:
             self.transform_filter(part)
-            index.for_each({0: range(PLANES)}, lambda plane: self.multiply_plane(plane[0]))
+            index.for_each({0: range(PLANES)}, lambda plane: self.multiply_plane(part, plane[0]))
             self.add_products(part)
 
         index.for_each({"g": range(self.tiling.size("g"))}, group)
 
     def for_each_patch(self, inner: dict[str, range], body: Callable[[At, Int], None]) -> None:
-        def visit(at: At) -> None:
-            number = Int()
-            for loop, span in self.patches.items():
-                number = number * len(span) + at[loop] // span.step
-            body(at, number)
-
-        index.for_each(self.patches | inner, visit)
+        index.for_each(self.patches | inner, lambda at: body(at, index.ravel(at, self.patches)))
 
     def square(
         self, product: Generic, number: int, at: At, size: int, lanes: str, width: int
@@ -130,22 +154,25 @@ class Winograd:
 
         index.for_each({"c": range(self.channels), "k": range(0, self.columns, width)}, channel)
 
-    def multiply_plane(self, plane: Int) -> None:
-        width, unroll = self.tiling.width, gcd(self.channels, UNROLL)
+    def multiply_plane(self, product: Generic, plane: Int) -> None:
+        width, line = self.tiling.width, LINE // self.products.itemsize
+        turns = range(0, self.count, self.rows)
+        fetched = ceil_div(prefetch.panel_cells(product), line * PLANES * len(turns))
         lanes, columns = Lanes(2, width), list(map(Int.of, range(0, self.columns, width)))
 
         def block(first: Int, rows: int) -> None:
             def step(c: Int, sums: list[ir.Value]) -> list[ir.Value]:
-                for channel in (c + n for n in range(unroll)):
-                    weights = [self.filter.load([plane, channel, k], lanes) for k in columns]
-                    cells = [self.image.load([plane, first + n, channel]) for n in range(rows)]
-                    pairs = [(edit.splat(a, width), b) for a in cells for b in weights]
-                    sums = [math.fma(a, b, total) for (a, b), total in zip(pairs, sums)]
-                return sums
+                weights = [self.filter.load([plane, c, k], lanes) for k in columns]
+                cells = [self.image.load([plane, first + n, c]) for n in range(rows)]
+                pairs = [(edit.splat(a, width), b) for a in cells for b in weights]
+                return [math.fma(a, b, total) for (a, b), total in zip(pairs, sums)]
 
+            turn = plane * len(turns) + first // self.rows
+            for number in range(min(fetched, MOST_FETCHED)):
+                prefetch.from_next_panel(product, (turn * fetched + number) * line)
             places = [[plane, first + n, k] for n in range(rows) for k in columns]
             zeros = [edit.zero(lanes.kind(self.products.element))] * len(places)
-            for at, total in zip(places, index.loop(0, self.channels, unroll, zeros, step)):
+            for at, total in zip(places, index.loop(0, self.channels, 1, zeros, step)):
                 self.products.store(total, at, lanes)
 
         whole = self.count // self.rows * self.rows

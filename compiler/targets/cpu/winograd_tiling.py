@@ -6,9 +6,15 @@ from math import prod
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
-from padc.targets import blocks
 from padc.targets.cpu import winograd
-from padc.targets.cpu.costs import CELL_CYCLES, FMA_LATENCY, LINE, TILE_CYCLES, imbalance
+from padc.targets.cpu.costs import (
+    CELL_CYCLES,
+    FMA_LATENCY,
+    LINE,
+    TILE_CYCLES,
+    imbalance,
+    panel_tiles,
+)
 from padc.targets.cpu.machine import Machine
 from padc.targets.search import combinations, even_split, trips
 
@@ -17,25 +23,10 @@ IMAGE_CYCLES, FILTER_CYCLES, PRODUCTS_CYCLES = 40, 55, 45
 MOST_PATCHES = 256
 
 
-def sliding_loops(kernel: Kernel) -> list[str]:
-    """The pixel loops of the last two taps, if Winograd's product can take the kernel."""
-    taps = kernel.taps[-2:]
-    axes = [terms for terms in kernel.image.axes if set(terms) & set(taps)]
-    fits = (
-        kernel.filter is not None
-        and {"k", "c"} <= set(kernel.extents)
-        and blocks.fused_factors(kernel.reduction) is not None
-        and [kernel.extent(tap) for tap in taps] == [winograd.TAPS] * 2
-        and [list(terms.values()) for terms in axes] == [[1, 1]] * 2
-        and all(min(terms)[0] == "p" for terms in axes)
-    )
-    return [min(terms) for terms in axes] if fits else []
-
-
 def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     """The best tile for each register block, with its estimate."""
     width = machine.vector_bytes // edit.element_bytes(kernel.accumulator)
-    if not (sliding := sliding_loops(kernel)) or kernel.extent("k") < width:
+    if not (sliding := winograd.sliding_loops(kernel.reduction)) or kernel.extent("k") < width:
         return
     steps = {p: winograd.PATCH if p in sliding else 1 for p in kernel.pixels[-3:]}
     splits = {
@@ -50,7 +41,7 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     for vectors in range(1, min(ceil_div(kernel.extent("k"), width), 4) + 1):
         columns, rows = vectors * width, (machine.registers - vectors - 1) // vectors
         sizes = {
-            "k": {even_split(kernel.extent("k"), n, columns) for n in (32, 64, 128, 256, 512)},
+            "k": panel_tiles(kernel, columns)[-5:],
             "c": {even_split(kernel.extent("c"), n, width) for n in (32, 64, 128)},
         }
         tiles = [shape | taps | s for s in combinations(sizes) for shape in shapes]
@@ -67,6 +58,7 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
                 width=width,
                 product=winograd.NAME,
                 packed=kernel.constant_filter,
+                panel=columns * kernel.constant_filter,
                 filters_outer=kernel.extent("k") * 9 > prod(map(kernel.extent, kernel.pixels)),
                 in_place=[Name.SIDE, Name.OUTPUT, *[Name.FILTER] * kernel.constant_filter],
             ),

@@ -1,8 +1,8 @@
 """NVIDIA's Hopper GPUs (sm_90a): L1 is shared memory."""
 
-from padc.targets.cuda import recurrence, tiling
+from padc.targets.cuda import recurrence, streaming, tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
-from padc.targets.target import Recurrences, Target, ranked
+from padc.targets.target import Recurrences, Streams, Target, ranked
 
 TARGET = Target(
     choose_tiling=tiling.choose,
@@ -11,6 +11,7 @@ TARGET = Target(
     has_sides=True,
     lowering="lower-to-cuda",
     iree_flags=IREE_FLAGS,
-    candidates=lambda kernel: ranked(tiling.scored(kernel) if kernel.filter else ()),
+    candidates=lambda kernel: [] if streaming.choose(kernel) else ranked(tiling.scored(kernel)),
     recurrences=Recurrences(recurrence.lower, f64=False, step_rows=8),
+    streams=Streams(cells=1 << 16, threads=1 << 16),
 )

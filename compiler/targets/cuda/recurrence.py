@@ -32,8 +32,7 @@ PATIENCE = 2**26
 
 @dataclass(frozen=True)
 class Limits:
-    warps: int = 8  # of a worker. With fewer, more workers poll each word.
-    step_warps: int = 4  # for a single step, which only has to read its weights quickly
+    warps: int = 4  # of a worker. With fewer, more workers poll each word.
     weight_registers: int = 96  # of a thread. More weights than that come from L2 in each step.
     rows: int = 8  # that a worker multiplies at a time
     staged_cells: int = 4096  # of several rows
@@ -61,7 +60,7 @@ class CudaRecurrence(RecurrenceLowering):
         if str(self.sum_type) != "f32":
             raise Error("cuda has no recurrence in f64: run --form-recurrences=f64=false")
         self.limits = limits
-        self.warps = limits.warps if found.steps > 1 else limits.step_warps
+        self.warps = limits.warps
         self.threads = self.warps * WARP
         # The units of each warp. No group is empty, so every worker holds the others back.
         self.turns = ceil_div(found.units, self.warps * HOPPER.multiprocessors)

@@ -1,23 +1,12 @@
-"""The tilings of elementwise kernels and reductions, which run in place at the rate of memory."""
+"""The tilings of kernels with no tile product, which run in place at the rate of memory."""
 
 from math import gcd, prod
 
-from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from padc.dialects import dma
 from padc.passes.support import edit, maps
-from padc.passes.support.kernel import (
-    KERNEL,
-    MAP,
-    REDUCE,
-    TILING,
-    Kernel,
-    Name,
-    Sizes,
-    ceil_div,
-    kernels,
-)
+from padc.passes.support.kernel import MAP, REDUCE, Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda.hopper import HOPPER, WARP
 from padc.targets.cuda.swizzle import CHUNK
@@ -29,15 +18,27 @@ FULL = HOPPER.multiprocessors * 2048  # the threads that the GPU runs at once
 LINE_THREADS = 128 // CHUNK  # whose vectors make up a cache line
 
 
-def choose_streams(module: ir.Operation) -> None:
-    """Record on each elementwise kernel and reduction a tiling that needs no shared memory.
+def choose(kernel: Kernel) -> Tiling | None:
+    """None for a kernel that needs shared memory."""
+    chosen = {MAP: for_map, REDUCE: for_reduction}.get(kernel.kind)
+    return chosen(kernel) if chosen else None if kernel.filter else for_window(kernel)
 
-    A kernel that has one already keeps it.
-    """
-    for function in kernels(module, bufferized=False):
-        choose = {MAP: for_map, REDUCE: for_reduction}.get(function.attributes[KERNEL].value)
-        if choose and TILING not in function.attributes:
-            function.attributes[TILING] = choose(Kernel.read(function)).attribute()
+
+def for_window(kernel: Kernel) -> Tiling:
+    """For a pooling, a pad, its backward or a fill. The cache serves what little they share."""
+    *outer, lanes = maps.loops_in(kernel.output.axes) or ["p0"]
+    width = CHUNK // kernel.output.itemsize
+    if lanes[0] == "p" and kernel.taps:
+        width = 1  # Windows start anywhere, so a vector of them is never one load.
+    width = gcd(width, kernel.extent(lanes)) if outer else min(width, kernel.extent(lanes))
+    threads = even_split(ceil_div(kernel.extent(lanes), width), HOPPER.computing_threads)
+    tile, block = {lanes: threads * width}, {lanes: width}
+    for loop in reversed(outer):
+        tile[loop] = even_split(kernel.extent(loop), HOPPER.computing_threads // threads)
+        threads *= tile[loop]
+    tile |= {loop: kernel.extent(loop) for loop in kernel.reduced}
+    block |= {tap: kernel.extent(tap) for tap in kernel.taps[-2:] if kernel.extent(tap) <= 7}
+    return in_place(tile, lanes, block, width)
 
 
 def for_map(kernel: Kernel) -> Tiling:
@@ -105,5 +106,9 @@ def deal(
         most = min(left, first) if loop == order[0] else left
         threads = even_split(ceil_div(kernel.extent(loop), step), most)
         tile[loop], left = threads * step, left // threads
-    in_place = Name.IMAGE, Name.FILTER, Name.SIDE, Name.OUTPUT
-    return Tiling(tile, lanes, block, width, in_place=in_place, accumulator=dma.Space.REGISTERS)
+    return in_place(tile, lanes, block, width)
+
+
+def in_place(tile: Sizes, lanes: str, block: Sizes, width: int) -> Tiling:
+    every = Name.IMAGE, Name.FILTER, Name.SIDE, Name.OUTPUT
+    return Tiling(tile, lanes, block, width, in_place=every, accumulator=dma.Space.REGISTERS)

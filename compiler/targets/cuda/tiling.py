@@ -8,10 +8,9 @@ from padc.dialects import dma
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
-from padc.targets.cuda import gather
+from padc.targets.cuda import gather, streaming
 from padc.targets.cuda.candidates import Candidate, candidates
 from padc.targets.cuda.hopper import HOPPER
-from padc.targets.cuda.in_place import in_place
 from padc.targets.cuda.swizzle import CHUNK
 from padc.targets.search import round_up, trips
 
@@ -26,9 +25,7 @@ Copies = dict[Name, tuple[Operand, Sizes]]
 
 
 def choose(kernel: Kernel) -> Tiling:
-    if kernel.filter is None:
-        return in_place(kernel)
-    return min(scored(kernel), key=lambda pair: pair[0])[1]
+    return streaming.choose(kernel) or min(scored(kernel), key=lambda pair: pair[0])[1]
 
 
 def scored(kernel: Kernel) -> Iterator[tuple[float, Tiling]]:

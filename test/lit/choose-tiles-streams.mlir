@@ -1,4 +1,4 @@
-// RUN: padc-opt --split-input-file --form-kernels="stream-cells=1 threads=65536" --choose-streams %s | FileCheck %s
+// RUN: padc-opt --split-input-file --form-kernels="stream-cells=1 threads=65536" --choose-tiles=target=cuda %s | FileCheck %s
 
 // In a transpose a thread holds a square, so that it both loads and stores whole vectors.
 

@@ -1,0 +1,58 @@
+"""The taps at which a register block meets any cell of the image, and not only its zero padding.
+
+The others add nothing, provided that every weight is finite. A dilated filter has many of them.
+"""
+
+from math import prod
+
+from padc.dialects import dma
+from padc.passes.support import edit, index, maps
+from padc.passes.support.index import Int, Span
+from padc.passes.support.kernel import Kernel, Sizes, ceil_div
+from padc.targets import blocks
+from padc.targets.blocks import At
+from padc.targets.windows import Window
+
+
+def spans(product: maps.Structured, window: Window, block: Sizes, origin: At) -> dict[str, Span]:
+    """Those of the block at `origin`, in a tile that was copied from `window`."""
+    if window.mode != dma.Mode.CONSTANT or window.fill is not None:
+        return {}
+    found = {}
+    axes = zip(product.inputs[0][1], window.origin, window.steps, window.borders)
+    for terms, start, step, border in axes:
+        tap = max(terms, default="")
+        if tap.startswith("r") and tap not in block and max(border.low, border.high) > 0:
+            first, gap = start + maps.evaluate(terms, origin) * step, terms[tap] * step
+            last = first + (maps.span(terms, block) - 1) * step
+            stop = count(first * -1 + border.end, gap)
+            taps = Int.of(product.extents[tap])
+            found[tap] = Span(count(last * -1, gap), index.choose(stop < taps, stop, taps), 1)
+    return found
+
+
+def count(distance: Int, gap: int) -> Int:
+    """The taps, `gap` apart, that lie within `distance`."""
+    return (index.choose(distance < 0, Int(), distance) + gap - 1) // gap
+
+
+def share(kernel: Kernel, block: Sizes) -> float:
+    """Which part of a kernel's products are at such taps, for the cost model."""
+    image, padding = kernel.image, kernel.image.padding
+    zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
+    if not (zeros and kernel.constant_filter and blocks.fused_factors(kernel.reduction)):
+        return 1
+
+    def along(axis: int, terms: maps.Terms) -> float:
+        pixel, tap = min(terms, default=""), max(terms, default="")
+        if pixel == tap or tap in block:
+            return 1
+        low, end = padding.low[axis], padding.spread(axis, image.source.type.shape[axis])
+        step, width = terms[pixel] * block.get(pixel, 1), maps.span(terms, block)
+        total, live = ceil_div(kernel.extent(pixel), block.get(pixel, 1)), 0
+        for offset in range(-low, kernel.extent(tap) * terms[tap] - low, terms[tap]):
+            first = max(ceil_div(1 - width - offset, step), 0)
+            live += max(min(ceil_div(end - offset, step), total) - first, 0)
+        return max(live, 1) / (total * kernel.extent(tap))
+
+    return prod(along(axis, terms) for axis, terms in enumerate(image.axes))

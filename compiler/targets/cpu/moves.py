@@ -1,0 +1,153 @@
+"""Passes over a whole tile on the CPU: its copy, its fill, and an epilogue that is not fused."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import TypeGuard
+
+from iree.compiler import ir
+from iree.compiler.dialects import vector
+
+from padc.dialects import dma
+from padc.passes.support import edit, index, maps
+from padc.passes.support.index import Int, Key
+from padc.targets import blocks
+from padc.targets.blocks import At, Generic
+from padc.targets.memory import Buffer, Lanes
+from padc.targets.windows import Border, Operand, Window
+
+COPY_BYTES = 256  # the most that one step of a copy moves
+EPILOGUE_LANES = 16
+SQUARE = 8  # the side of a transposition in registers
+
+
+def for_each_box(
+    extents: Mapping[Key, int], box: Mapping[Key, int], body: Callable[[dict[Key, Int]], None]
+) -> None:
+    """Cover `extents` with boxes. Where they do not come out even, the last overlaps another."""
+
+    def visit(at: dict[Key, Int]) -> None:
+        for key, size in box.items():
+            if (last := extents[key] - size) % size:
+                at[key] = index.choose(at[key] < last, at[key], Int.of(last))
+        body(at)
+
+    index.for_each({key: range(0, n, box.get(key, 1)) for key, n in extents.items()}, visit)
+
+
+def widest(extent: int, most: int) -> int:
+    return min(1 << extent.bit_length() - 1, most)
+
+
+def transposed(rows: Sequence[ir.Value]) -> list[ir.Value]:
+    """Swap ever smaller blocks across the diagonal of a square."""
+    rows, size = list(rows), len(rows)
+    for half in (size >> n for n in range(1, size.bit_length())):
+        upper = [size + n - half if n & half else n for n in range(size)]
+        lower = [size + n if n & half else n + half for n in range(size)]
+        for first in (n for n in range(size) if not n & half):
+            pair = rows[first], rows[first + half]
+            rows[first], rows[first + half] = (vector.shuffle(*pair, m) for m in (upper, lower))
+    return rows
+
+
+def as_window(buffer: Buffer) -> Window:
+    borders, rank = [Border(extent, 0, 0, 0) for extent in buffer.shape], len(buffer.shape)
+    return Window(
+        buffer, borders, dma.Mode.POISON, None, [Int()] * rank, buffer.shape, [1] * rank, True
+    )
+
+
+def copy(given: Buffer | Window, target: Buffer | Window) -> None:
+    if not target.shape:
+        return target.store(given.load([]), [])
+    source = given if isinstance(given, Window) else as_window(given)
+    while has_whole_rows(source) and is_dense(target):
+        source, target = with_rows_joined(source), Buffer.dense(target.memory, joined(target.shape))
+    extents, last = dict(enumerate(target.shape)), len(target.shape) - 1
+    runs = (n for n, step in enumerate(source.steps) if source.source.strides[n] * step == 1)
+    across = max(runs, key=extents.__getitem__, default=last)
+    if across == last or min(extents[across], extents[last]) < SQUARE or source.mode.sums:
+        lanes = Lanes(last, widest(extents[last], COPY_BYTES // source.source.itemsize))
+
+        def run(at: dict[int, Int]) -> None:
+            target.store(source.load(list(at.values()), lanes), list(at.values()), lanes)
+
+        return for_each_box(extents, {last: lanes.width}, run)
+    read, written = Lanes(across, SQUARE), Lanes(last, SQUARE)
+
+    def square(at: dict[int, Int]) -> None:
+        corner = [at[axis] for axis in extents]
+        rows = [source.load(written.at(corner, n), read) for n in range(SQUARE)]
+        for number, column in enumerate(transposed(rows)):
+            target.store(column, read.at(corner, number), written)
+
+    order = sorted(extents, key=lambda axis: -source.source.strides[axis])
+    for_each_box({axis: extents[axis] for axis in order}, {across: SQUARE, last: SQUARE}, square)
+
+
+def is_dense(target: Buffer | Window) -> TypeGuard[Buffer]:
+    return isinstance(target, Buffer) and target == Buffer.dense(target.memory, target.shape)
+
+
+def has_whole_rows(window: Window) -> bool:
+    """Whether the last two axes are one run of short rows, with padding only at its ends."""
+    source, borders = window.source, window.borders
+    return (
+        len(window.shape) > 1
+        and window.mode in (dma.Mode.CONSTANT, dma.Mode.POISON)
+        and window.shape[-1] == source.shape[-1] == source.strides[-2]
+        and window.shape[-1] * source.itemsize < COPY_BYTES // 4
+        and [source.strides[-1], *window.steps[-2:]] == [1, 1, 1]
+        and borders[-1] == Border(source.shape[-1], 0, 0, 0)
+        and not borders[-2].interior
+    )
+
+
+def joined(shape: Sequence[int]) -> list[int]:
+    return [*shape[:-2], shape[-2] * shape[-1]]
+
+
+def with_rows_joined(window: Window) -> Window:
+    source, cells, edge = window.source, window.shape[-1], window.borders[-2]
+    border = Border(*(n * cells for n in (edge.extent, edge.low, edge.high, edge.tail)))
+    return replace(
+        window,
+        source=replace(source, shape=joined(source.shape), strides=[*source.strides[:-2], 1]),
+        borders=[*window.borders[:-2], border],
+        origin=[*window.origin[:-2], window.origin[-2] * cells],
+        shape=joined(window.shape),
+        steps=window.steps[:-1],
+    )
+
+
+def fill(value: ir.Value, target: Buffer) -> None:
+    cells = prod(target.shape)
+    flat, lanes = Buffer.dense(target.memory, [cells]), Lanes(0, widest(cells, EPILOGUE_LANES))
+    filled = edit.splat(value, lanes.width)
+    for_each_box({0: cells}, {0: lanes.width}, lambda at: flat.store(filled, [at[0]], lanes))
+
+
+def separate_epilogue(epilogue: Generic) -> None:
+    """A pass over the sums in L1, in the order of the output."""
+    sums = epilogue.inputs[0]
+    assert isinstance(sums, Operand)
+    extents = {loop: epilogue.op.extents[loop] for loop in maps.loops_in(epilogue.op.output[1])}
+    lanes, across = (["", *loops][-1] for loops in (extents, maps.loops_in(sums.axes)))
+    turns = across != lanes and min(extents[across], extents[lanes]) >= SQUARE
+    width = SQUARE if turns else widest(extents.get(lanes, 1), EPILOGUE_LANES)
+
+    def finish(total: ir.Value, at: At) -> None:
+        sides = blocks.load_sides(epilogue, at, lanes, width)
+        blocks.finish(epilogue, total, sides, at, lanes, width)
+
+    def square(at: At) -> None:
+        rows = [sums.load({**at, lanes: at[lanes] + n}, across, width) for n in range(width)]
+        for number, column in enumerate(transposed(rows)):
+            finish(column, {**at, across: at[across] + number})
+
+    if turns:
+        for_each_box(extents, {lanes: width, across: width}, square)
+    else:
+        box = {lanes: width} if extents else {}
+        for_each_box(extents, box, lambda at: finish(sums.load(at, lanes, width), at))

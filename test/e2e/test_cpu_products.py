@@ -1,0 +1,80 @@
+"""The shortcuts of the cpu's products: each gives what the plain product does, NaN and all."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from layers import BF16, F32, assert_matches, build, conv
+
+import padc
+from padc.targets.cpu import tiling, winograd
+
+F64 = torch.float64
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """Makes every kernel take its best tiling of Winograd's, and lists them."""
+    found = []
+
+    def choose(kernel, machine):
+        scored = [
+            pair for pair in tiling.scored(kernel, machine) if pair[1].product == winograd.NAME
+        ]
+        best = min(scored, key=lambda pair: pair[0])[1]
+        found.append(replace(best, tile={**best.tile, "c": min(best.size("c"), 16)}))
+        return found[-1]
+
+    monkeypatch.setattr(tiling, "choose", choose)
+    return found
+
+
+def require_same(module, inputs):
+    with torch.no_grad():
+        actual = padc.compile(module, inputs)(*inputs)
+        right = module.double()(*(x.double() for x in inputs)).float()
+    torch.testing.assert_close(actual, right, rtol=2e-4, atol=2e-4, equal_nan=True)
+    return right
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        conv((3, 37, 13, 9), 41, 3, F32, padding=1, residual=True),
+        conv((1, 48, 11, 14), 96, 3, BF16, padding=2, groups=2, padding_mode="reflect"),
+        conv((2, 5, 4, 7, 6), 19, 3, F64, padding=(1, 0, 1)),
+    ],
+    ids=["odd", "grouped_bf16", "volume_f64"],
+)
+def test_winograd(layer, chosen):
+    module, inputs = build(layer)
+    assert_matches(padc.compile(module, inputs)(*inputs), module, inputs)
+    assert len(chosen) == 1
+
+
+def test_winograd_with_weights_that_are_inputs_and_channels_first(chosen):
+    class Convolve(torch.nn.Module):
+        def forward(self, x, weight):
+            return torch.nn.functional.conv2d(x, weight, padding=1)
+
+    require_same(Convolve(), [torch.randn(2, 24, 17, 19), torch.randn(40, 24, 3, 3) / 15])
+    assert not chosen[0].packed
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan"), -3e38])
+def test_winograd_keeps_what_is_not_finite_where_it_is(value, chosen):
+    torch.manual_seed(0)
+    x = torch.randn(1, 32, 20, 20)
+    x[0, 3, 8:10, 9] = value
+    right = require_same(torch.nn.Conv2d(32, 32, 3, padding=1), [x])
+    assert chosen and right.isinf().any() == (value == float("inf"))
+
+
+@pytest.mark.parametrize("weight", [0.5, float("nan")])
+def test_taps_in_the_padding_are_skipped_only_for_finite_weights(weight):
+    torch.manual_seed(0)
+    module = torch.nn.Conv2d(24, 32, 3, padding=7, dilation=7, stride=(1, 2))
+    with torch.no_grad():
+        module.weight[5, 2, 0, 0] = weight
+    right = require_same(module, [torch.randn(1, 24, 15, 29)])
+    assert right[0, 5].isnan().all() == (weight != 0.5)
