@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from padc.errors import Error
+from padc.frontends import fx_recurrences
 from padc.runtime.signature import Signature, Tree, Value
 
 aten = torch.ops.aten
@@ -61,6 +62,8 @@ class EagerLayouts(fx.Interpreter):
         return [self.env[node] if isinstance(node, fx.Node) else node for node in nodes]
 
     def call_function(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if target in fx_recurrences.UNROLLED:  # cuDNN's own would read the weights' addresses.
+            return fx_recurrences.DECOMPOSITIONS[target](*args, **kwargs)
         # Export checked each view against the layouts that this class corrects.
         result = (aten.reshape if target is aten.view.default else target)(*args, **kwargs)
         op = getattr(target, "overloadpacket", None)

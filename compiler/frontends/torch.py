@@ -23,6 +23,7 @@ from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends import fx_boundary, fx_checks, fx_weights, torch_dialect
 from padc.frontends.decompositions import DECOMPOSITIONS
+from padc.frontends.fx_recurrences import AsLoops
 from padc.frontends.program import Program, blaming, reporting
 from padc.runtime import tensors
 from padc.runtime.signature import MAIN, Signature
@@ -53,11 +54,7 @@ class TorchSource:
             raise Error("a torch module needs example inputs")
         examples = as_tensors(inputs, self.module)
         with blaming("torch cannot export the model"), quietly(), torch.no_grad():
-            # Export would take two inputs that share memory to do so in every call.
-            distinct = tuple(x.new_empty_strided(x.shape, x.stride()) for x in examples)
-            # A failure prints the graph so far.
-            with contextlib.redirect_stderr(io.StringIO()), fx_checks.NamingFailedCalls():
-                exported = torch.export.export(self.module, distinct)
+            exported = export(self.module, examples)
             functional = exported.run_decompositions(DECOMPOSITIONS)
             for program in (exported, functional):
                 fx_checks.require_valid(program.graph)
@@ -80,6 +77,14 @@ class TorchSource:
         with blaming("torch cannot copy the model"), quietly():
             module = copy.deepcopy(self.module).double()
         return run_eagerly(module, inputs)
+
+
+def export(module: torch.nn.Module, examples: Sequence[torch.Tensor]) -> ExportedProgram:
+    # Export would take two inputs that share memory to do so in every call.
+    distinct = tuple(x.new_empty_strided(x.shape, x.stride()) for x in examples)
+    # A failure prints the graph so far.
+    with contextlib.redirect_stderr(io.StringIO()), fx_checks.NamingFailedCalls(), AsLoops():
+        return torch.export.export(module, distinct)
 
 
 def from_archive(path: Path) -> TorchSource:

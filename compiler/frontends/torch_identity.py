@@ -1,7 +1,5 @@
 """A digest of a torch module, which takes a fraction of the time that importing it does."""
 
-import contextlib
-import io
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,8 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from padc import fingerprint
-from padc.frontends.fx_recurrences import AsLoops
-from padc.frontends.torch import TorchSource, as_tensors, quietly, tf32_kinds
+from padc.frontends.torch import TorchSource, as_tensors, export, quietly, tf32_kinds
 
 # A custom op is only a name in the graph, and its owner may change what it decomposes into.
 OWN_NAMESPACES = ("aten", "prims", "padc")
@@ -25,11 +22,8 @@ def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
     if not isinstance(inputs, list | tuple):
         inputs = [inputs]
     try:
-        with quietly(), torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
-            examples = as_tensors(inputs, source.module)
-            distinct = tuple(x.new_empty_strided(x.shape, x.stride()) for x in examples)
-            with AsLoops():
-                exported = torch.export.export(source.module, distinct)
+        with quietly(), torch.no_grad():
+            exported = export(source.module, as_tensors(inputs, source.module))
     except Exception:
         return None  # The import will say what is wrong.
     if not is_self_contained(exported):

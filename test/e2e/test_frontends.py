@@ -142,11 +142,11 @@ def test_batch_norm_folds_into_its_convolution_only() -> None:
 
 
 def test_a_weight_is_transposed_once_at_compile_time() -> None:
-    gru, inputs = nn.GRU(5, 7), [torch.zeros(4, 1, 5), torch.zeros(1, 1, 7)]
+    gru, inputs = nn.GRU(5, 7), [torch.zeros(1, 1, 5), torch.zeros(1, 1, 7)]
     module = frontends.import_model(gru, inputs).module
     products = find(module.operation, "linalg.matmul")
     weights = {product.operands[1].owner for product in products}
-    assert len(products) == 5
+    assert len(products) == 2
     assert [weight.name for weight in weights] == ["arith.constant"] * 2
 
 

@@ -16,7 +16,6 @@ import padc
 from padc import api, targets
 from padc.benchmarks.workloads import MODELS, build
 from padc.check import TOLERANCES
-from padc.frontends.fx_recurrences import AsLoops
 from padc.passes.support import edit
 
 
@@ -78,10 +77,13 @@ def test_sizes(target):
 @pytest.mark.gpu
 def test_sizes_that_fill_a_gpu():
     sizes = (1000, 1, 400), (9, 64, 400), (5, 3, 1024), (4, 2, 1100), (3, 1, 4200), (3, 2000, 20)
-    with AsLoops():
-        module = Side(*(case(*size) for size in sizes))
-        compiled = padc.compile(module, module.inputs, "cuda")
-    assert_matches(compiled, module, module.inputs)
+    assert check("cuda", *(case(*size) for size in sizes)) == len(sizes)
+
+
+@pytest.mark.gpu
+def test_weights_that_are_on_the_gpu():
+    cases = [case(3, 2, 9), case(1, 2, 9), case(2, 2, 9, nn.LSTM, state=False)]
+    assert check("cuda", *((f.cuda(), [x.cuda() for x in xs]) for f, xs in cases)) == 2
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -169,8 +171,7 @@ def test_the_loop_runs_on_the_host_without_a_kernel_for_it():
 
 
 def test_the_program_does_not_grow_with_the_frames():
-    with AsLoops():
-        programs = [api.lower(*case(steps, 1, 24)) for steps in (100, 1000)]
+    programs = [api.lower(*case(steps, 1, 24)) for steps in (100, 1000)]
     short, long = (len(edit.find(program.module.operation, object)) for program in programs)
     assert long < 1.5 * short
 
