@@ -22,6 +22,7 @@ from padc.runtime.commands import Addresses, Command, Copy, Fill, Launch
 
 WALK = "padc_walk"
 LIBRARY_VERSION = 6  # of the structures below, in IREE's `executable_library.h`
+PAUSE_SOFT = 1  # of `omp_pause_resource_t`
 LINE = 64  # the bytes of a cache line
 PIECE = 1 << 16  # the bytes of a copy that count as one workgroup
 
@@ -78,9 +79,10 @@ class Library(ctypes.Structure):
 def openmp() -> ctypes.CDLL | None:
     """The OpenMP runtime that this process has loaded, as it has once torch is imported."""
     try:
-        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+        team = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
     except OSError:
         return None
+    return team if hasattr(team, "omp_pause_resource_all") else None  # since GCC 9
 
 
 def is_usable(threads: int | None) -> bool:
@@ -88,8 +90,6 @@ def is_usable(threads: int | None) -> bool:
 
 
 class CpuQueue:
-    forked = False  # OpenMP hangs in a forked child, which has none of its parent's workers.
-
     def __init__(
         self,
         code: bytes,
@@ -153,7 +153,7 @@ class CpuQueue:
 
     def __call__(self, arguments: list[int]) -> None:
         """Run one call on the memory at the addresses `arguments`, which leave out the scratch."""
-        team, job = None if self.forked or self.most_threads == 1 else self.openmp, self.job
+        team, job = None if self.most_threads == 1 else self.openmp, self.job
         threads = (self.threads or team.omp_get_max_threads()) if team else 1
         with self.lock:
             self.addresses.update(arguments)
@@ -171,4 +171,10 @@ def aligned(storage: np.ndarray) -> int:
     return storage.ctypes.data + -storage.ctypes.data % LINE
 
 
-os.register_at_fork(after_in_child=lambda: setattr(CpuQueue, "forked", True))
+def dismiss_workers() -> None:
+    """A forked child would wait for this thread's OpenMP workers. Both sides start new ones."""
+    if team := openmp():
+        team.omp_pause_resource_all(PAUSE_SOFT)
+
+
+os.register_at_fork(before=dismiss_workers)

@@ -17,6 +17,7 @@ class Layout:
 
     def __init__(self, value: Value) -> None:
         self.dtype: torch.dtype = getattr(torch, value.dtype)
+        self.complex = self.dtype.is_complex
         self.shape = cast(tuple[int, ...], value.shape)
         self.strides = torch.empty_permuted(self.shape, value.order, device="meta").stride()
 
@@ -25,7 +26,8 @@ class Layout:
 
     def holds(self, x: torch.Tensor) -> bool:
         """Whether a kernel can read the memory of `x` as it is."""
-        if x.data_ptr() % ALIGNMENT or x.is_neg() or x.is_conj():
+        address = x.data_ptr()  # 0 for a tensor that has none, as autograd's zeros do
+        if address % ALIGNMENT or not address or x.is_neg() or (self.complex and x.is_conj()):
             return False
         strides = x.stride()
         return strides == self.strides or all(
@@ -89,8 +91,8 @@ class InPlaceCall:
         if takes_number(self.signature, number, given):
             value = checked_scalar(self.signature, number, given)
             return torch.tensor(value, dtype=self.inputs[number].dtype, device=self.device)
-        on_host = isinstance(given, torch.Tensor) and given.is_cpu and not given.ndim
-        return given.to(self.device) if on_host else given
+        is_host_cell = isinstance(given, torch.Tensor) and given.is_cpu and not given.ndim
+        return given.to(self.device) if is_host_cell else given
 
 
 def is_alone(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -> bool:
@@ -106,6 +108,16 @@ def describe_input(given: Any, device: torch.device) -> str:
         return f"a {given.layout} tensor"
     place = f" on {given.device}, not {device}" if given.device != device else ""
     return describe(given.dtype, given.shape) + place
+
+
+def on_host(signature: Signature, number: int, given: Any, device: torch.device) -> Any:
+    """Input `number` of a call that goes through NumPy."""
+    if not isinstance(given, torch.Tensor):
+        return given
+    try:
+        return to_numpy(given)
+    except (TypeError, RuntimeError) as error:  # It is sparse, quantized or without memory.
+        raise signature.mismatch(number, describe_input(given, device)) from error
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

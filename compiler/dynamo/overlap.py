@@ -23,7 +23,7 @@ def guarded(module: fx.GraphModule, examples: Sequence[Any], compile: Compiler) 
         return any(
             number != other
             and isinstance(x, torch.Tensor)
-            and torch._C._is_alias_of(inputs[number], x)
+            and shares_storage(inputs[number], x)
             for number in changed
             for other, x in enumerate(inputs)
         )
@@ -40,3 +40,7 @@ def guarded(module: fx.GraphModule, examples: Sequence[Any], compile: Compiler) 
         return (in_torch if overlap(inputs) else compiled)(*inputs)
 
     return checked if changed else compiled
+
+
+def shares_storage(x: torch.Tensor, y: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
