@@ -20,6 +20,8 @@ def read(path: str | os.PathLike[str]) -> bytes:
         contents = Path(path).read_bytes()
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from error
+    if not contents:
+        raise Error(f"{path} is empty")
     size = len(trailer(b""))
     module, found = contents[:-size], contents[-size:]
     if not found.startswith(MAGIC):

@@ -51,10 +51,14 @@ def load_array(path: str) -> np.ndarray:
             array = np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise Error(f"cannot read {path} as a .npy file: {error}") from error
-    # The format has no name for bfloat16, so NumPy writes it as two opaque bytes.
-    return array.view("bfloat16") if array.dtype == "V2" else array
+    except Exception as error:  # NumPy passes on whatever its parser of the header raises.
+        cause = str(error).partition("\n")[0]
+        raise Error(f"cannot read {path} as a .npy file: {cause}") from error
+    if array.dtype == "V2":  # The format has no name for bfloat16: NumPy writes two opaque bytes.
+        return array.view("bfloat16")
+    if array.dtype.kind not in "biufc":
+        raise Error(f"{path} holds {array.dtype}, not numbers")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def run(
@@ -67,6 +71,9 @@ def run(
         return command(parser.parse_args(argv))
     except Error as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 1
+    except MemoryError as error:
+        print(f"{parser.prog}: error: out of memory: {error}".rstrip(": "), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         # Children and partial files are gone by now. Unloading torch would take seconds more.

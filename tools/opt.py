@@ -17,7 +17,7 @@ from padc import pipeline
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.errors import Error
-from padc.frontends.mlir import BYTECODE_MAGIC, name_locations
+from padc.frontends.mlir import decode, name_locations
 from padc.runtime import files
 from padc.tools import expectations, opt_flags, pass_pipeline
 from padc.tools.messages import Message, Source
@@ -166,13 +166,11 @@ def read(path: str, split: bool) -> tuple[Source, Sequence[str | bytes]]:
     name = "<stdin>" if path == "-" else path
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        if data.startswith(BYTECODE_MAGIC):
-            return Source(name, []), [data]
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except OSError as error:
         raise Error(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise Error(f"{name} is neither MLIR bytecode nor UTF-8 text") from None
+    text = decode(data, name)
+    if isinstance(text, bytes):
+        return Source(name, []), [text]
     parts, lines_before = [], 0
     for part in re.split(rf"(?m)^[ \t]*{SPLIT_MARKER}[ \t]*$", text) if split else [text]:
         parts.append("\n" * lines_before + part)

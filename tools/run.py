@@ -22,7 +22,7 @@ def command(flags: argparse.Namespace) -> int:
     inputs, options = cli.load_arrays(flags.input), cli.options(flags)
     for path in filter(None, [*(flags.output or ()), flags.trace]):
         files.require_writable(path)
-    if flags.model.endswith(".vmfb"):
+    if flags.model.lower().endswith(".vmfb"):
         model = load(flags)
         report(model, inputs or random_inputs(model.signature), flags.output)
         report_estimate(model, flags.trace)
@@ -32,7 +32,7 @@ def command(flags: argparse.Namespace) -> int:
     from padc.build import Build
 
     source = frontends.read(flags.model)
-    inputs = inputs or source.examples() or random_inputs(source.to_program(None).signature)
+    inputs = inputs or source.examples() or random_inputs(frontends.import_model(source).signature)
     model = padc.Model(Build(source, inputs, options).compile(), options.threads)
     report(model, inputs, flags.output)
     report_estimate(model, flags.trace)

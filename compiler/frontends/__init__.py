@@ -10,9 +10,11 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from padc import limits
 from padc.errors import Error
+from padc.frontends import gathers
 from padc.frontends.mlir import MlirSource
-from padc.frontends.program import Program
+from padc.frontends.program import Program, reporting
 
 KINDS = "a .mlir, .mlirbc, .pt2 or .onnx file, or file.py:function"
 
@@ -40,7 +42,7 @@ def read(model: Any) -> Source:
     script, colon, function = name.rpartition(":")
     if colon and script.endswith(".py"):
         return front_end("torch").from_script(existing(script), function)
-    match Path(name).suffix:
+    match Path(name).suffix.lower():
         case ".mlir" | ".mlirbc":
             return MlirSource(existing(name).read_bytes(), name)
         case ".pt2":
@@ -53,7 +55,11 @@ def read(model: Any) -> Source:
 def import_model(model: Any, inputs: Sequence[Any] | None = None) -> Program:
     if inputs is not None and not isinstance(inputs, list | tuple):
         inputs = [inputs]
-    return read(model).to_program(inputs)
+    program = read(model).to_program(inputs)
+    with reporting(program.module.context):
+        limits.require_small(program.module.operation)
+        gathers.bound_indices(program.module.operation)
+    return program
 
 
 def existing(name: str) -> Path:
@@ -61,6 +67,8 @@ def existing(name: str) -> Path:
         Path(name).open("rb").close()
     except OSError as error:
         raise Error(f"cannot read {name}: {error.strerror}") from error
+    if os.path.isfile(name) and not os.path.getsize(name):
+        raise Error(f"{name} is empty")
     return Path(name)
 
 

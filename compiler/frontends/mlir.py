@@ -1,14 +1,16 @@
 """The front end for MLIR text and bytecode: linalg, `dma` ops, or the torch dialect."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
 
+from padc import limits
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.errors import Error
-from padc.frontends import entry, torch_dialect
+from padc.frontends import entry, sizes, torch_dialect
 from padc.frontends.program import Program, find, one_line, reporting
 from padc.passes.support import edit
 
@@ -33,20 +35,30 @@ class MlirSource:
             main = entry.make_main(module)
             if inputs is not None:
                 entry.specialise(module, main, inputs)
+            sizes.add_checks(module)
             return Program(module, entry.signature_of(main))
 
     def parse(self) -> ir.Module:
-        source: str | bytes = self.contents
-        if not self.contents.startswith(BYTECODE_MAGIC):
-            source = self.contents.decode("utf-8-sig", errors="replace")
         try:
-            module = ir.Module.parse(source)
+            module = ir.Module.parse(decode(self.contents, self.name))
         except ir.MLIRError as error:
             place, _, message = one_line(error).partition(": ")
             line = place.removeprefix(UNNAMED) if place.startswith(f"{UNNAMED}:") else ""
             raise Error(f"{self.name}{line}: {message}") from error
         name_locations(module.operation, self.name)
         return module
+
+
+def decode(contents: bytes, name: str) -> str | bytes:
+    """What MLIR's parser can be given of a file: its bytecode, or its text."""
+    if contents.startswith(BYTECODE_MAGIC):
+        return contents
+    try:
+        text = io.TextIOWrapper(io.BytesIO(contents), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise Error(f"{name} is neither MLIR bytecode nor UTF-8 text") from None
+    limits.require_shallow(text, name)
+    return text
 
 
 def name_locations(module: ir.Operation, name: str) -> None:

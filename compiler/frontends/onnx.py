@@ -12,7 +12,7 @@ from iree.compiler import ir
 from iree.compiler.extras import onnx_importer
 
 from padc.dialects import dma
-from padc.frontends import entry, torch_dialect
+from padc.frontends import entry, sizes, torch_dialect
 from padc.frontends.onnx_gru import unroll_grus
 from padc.frontends.program import Program, blaming, reporting
 from padc.runtime.signature import Signature, Value
@@ -46,6 +46,7 @@ class OnnxSource:
                 graph = onnx_importer.ModelInfo(model).main_graph
                 onnx_importer.NodeImporter.define_function(graph, module.operation).import_all()
             torch_dialect.lower(module)
+            sizes.add_checks(module)
             signature = entry.signature_of(entry.choose(module))
         arguments = with_signs(signature.inputs, model.graph.input)
         results = with_signs(signature.results, model.graph.output)
@@ -81,15 +82,15 @@ def fix_sizes(graph: onnx.GraphProto, inputs: Sequence[Any]) -> None:
     """Give each symbolic dimension the size that it has in `inputs`."""
     signature = Signature(tuple(map(value_of, graph.input)), (), None)
     entry.require_shapes(signature, inputs)
-    sizes: dict[str, int] = {}
+    named: dict[str, int] = {}
     for number, (argument, given) in enumerate(zip(graph.input, inputs)):
         for dim, size in zip(argument.type.tensor_type.shape.dim, np.shape(given)):
             name = dim.dim_param
-            if name and sizes.setdefault(name, size) != size:
-                earlier = f"{size} for {name!r}, which is already {sizes[name]}"
+            if name and named.setdefault(name, size) != size:
+                earlier = f"{size} for {name!r}, which is already {named[name]}"
                 raise signature.mismatch(number, earlier)
             dim.dim_value = size
     for info in [*graph.value_info, *graph.output]:
         for dim in info.type.tensor_type.shape.dim:
-            if dim.dim_param in sizes:
-                dim.dim_value = sizes[dim.dim_param]
+            if dim.dim_param in named:
+                dim.dim_value = named[dim.dim_param]

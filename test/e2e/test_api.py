@@ -143,7 +143,7 @@ def test_running_needs_neither_torch_nor_the_compiler(saved: Path) -> None:
 def test_damaged_artifacts(saved: Path, tmp_path: Path) -> None:
     good, path = saved.read_bytes(), tmp_path / "bad.vmfb"
     flipped = good[:100] + bytes([good[100] ^ 1]) + good[101:]
-    for contents, message in [(flipped, "damaged"), (good[:-20], "truncated"), (b"", "truncated")]:
+    for contents, message in [(flipped, "damaged"), (good[:-20], "truncated"), (b"", "empty")]:
         path.write_bytes(contents)
         with pytest.raises(padc.Error, match=message):
             padc.load(path)

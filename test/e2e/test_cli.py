@@ -63,8 +63,13 @@ def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     Path("models.py").write_text(SCRIPT)
     for name in ("junk.onnx", "junk.pt2", "junk.vmfb", "junk.npy", "junk.mlirbc"):
         Path(name).write_bytes(b"\xffjunk")
+    for name in ("empty.mlir", "empty.onnx", "empty.vmfb"):
+        Path(name).touch()
+    np.save("pickle.npy", np.array([{}]))
+    np.save("words.npy", np.array(["a"]))
     np.save("a.npy", np.array([5, 7], ml_dtypes.bfloat16))
     np.save("b.npy", np.array([1, 2], ml_dtypes.bfloat16))
+    Path("header.npy").write_bytes(Path("a.npy").read_bytes().replace(b"(2,)", b"(2,("))
 
 
 def test_the_example_matches_torch(capsys: Capture) -> None:
@@ -89,6 +94,18 @@ def test_compile_then_run_the_artifact(capsys: Capture) -> None:
     ]:
         assert padc_run.main(["sum.vmfb", *flags]) == 1
         assert message in capsys.readouterr().err
+
+
+def test_files_as_other_machines_write_them() -> None:
+    """A byte order mark, CRLF, big-endian numbers, and names with spaces, accents and capitals."""
+    Path("où ça").mkdir()
+    model, artifact, x, y = (f"où ça/l'été.{kind}" for kind in ("MLIR", "vmfb", "npy", "y.npy"))
+    text = SUM_AND_DIFFERENCE.replace("bf16", "f32")
+    Path(model).write_text(f"// déjà vu{text}", encoding="utf-8-sig", newline="\r\n")
+    np.save(x, np.array([1.5, 4], ">f4"))
+    assert padc_compile.main([model, "-o", artifact]) == 0
+    assert padc_run.main([artifact, "--input", x, x, "--output", y, os.devnull]) == 0
+    assert np.load(y).tolist() == [3, 8]
 
 
 def test_mlir_on_stdin_is_checked_against_stock_iree() -> None:
@@ -135,7 +152,13 @@ def test_compile_to_prints_a_program(capsys: Capture) -> None:
         ("junk.onnx", "cannot read junk.onnx"),
         ("junk.pt2", "junk.pt2 is not an archive that torch.export.save wrote"),
         ("junk.vmfb", "is not an artifact that padc wrote"),
-        ("junk.mlirbc", "junk.mlirbc:1:1: unexpected character"),
+        ("junk.mlirbc", "junk.mlirbc is neither MLIR bytecode nor UTF-8 text"),
+        ("empty.mlir", "empty.mlir is empty"),
+        ("empty.onnx", "empty.onnx is empty"),
+        ("empty.vmfb", "empty.vmfb is empty"),
+        ("sum.mlir --input pickle.npy", "Object arrays cannot be loaded"),
+        ("sum.mlir --input words.npy", "words.npy holds <U1, not numbers"),
+        ("sum.mlir --input header.npy", "cannot read header.npy as a .npy file"),
         ("sum.mlir --input junk.npy", "cannot read junk.npy as a .npy file"),
         ("sum.mlir --input a.npy", "expected 2 input(s) (bfloat16[?], bfloat16[?]), but got 1"),
         ("models.py:raises --output missing/y.npy", "cannot write missing/y.npy: No such file"),
