@@ -146,8 +146,10 @@ def form_fill(value: ir.Value, outliner: dispatch.Outliner) -> ir.Value:
         return value
     (cell, expression), count = fill, prod(value.type.shape)
     known = cell if edit.is_constant(cell) and not isinstance(cell.type, ir.ShapedType) else None
-    # IREE would compute a constant fill when the module loads, and copy it in each call.
-    if edit.is_constant(cell):
+    if known is not None:
+        cell = tensor.empty([], cell.type)  # It is never read.
+    elif edit.is_constant(cell):
+        # IREE would compute a constant fill when the module loads, and copy it in each call.
         cell = views.build_reshape(cell, [])
         cell = util.OptimizationBarrierOp([cell.type], [cell]).result
     image, *sides = (argument(view, []) for view in [View(cell, []), *sides_of(expression)])

@@ -69,9 +69,8 @@ class InPlaceCall:
             arguments.append(x)
         results = [layout.empty(device) for layout in self.results]
         for result, number in self.overwrites.items():
-            if is_alone(arguments[number], arguments):
-                results[result] = arguments[number]
-                torch.autograd.graph.increment_version(arguments[number])
+            results[result] = arguments[number]
+            torch.autograd.graph.increment_version(arguments[number])
         addresses = [x.data_ptr() for x in arguments + results]
         if self.queue:
             # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
@@ -93,12 +92,6 @@ class InPlaceCall:
             return torch.tensor(value, dtype=self.inputs[number].dtype, device=self.device)
         is_host_cell = isinstance(given, torch.Tensor) and given.is_cpu and not given.ndim
         return given.to(self.device) if is_host_cell else given
-
-
-def is_alone(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -> bool:
-    """Whether no other argument may share memory with `x`."""
-    start, end = x.data_ptr(), x.data_ptr() + x.nbytes
-    return sum(y.data_ptr() < end and start < y.data_ptr() + y.nbytes for y in arguments) == 1
 
 
 def describe_input(given: Any, device: torch.device) -> str:

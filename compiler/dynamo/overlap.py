@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from padc.dynamo import placement
+from padc.runtime.overlap import cells_of, overlap
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -19,11 +20,11 @@ def guarded(module: fx.GraphModule, examples: Sequence[Any], compile: Compiler) 
     traced = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     changed = [n for n, x in enumerate(traced) if isinstance(x, torch.Tensor) and x._version]
 
-    def overlap(inputs: Sequence[Any]) -> bool:
+    def any_overlap(inputs: Sequence[Any]) -> bool:
         return any(
             number != other
             and isinstance(x, torch.Tensor)
-            and shares_storage(inputs[number], x)
+            and overlaps(inputs[number], x)
             for number in changed
             for other, x in enumerate(inputs)
         )
@@ -32,15 +33,17 @@ def guarded(module: fx.GraphModule, examples: Sequence[Any], compile: Compiler) 
         placement.warn("a whole graph", "it changes an input that shares memory with another")
         return module(*inputs)
 
-    if overlap(examples):
+    if any_overlap(examples):
         return in_torch
     compiled = compile(module, examples)
 
     def checked(*inputs: Any) -> Any:
-        return (in_torch if overlap(inputs) else compiled)(*inputs)
+        return (in_torch if any_overlap(inputs) else compiled)(*inputs)
 
     return checked if changed else compiled
 
 
-def shares_storage(x: torch.Tensor, y: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
+def overlaps(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Dynamo marks as changed the tensors that share a storage, as a GRU's weights do on cuda."""
+    shares_storage = torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
+    return shares_storage and overlap(cells_of(x), cells_of(y))

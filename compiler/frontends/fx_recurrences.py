@@ -102,8 +102,25 @@ def input_products(x: torch.Tensor, weights: torch.Tensor, bias: Any) -> torch.T
     return F.linear(x, weights, bias)
 
 
+def lstm(x: torch.Tensor, initial: Sequence[torch.Tensor], *options: Any) -> Any:
+    """Torch's own decomposition may leave an axis too many on the last states."""
+    states, *finals = UNROLLED[aten.lstm.input](x, initial, *options)
+    return states, *(last.reshape(first.shape) for last, first in zip(finals, initial))
+
+
+def lstm_cell(
+    x: torch.Tensor, state: Sequence[torch.Tensor], *parameters: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    own: Sequence[Any] = [*parameters, None, None]
+    sums = F.linear(x, own[0], own[2]) + F.linear(state[0], own[1], own[3])
+    enter, keep, new, leave = sums.chunk(4, 1)
+    memory = keep.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * memory.tanh(), memory
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **UNROLLED,
+    aten.lstm.input: lstm,
+    aten.lstm_cell.default: lstm_cell,
     **{op: partial(layers, op) for op in CELLS},
     aten.gru_cell.default: torch.export.default_decompositions()[aten.gru_cell.default],
 }

@@ -30,6 +30,9 @@ def freeze(program: ExportedProgram) -> fx.GraphModule:
     }
     for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(check)
+    for node in graph.nodes:
+        if "device" in node.kwargs:  # The target decides, and IREE lowers some ops only for "cpu".
+            node.update_kwarg("device", torch.device("cpu"))
     fx_scales.defer_scales(graph)
     fold_constants(graph, known)
     for norm in graph.find_nodes(

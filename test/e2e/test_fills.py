@@ -85,13 +85,17 @@ def test_an_input_is_filled_where_it_lies(target):
 
 
 @on_each_target
-def test_an_input_that_is_overwritten_from_itself(target):
+def test_an_input_that_is_overwritten_from_another(target):
     def reverse_into(x, y):
         x.copy_(y.flip(0))
 
-    x = torch.arange(4096.0, device=target)
-    padc.compile(Call(reverse_into), [x, x], target)(x, x)
-    assert x.tolist() == list(range(4095, -1, -1))
+    x, y = torch.arange(8192.0, device=target).chunk(2)
+    model = padc.compile(Call(reverse_into), [x, x], target)
+    model(y, x)
+    assert y.tolist() == list(range(4095, -1, -1))
+    with pytest.raises(padc.Error, match="input 0, which the model changes in place, shares"):
+        model(x, x)
+    assert x.tolist() == list(range(4096))
 
 
 @on_each_target

@@ -160,9 +160,14 @@ def test_depthwise_3d(dtype: torch.dtype, bias: bool, tolerance: float) -> None:
     close(padc.compile(layer, [x])(x), layer(x), tolerance)
 
 
-@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTM])
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTM, nn.LSTMCell])
 def test_other_recurrent_layers(kind: type[nn.Module]) -> None:
     layer, x = kind(4, 5), torch.randn(2, 4)
+    close(padc.compile(layer, [x])(x), layer(x))
+
+
+def test_the_last_states_of_a_batched_lstm_have_their_shape() -> None:
+    layer, x = nn.LSTM(4, 5, 2, bidirectional=True).double(), torch.randn(2, 3, 4).double()
     close(padc.compile(layer, [x])(x), layer(x))
 
 

@@ -87,7 +87,7 @@ def test_nsnet2(target, calls):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(run).result()
     assert len(calls) == 1
-    assert kernels(calls).count("matmul") >= 6
+    assert kernels(calls).count("matmul") + kernels(calls).count("recurrence") >= 6
 
 
 @torch.library.custom_op("padc_test::reverse", mutates_args=())
@@ -152,6 +152,16 @@ def test_views_and_mutations_are_as_in_eager_torch(target, calls):
     with pytest.warns(UserWarning, match="shares memory"):
         close(outcome(compiled, True), outcome(function, True))
     assert kernels(calls).count("matmul") == 1
+
+
+def test_inputs_that_lie_apart_in_one_storage(calls):
+    def outcome(function):
+        storage = torch.arange(32.0).untyped_storage()
+        a, b = (torch.empty(0).set_(storage, start, (4, 4)) for start in (0, 16))
+        return function(a, b), a, b
+
+    close(outcome(torch.compile(torch.mm, backend="padc")), outcome(torch.mm))
+    assert kernels(calls) == ["matmul"]
 
 
 @on_each_target
