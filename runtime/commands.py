@@ -6,8 +6,6 @@ from ctypes import c_void_p
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
 # The key of the list in the `iree.reflection` of `main_into`.
 COMMANDS = "padc.commands"
 # The entry point that returns the buffers which IREE filled when it loaded the model.
@@ -60,16 +58,21 @@ class Addresses:
 
     def __init__(self, commands: Sequence[Command], constants: Sequence[int]) -> None:
         places = [place for command in commands for place in command.places]
-        self.buffers = np.array([buffer for buffer, _ in places], np.intp)
-        self.offsets = np.array([offset for _, offset in places], np.uint64)
-        self.array, self.constants = np.zeros_like(self.offsets), list(constants)
-        self.arguments: list[int] = []
+        self.array, self.constants = (c_void_p * len(places))(), list(constants)
         cells = (c_void_p.from_buffer(self.array, 8 * number) for number in range(len(places)))
         # Those of each command, which lie one after the other.
         self.cells = [[next(cells) for _ in command.places] for command in commands]
+        self.starts = [0] * (1 + max(buffer for buffer, _ in places))
+        self.uses: list[list[tuple[int, int]]] = [[] for _ in self.starts]
+        for number, (buffer, offset) in enumerate(places):
+            self.uses[buffer].append((number, offset))
 
     def update(self, arguments: list[int]) -> None:
-        if arguments != self.arguments:
-            starts = np.array(arguments + self.constants, np.uint64)
-            np.add(starts[self.buffers], self.offsets, out=self.array)
-            self.arguments = arguments
+        starts = arguments + self.constants
+        if starts != self.starts:
+            lasts, self.starts = self.starts, [0] * len(starts)  # in case of an interrupt
+            for start, last, uses in zip(starts, lasts, self.uses):
+                if start != last:
+                    for number, offset in uses:
+                        self.array[number] = start + offset
+            self.starts = starts

@@ -32,9 +32,14 @@ def words(*names: str) -> list[tuple[str, type[c_int64]]]:
 
 
 class Job(ctypes.Structure):
-    """The argument of `padc_walk`. Each counter has a cache line, and starts a call at zero."""
+    """The argument of `padc_walk`. The last three fields are C functions.
 
-    _fields_ = words("steps", "count", "threads", "counters", "l1", "l1_bytes", "copy", "rest")
+    A step has a counter for each thread and one more. Each has a cache line, and starts at zero.
+    """
+
+    _fields_ = words(
+        "steps", "count", "threads", "counters", "l1", "l1_bytes", "copy", "rest", "thread"
+    )
 
 
 class Step(ctypes.Structure):
@@ -98,23 +103,22 @@ class CpuQueue:
         scratch_bytes: int,
         threads: int | None,
     ) -> None:
-        self.lock, self.threads, self.openmp = threading.Lock(), threads, openmp()
+        self.lock, self.threads = threading.Lock(), threads
         self.scratch, self.functions = np.empty(scratch_bytes + LINE, np.uint8), self.load(code)
         self.addresses = Addresses(commands, [aligned(self.scratch), *constants])
         self.kept: list[object] = []  # what the steps point to
         steps = list(map(self.prepare, commands, self.addresses.cells))
         self.steps = (Step * len(steps))(*steps)
-        self.most_threads = max((step.workgroups for step in steps), default=1)
-        self.counters = np.zeros((2 * len(steps) + 2) * LINE, np.uint8)
+        self.team = openmp() if any(step.workgroups > 1 for step in steps) else None
         l1_bytes = max((c.l1_bytes for c in commands if isinstance(c, Launch)), default=0)
         libc = ctypes.CDLL(None)
         self.job = Job(
             addressof(self.steps),
             len(steps),
-            counters=aligned(self.counters),
             l1_bytes=l1_bytes + -l1_bytes % 4096,
             copy=ctypes.cast(libc.memcpy, c_void_p).value,
             rest=ctypes.cast(libc.sched_yield, c_void_p).value,
+            thread=ctypes.cast(self.team.omp_get_thread_num, c_void_p).value if self.team else 0,
         )
         self.walk = ctypes.CFUNCTYPE(None, c_void_p)(self.functions[WALK])
         self.argument = ctypes.byref(self.job)
@@ -153,18 +157,25 @@ class CpuQueue:
 
     def __call__(self, arguments: list[int]) -> None:
         """Run one call on the memory at the addresses `arguments`, which leave out the scratch."""
-        team, job = None if self.most_threads == 1 else self.openmp, self.job
+        team, job = self.team, self.job
         threads = (self.threads or team.omp_get_max_threads()) if team else 1
         with self.lock:
             self.addresses.update(arguments)
-            self.counters.fill(0)
             if threads != job.threads:
-                self.l1 = np.empty(threads * job.l1_bytes + LINE, np.uint8)
-                job.threads, job.l1 = threads, aligned(self.l1)
+                self.make_room(threads)
+            self.counters[:] = self.zeros
             if team and threads > 1:
                 team.GOMP_parallel(self.walk, self.argument, threads, 0)
             else:
                 self.walk(self.argument)
+
+    def make_room(self, threads: int) -> None:
+        job = self.job
+        self.zeros = bytes((job.count * (threads + 1) + 1) * LINE)
+        self.l1 = np.empty(threads * job.l1_bytes + LINE, np.uint8)
+        counters = np.empty(len(self.zeros), np.uint8)
+        self.counters, job.counters, job.l1 = counters.data, aligned(counters), aligned(self.l1)
+        job.threads = threads
 
 
 def aligned(storage: np.ndarray) -> int:

@@ -52,10 +52,12 @@ class Model:
 
     def __call__(self, *inputs: Any) -> Any:
         signature = self.signature
-        signature.require_count(len(inputs))
+        if len(inputs) != len(signature.inputs):
+            signature.require_count(len(inputs))
         device = torch_device(inputs)
         call = self._calls.get(device) or self._calls.setdefault(device, self._prepare(device))
-        return nest(signature.tree, call(inputs))
+        results = call(inputs)
+        return results[0] if signature.tree == 0 else nest(signature.tree, results)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self.signature.inputs))
@@ -154,9 +156,9 @@ def is_tensor(value: Any) -> bool:
 
 def torch_device(inputs: Sequence[Any]) -> Any:
     """The device of the first torch tensor. As in torch, a 0-d one on the host has no say."""
-    host = None
+    host, torch = None, sys.modules.get("torch")
     for given in inputs:
-        if is_tensor(given):
+        if torch is not None and isinstance(given, torch.Tensor):
             if given.ndim or not given.is_cpu:
                 return given.device
             host = given.device

@@ -1,97 +1,140 @@
 """Calls with torch tensors. This module is imported only once a caller has passed one."""
 
-from collections.abc import Sequence
+import ctypes
+import mmap
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor, strided
 
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
 from padc.runtime.cuda_queue import CudaQueue
 from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import Signature, Value, describe
 
+FRESH_BYTES = 32 << 20  # glibc maps a block of this size anew each time
+# What Inductor's code allocates with. It takes a third of the time of `torch.empty_strided`.
+empty_on_host = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
 
 class Layout:
     """A static `Value` in torch's terms, worked out once so that a call need not."""
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: Value, device: torch.device) -> None:
         self.dtype: torch.dtype = getattr(torch, value.dtype)
-        self.complex = self.dtype.is_complex
-        self.shape = cast(tuple[int, ...], value.shape)
+        self.shape, self.device = cast(tuple[int, ...], value.shape), device
         self.strides = torch.empty_permuted(self.shape, value.order, device="meta").stride()
+        self.on_host, self.complex = device.type == "cpu", self.dtype.is_complex
+        self.is_fresh = value.nbytes >= FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
 
-    def empty(self, device: torch.device) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+    def empty(self) -> Tensor:
+        if not self.on_host:
+            return torch.empty_strided(
+                self.shape, self.strides, dtype=self.dtype, device=self.device
+            )
+        x = empty_on_host(self.shape, self.strides, self.dtype)
+        if self.is_fresh:
+            ask_for_huge_pages(x)
+        return x
 
-    def holds(self, x: torch.Tensor) -> bool:
-        """Whether a kernel can read the memory of `x` as it is."""
+    def address(self, x: Any) -> int:
+        """Where a kernel can read `x` as it is, or 0 if it cannot or `x` is not such a value."""
+        if not (
+            isinstance(x, Tensor)
+            and x.dtype is self.dtype
+            and x.layout is strided
+            and x.shape == self.shape
+            and (x.is_cpu if self.on_host else x.device == self.device)
+            and (x.stride() == self.strides or self.has_order_of(x))
+            and not (x.is_neg() or (self.complex and x.is_conj()))
+        ):
+            return 0
         address = x.data_ptr()  # 0 for a tensor that has none, as autograd's zeros do
-        if address % ALIGNMENT or not address or x.is_neg() or (self.complex and x.is_conj()):
-            return False
-        strides = x.stride()
-        return strides == self.strides or all(
-            size == 1 or given == wanted
-            for size, given, wanted in zip(self.shape, strides, self.strides)
-        )
+        return 0 if address % ALIGNMENT else address
+
+    def has_order_of(self, x: Tensor) -> bool:
+        axes = zip(self.shape, x.stride(), self.strides)
+        return all(size == 1 or given == wanted for size, given, wanted in axes)
+
+    def admits(self, x: Any) -> bool:
+        """Whether `x` is such a value, in any layout."""
+        dense = isinstance(x, Tensor) and x.layout is strided
+        return dense and (x.dtype, x.shape, x.device) == (self.dtype, self.shape, self.device)
+
+
+def ask_for_huge_pages(x: Tensor) -> None:
+    """As NumPy does. Faults on small pages would take several times as long as writing `x`."""
+    skipped = -x.data_ptr() % mmap.PAGESIZE
+    start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
+    ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 class InPlaceCall:
-    """Reads the inputs and writes the results where torch keeps them."""
+    """Reads the inputs and writes the results where torch keeps them.
+
+    A small model takes no longer than this class does, so the usual way through it is kept short.
+    """
 
     def __init__(self, session: Session, signature: Signature, device: torch.device) -> None:
         self.session, self.signature, self.device = session, signature, device
-        self.inputs = [Layout(value) for value in signature.inputs]
-        self.results = [Layout(value) for value in signature.results]
-        self.on_gpu = device.type == "cuda"
-        queues = self.on_gpu and has_commands(session.module)
-        self.queue = CudaQueue(*session.listing(), device.index) if queues else None
+        self.inputs = [Layout(value, device) for value in signature.inputs]
+        self.results = [Layout(value, device) for value in signature.results]
+        self.run = runner(session, device)
         # For each result that replaces the whole of an input, the number of that input.
         changed = enumerate(signature.mutated, len(self.results) - len(signature.mutated))
-        self.overwrites = {y: x for y, x in changed if x in signature.unread}
+        self.overwrites = [(y, x) for y, x in changed if x in signature.unread]
 
-    def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        device, arguments = self.device, []
-        for number, (x, layout) in enumerate(zip(inputs, self.inputs)):
-            if not layout.shape:
-                x = self.as_cell(number, x)
-            if not (
-                isinstance(x, torch.Tensor)
-                and x.dtype is layout.dtype
-                and x.shape == layout.shape
-                and x.device == device
-                and x.layout is torch.strided
-            ):
-                raise self.signature.mismatch(number, describe_input(x, device))
-            if not layout.holds(x):
-                dense = layout.empty(device)
-                x = dense if number in self.signature.unread else dense.copy_(x.detach())
-            arguments.append(x)
-        results = [layout.empty(device) for layout in self.results]
-        for result, number in self.overwrites.items():
-            results[result] = arguments[number]
-            torch.autograd.graph.increment_version(arguments[number])
-        addresses = [x.data_ptr() for x in arguments + results]
-        if self.queue:
-            # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
-            scratch = torch.empty(self.session.scratch_bytes, dtype=torch.uint8, device=device)
-            addresses.append(scratch.data_ptr())
-            self.queue(addresses, torch._C._cuda_getCurrentRawStream(device.index))
-            return results
-        if self.on_gpu:
-            # IREE has a stream of its own, and returns once that is done. Torch's must be done
-            # first: it writes the inputs, and may still use the memory it gave the results.
-            torch.cuda.current_stream(device).synchronize()
-        self.session.call_into(addresses)
+    def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
+        addresses = [*map(Layout.address, self.inputs, inputs)]
+        if 0 in addresses:
+            inputs = [x if addresses[n] else self.laid_out(n, x) for n, x in enumerate(inputs)]
+            addresses = [x.data_ptr() for x in inputs]
+        results = [*map(Layout.empty, self.results)]
+        for result, number in self.overwrites:
+            results[result] = inputs[number]
+            torch.autograd.graph.increment_version(inputs[number])
+        addresses += map(Tensor.data_ptr, results)
+        self.run(addresses)
         return results
 
-    def as_cell(self, number: int, given: Any) -> Any:
-        """A 0-d input may come as a Python number, or as a tensor on the host."""
+    def laid_out(self, number: int, given: Any) -> Tensor:
+        """A copy that kernels can read. A 0-d input may be a Python number, or on the host."""
+        layout = self.inputs[number]
         if takes_number(self.signature, number, given):
             value = checked_scalar(self.signature, number, given)
-            return torch.tensor(value, dtype=self.inputs[number].dtype, device=self.device)
-        is_host_cell = isinstance(given, torch.Tensor) and given.is_cpu and not given.ndim
-        return given.to(self.device) if is_host_cell else given
+            return torch.tensor(value, dtype=layout.dtype, device=self.device)
+        if isinstance(given, Tensor) and given.is_cpu and not given.ndim:
+            given = given.to(self.device)
+        if not layout.admits(given):
+            raise self.signature.mismatch(number, describe_input(given, self.device))
+        if layout.address(given):
+            return given
+        dense = layout.empty()
+        return dense if number in self.signature.unread else dense.copy_(given.detach())
+
+
+def runner(session: Session, device: torch.device) -> Callable[[list[int]], None]:
+    """What runs a call on the addresses of its inputs and results."""
+    if device.type != "cuda":
+        return session.cpu_queue.__call__ if session.cpu_queue else session.call_into
+
+    def run_and_wait(addresses: list[int]) -> None:
+        # IREE has a stream of its own, and returns once that is done. Torch's must be done
+        # first: it writes the inputs, and may still use the memory it gave the results.
+        torch.cuda.current_stream(device).synchronize()
+        session.call_into(addresses)
+
+    def enqueue(addresses: list[int]) -> None:
+        # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
+        scratch = torch.empty(session.scratch_bytes, dtype=torch.uint8, device=device)
+        queue([*addresses, scratch.data_ptr()], torch._C._cuda_getCurrentRawStream(device.index))
+
+    if not has_commands(session.module):
+        return run_and_wait
+    queue = CudaQueue(*session.listing(), device.index)
+    return enqueue
 
 
 def describe_input(given: Any, device: torch.device) -> str:

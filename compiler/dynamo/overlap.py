@@ -22,9 +22,7 @@ def guarded(module: fx.GraphModule, examples: Sequence[Any], compile: Compiler) 
 
     def any_overlap(inputs: Sequence[Any]) -> bool:
         return any(
-            number != other
-            and isinstance(x, torch.Tensor)
-            and overlaps(inputs[number], x)
+            number != other and isinstance(x, torch.Tensor) and overlaps(inputs[number], x)
             for number in changed
             for other, x in enumerate(inputs)
         )

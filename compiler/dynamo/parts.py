@@ -82,7 +82,7 @@ def call(model: Model, extract: Extract, copies: Copies) -> None:
     for number, (node, result) in enumerate(zip(extract.outputs, model.signature.results)):
         copies[node] = graph.call_function(operator.getitem, (results, number))
         traced = value(node).stride()
-        axes = zip(result.shape, Layout(result).strides, traced)
+        axes = zip(result.shape, Layout(result, value(node).device).strides, traced)
         if any(size != 1 and ours != theirs for size, ours, theirs in axes):
             copies[node] = graph.call_function(with_strides, (copies[node], traced))
 

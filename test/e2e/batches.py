@@ -50,9 +50,9 @@ class Batch(nn.Module):
         return results
 
 
-def poisoned(layout, device, allocate=Layout.empty):
+def poisoned(layout, allocate=Layout.empty):
     """New memory with every bit set, which is a NaN, so that a cell that is not written shows."""
-    tensor = allocate(layout, device)
+    tensor = allocate(layout)
     tensor.untyped_storage().fill_(0xFF)
     return tensor
 

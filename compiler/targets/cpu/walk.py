@@ -1,9 +1,11 @@
 """The loop that each thread runs through a call's commands. `runtime/cpu_queue.py` has its data.
 
     for step:
-      while (first = atomic add(step.taken, share)) < step.workgroups: run the share
+      for part, starting with this thread's own:
+        while (first = atomic add(part.taken, share)) < part.size: run the share
       atomic add(step.done, what this thread ran);  wait until step.done == step.workgroups
 
+A thread has the same part of each step and each call, so it finds its cells in its own cache.
 A step ends when its work is done, not when every thread has come, so a late one delays nobody.
 """
 
@@ -18,7 +20,7 @@ from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.runtime.cpu_queue import LINE, PIECE, WALK, Job, Step, WorkgroupState
 
-SHARES = 4  # A thread takes at most this fraction of its part of what is left.
+SHARES = 4  # A thread takes at most this fraction of what is left of a part.
 SPINS = 4096  # before a waiting thread lets others have its core
 
 
@@ -53,7 +55,14 @@ class Walk:
 
     def build(self) -> None:
         job = self.job
-        thread = atomic_add(job["counters"], Int.of(1))
+        self.thread = thread = Int.of(
+            index.branch(
+                job["threads"] >= 2,
+                [ir.IndexType.get()],
+                lambda: [call(job["thread"]).value],
+                lambda: [index.constant(0)],
+            )[0]
+        )
         self.describe(processor=thread, l1=job["l1"] + times(thread, job["l1_bytes"]))
         self.describe(l1_bytes=job["l1_bytes"])
         index.loop(0, job["count"], 1, [], lambda number, _: self.step(number))
@@ -65,25 +74,39 @@ class Walk:
 
     def step(self, number: Int) -> list[ir.Value]:
         step = read(self.job["steps"] + number * ctypes.sizeof(Step), Step)
-        taken = self.job["counters"] + (number * 2 + 1) * LINE
-        done, count = taken + LINE, step["workgroups"]
+        threads, count = self.job["threads"], step["workgroups"]
+        done = self.job["counters"] + times(number, threads + 1) * LINE
 
-        def take(ran: Int) -> tuple[Condition, Int]:
-            share = divide(count - atomic_load(taken), self.job["threads"] * SHARES)
-            share = index.choose(share < 1, Int.of(1), share)
-            first = atomic_add(taken, share)
-            stop = index.choose(first + share < count, first + share, count)
-            index.loop(first, stop, 1, [], lambda workgroup, _: self.run(step, workgroup))
-            return stop < count, ran + index.choose(first < stop, stop - first, Int())
+        def visit(turn: Int, ran: list[ir.Value]) -> list[ir.Value]:
+            part = self.thread + turn
+            part = index.choose(part < threads, part, part - threads)
+            start, stop = (divide(times(n, count) + threads - 1, threads) for n in (part, part + 1))
+            more = self.take(step, done + (part + 1) * LINE, start, stop)
+            return [(Int.of(ran[0]) + more).value]
 
         def wait(spins: Int) -> tuple[Condition, Int]:
             with index.when(spins >= SPINS):
                 call(self.job["rest"])
             return atomic_load(done) < count, spins + 1
 
-        atomic_add(done, repeat(take))
+        atomic_add(done, Int.of(index.loop(0, threads, 1, [index.constant(0)], visit)[0]))
         repeat(wait)
         return []
+
+    def take(self, step: dict[str, Int], taken: Int, start: Int, end: Int) -> Int:
+        """Run what is left of the workgroups from `start` to `end`, and count them."""
+
+        def share(ran: Int) -> tuple[Condition, Int]:
+            size = divide(end - start - atomic_load(taken), Int.of(SHARES))
+            size = index.choose(size < 1, Int.of(1), size)
+            first = start + atomic_add(taken, size)
+            stop = index.choose(first + size < end, first + size, end)
+            index.loop(first, stop, 1, [], lambda workgroup, _: self.run(step, workgroup))
+            return stop < end, ran + index.choose(first < stop, stop - first, Int())
+
+        any_left = start + atomic_load(taken) < end
+        cases = (lambda: [repeat(share).value]), lambda: [index.constant(0)]
+        return Int.of(index.branch(any_left, [ir.IndexType.get()], *cases)[0])
 
     def run(self, step: dict[str, Int], workgroup: Int) -> list[ir.Value]:
         def kernel() -> None:
@@ -152,6 +175,7 @@ def atomic_add(address: Int, amount: Int) -> Int:
     return Int.of(llvm.atomicrmw(add, pointer(address), amount.cast(64), order))
 
 
-def call(function: Int, *arguments: Int) -> None:
-    """Call through a pointer, and drop the result."""
-    llvm.CallOp(None, [pointer(function), *(a.cast(64) for a in arguments)], [], [])
+def call(function: Int, *arguments: Int) -> Int:
+    """Call through a pointer. The result is read as a C `int`."""
+    operands = [pointer(function), *(a.cast(64) for a in arguments)]
+    return Int.of(llvm.CallOp(int_type(32), operands, [], []).result)
