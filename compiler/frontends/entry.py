@@ -102,6 +102,8 @@ def specialise(module: ir.Module, main: func.FuncOp, inputs: Sequence[Any]) -> N
     if body.arguments.types == main.type.inputs:
         return
     set_type(main, main.type.results)
+    # A shape passes through a generic, but not through an `arith` or `math` op on tensors.
+    edit.run_upstream(module.operation, "convert-elementwise-to-linalg")
     edit.run_upstream(
         module.operation, "canonicalize,resolve-shaped-type-result-dims,canonicalize,cse"
     )

@@ -76,8 +76,8 @@ def needs(op: ir.OpView) -> Needs:
                 cells = product([sizes[part.value] for part in group])
                 yield equal(extent(op.src, axis), cells), f"a size that splits on axis {axis}"
         case tensor.ReshapeOp() if is_ranked(op.source) and is_ranked(op.result):
-            cells = [index.constant(axis) for axis in range(op.result.type.rank)]
-            sizes = [Int.of(tensor.extract(op.shape, [cell])) for cell in cells]
+            axes = map(index.constant, range(op.result.type.rank))
+            sizes = [Int.of(tensor.extract(op.shape, [axis])) for axis in axes]
             yield equal(product(shape(op.source)), product(sizes)), "as many cells as its shape"
         case tensor.ExtractOp() | tensor.InsertOp():
             whole = op.tensor if isinstance(op, tensor.ExtractOp) else op.dest

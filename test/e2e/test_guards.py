@@ -154,3 +154,11 @@ def test_an_index_out_of_range_reads_nan():
     ours = padc.compile(Call(forward), [table, at])(table, at)
     for y, expected in zip(ours, forward(table, at[:2])):
         assert torch.equal(y[:2], expected) and y[2:].isnan().all()
+
+
+def test_example_inputs_fix_the_sizes_of_results(tmp_path):
+    body = f"%s = arith.addf %a, %b : {V}\n%y = math.absf %s : {V}\nreturn %y : {V}"
+    path = written(tmp_path, f"func.func @main(%a: {V}, %b: {V}) -> {V} {{ {body} }}")
+    f, subnormal = padc.compile(path, [ones(3), ones(3)]), ones(3) * np.float32(1e-40)
+    assert f.signature.results[0].shape == (3,)
+    assert f(subnormal, subnormal).tolist() == (2 * subnormal).tolist() != [0] * 3
