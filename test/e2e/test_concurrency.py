@@ -55,13 +55,15 @@ def check(request, folder, monkeypatch):
     if request.param == "irees workers":
         monkeypatch.setattr(cpu_queue, "openmp", lambda: None)
     conv = padc.load(folder / "conv.vmfb", 2)
+    return lambda: check_conv(conv, "cpu")
 
-    def check_conv():
-        number = np.random.default_rng().integers(1, 1000)
-        y = conv(np.full((1, 12, 12, 8), number, np.float32), np.ones((3, 3, 8, 16), np.float32))
-        assert (y[0, 2:, 1:-1] == 72 * number).all() and (y[0, 0, 0] == 16 * number).all()
 
-    return check_conv
+def check_conv(conv, device):
+    """Half the calls are with arrays, and half with tensors on `device` if there is one."""
+    number = int(np.random.default_rng().integers(1, 1000))
+    inputs = np.full((1, 12, 12, 8), number, np.float32), np.ones((3, 3, 8, 16), np.float32)
+    y = conv(*(torch.from_numpy(x).to(device) if device and number % 2 else x for x in inputs))
+    assert (y[0, 2:, 1:-1] == 72 * number).all() and (y[0, 0, 0] == 16 * number).all()
 
 
 def in_child(work):
@@ -98,6 +100,19 @@ def test_a_fork_while_another_thread_calls(check):
         caller.result()
     assert statuses == [0] * 5
     check()
+
+
+@pytest.mark.gpu
+def test_cuda_serves_four_threads_and_refuses_a_forked_child(folder):
+    def refused():
+        with pytest.raises(padc.Error, match="cannot open the device cuda"):
+            check_conv(conv, None)
+
+    conv = padc.compile(folder / "conv.mlir", target="cuda")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: check_conv(conv, "cuda"), range(200)))
+    assert in_child(refused) == 0
+    check_conv(conv, "cuda")
 
 
 def test_a_forked_child_compiles(folder):
