@@ -1,4 +1,4 @@
-"""Set up a virtual environment with padc in it, then run the demo, the tests or the linters.
+"""Set up a virtual environment with padc in it, then demo, test or lint it, or try its wheel.
 
 It needs nothing but Python 3.11 or later.
 """
@@ -17,6 +17,7 @@ TORCH = "torch==2.13.0"  # the release that the tests are run with; padc accepts
 TASKS = {
     "demo": ("torch", ["padc-run examples/cnn.py:build --check"]),
     "test": ("dev", ["lit -sv test/lit", "pytest -n 2 test/e2e"]),
+    "wheel": ("dev", ["pytest -m slow test/e2e/test_install.py -k 'not readme'"]),
     "lint": ("dev", ["ruff check .", "ruff format --check .", "mypy -p padc"]),
 }
 
