@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
 
 from iree.compiler import ir
 
@@ -64,14 +65,14 @@ def unwatched(name: str, options: dict[str, object]) -> AbstractContextManager[o
 def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
-    offload, loops, streams = target.offload, target.recurrences, target.streams
+    offload, loops = target.offload, target.recurrences
     return {
         **({} if offload else {"expand-f64-math": {}}),
         # Host code: each recurrence, convolution, product, pooling and pad becomes a dispatch.
         **({"form-recurrences": {"f64": loops.f64, "step_rows": loops.step_rows}} if loops else {}),
         "conv-to-implicit-gemm": {},
         **({offload.selection: {}} if offload else {}),
-        "form-kernels": {"stream_cells": streams.cells, "threads": streams.threads},
+        "form-kernels": asdict(target.streams),
         **({"form-elementwise-kernels": {}} if offload else {}),
         # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.
         "choose-tiles": {"target": name},

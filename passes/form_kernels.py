@@ -18,7 +18,9 @@ from padc.passes.support.streams import Streams
 from padc.passes.support.views import View
 
 
-def form_kernels(module: ir.Operation, *, stream_cells: int = 0, threads: int = 0) -> None:
+def form_kernels(
+    module: ir.Operation, *, stream_cells: int = 0, threads: int = 0, features: int = 0
+) -> None:
     """Outline each contraction, pad or fill, with the ops that fuse into it, as a `flow.dispatch`.
 
         %p = pad(transpose(%x))
@@ -33,14 +35,15 @@ def form_kernels(module: ir.Operation, *, stream_cells: int = 0, threads: int = 
     With `stream-cells`, the elementwise ops, rearrangements and concatenations that are left become
     kernels too, on tensors of so many cells or more. With `threads` as well, so do reductions, in
     stages if one would keep fewer threads busy than that. For a lone thread, transposes and short
-    reductions are left to IREE.
+    reductions are left to IREE. With `features`, the output channels that one copy of a tile
+    serves, an image that such copies would transpose again and again is transposed once, before.
     """
     if module.name != "builtin.module":
         raise IRError(module, "is no module, so it cannot hold the kernels")
     edit.erase_unused(module)
     shapes.refine_pads(module)
     outliner = dispatch.Outliner(module)
-    streams = Streams(outliner, stream_cells or inf, threads)
+    streams = Streams(outliner, stream_cells or inf, threads, features)
     # Elementwise ops may be erased on the way, so they are not listed.
     for op in [op for op in outliner.find(ir.OpView) if is_root(op)]:
         if isinstance(op, pads.PAD_OPS):

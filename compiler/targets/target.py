@@ -33,10 +33,11 @@ class Recurrences:
 
 @dataclass(frozen=True)
 class Streams:
-    """Which of the ops between contractions a target takes from IREE: see `form-kernels`."""
+    """The options of `form-kernels`: which of the ops between contractions become kernels."""
 
-    cells: int = 0
+    stream_cells: int = 0
     threads: int = 0
+    features: int = 0
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from math import prod
 from iree.compiler import ir
 
 from padc.dialects import dma
-from padc.passes.support import maps
+from padc.passes.support import constants, maps
 from padc.passes.support.kernel import is_reduction, loop_order
 from padc.passes.support.maps import Terms
 from padc.passes.support.views import Axis, View
+
+FEW_CHANNELS = 16  # too few to fill a row of a tile product
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,17 @@ class Argument:
         new = [loop for loop in loops if loop not in maps.loops_in(self.axes)]
         stored = [*[Axis(1, prod(self.shape))] * len(new), *self.stored]
         return replace(self, stored=stored, axes=[*maps.identity(new), *self.axes])
+
+    def with_last(self, loops: Sequence[str]) -> "Argument":
+        """A new constant whose last axes are `loops`, if this is a constant."""
+        if not constants.is_constant(self.base) or any(axis.is_padded for axis in self.stored):
+            return self
+        order = [n for n, terms in enumerate(self.axes) if terms not in maps.identity(loops)]
+        order += [n for loop in loops for n, terms in enumerate(self.axes) if loop in terms]
+        bits = constants.read_bits(self.base).reshape(self.shape).transpose(order)
+        with ir.InsertionPoint(self.base.owner), self.base.owner.location:
+            base = constants.build_constant(bits, self.base.type.element_type)
+        return argument(View.whole(base), [self.axes[n] for n in order])
 
     def joined(self, outer: str, inner: str, extents: dict[str, int]) -> "Argument | None":
         """With `inner` running over both loops' axes, if those are one run of memory."""
@@ -84,10 +97,39 @@ class Problem:
 
     def simplified(self) -> "Problem":
         """Without loops of one trip, and with pixel loops merged where no window slides."""
-        problem = self.renumbered()
+        problem = self.renumbered().with_patch_rows().renumbered()
         for outer, inner in pairwise([loop for loop in problem.extents if loop[0] == "p"]):
             problem = problem.joined(outer, inner)
         return problem.renumbered()
+
+    def with_patch_rows(self) -> "Problem":
+        """Where windows lie side by side, a row of a window serves as channels if those are few.
+
+        image[p, q*16 + s, c: 3]  ->  image[p, q, c: 48]
+        image[c: 3, p, q*16 + s]  ->  image[r: 3, p, q, c: 16]
+        """
+        image, extents = self.image, self.extents
+        at = len(image.axes) - 1 - (list(image.axes[-1:]) == [{"c": 1}])
+        if not self.filter or "k" not in extents or extents.get("c", 1) >= FEW_CHANNELS or at < 0:
+            return self
+        axis, terms = image.stored[at], image.axes[at]
+        pixel, tap = min(terms, default=""), max(terms, default="")
+        size = extents[tap] if tap.startswith("r") else 0
+        if terms != {pixel: size, tap: 1} or axis.is_padded or axis.extent != extents[pixel] * size:
+            return self
+        parts = Axis(extents[pixel], axis.stride * size), Axis(size, axis.stride)
+        stored = [*image.stored[:at], *parts, *image.stored[at + 1 :]]
+        axes = [*image.axes[:at], {pixel: 1}, {tap: 1}, *image.axes[at + 1 :]]
+        split = replace(self, image=replace(image, stored=stored, axes=axes))
+        if at < len(image.axes) - 1:
+            split = replace(split, filter=self.filter.with_last([tap, "c"]))
+            joined = split.joined(tap, "c")
+            return self if joined is split else joined
+        if size <= extents.get("c", 1):
+            return self
+        names = {loop: loop for loop in extents} | {tap: "c", "c": tap}
+        extents = {names[loop]: extent for loop, extent in extents.items()}
+        return split.mapped(extents, lambda argument: argument.renamed(names))
 
     def renumbered(self) -> "Problem":
         loops = [loop for loop, extent in self.extents.items() if extent > 1]

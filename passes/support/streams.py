@@ -5,10 +5,10 @@ Each is formed where its result must be in memory, and takes in all that leads u
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import inf
+from math import inf, prod
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, tensor
+from iree.compiler.dialects import flow, linalg, tensor
 
 from padc.passes.support import constants, dispatch, edit, fills, fusion, maps, views
 from padc.passes.support.epilogue import (
@@ -21,9 +21,9 @@ from padc.passes.support.epilogue import (
     sides_of,
 )
 from padc.passes.support.fusion import Digit, Trace, cells, flat
-from padc.passes.support.kernel import MAP
+from padc.passes.support.kernel import MAP, ceil_div
 from padc.passes.support.kernel_body import Blueprint
-from padc.passes.support.layout import Problem, argument
+from padc.passes.support.layout import FEW_CHANNELS, Problem, argument
 from padc.passes.support.roots import call
 from padc.passes.support.views import Axis, View
 
@@ -38,12 +38,15 @@ class Streams:
     outliner: dispatch.Outliner
     least: float  # IREE does as well on a tensor of fewer cells
     threads: int = 0  # that a kernel should keep busy
+    features: int = 0  # the output channels that one copy of a tile of an image serves
 
     def store_operands(self, sums: ir.Value) -> bool:
         """Store the image and the sides of a contraction with their channels last."""
         op = maps.Structured.read(sums.owner)
         image = views.views_of(op.inputs[0][0], padded=True, widened=True)[0]
         changed = self.store(image.base, channels_last(image, op.inputs[0][1]))
+        if not changed and self.features and is_transposed_often(op, image, self.features):
+            changed = self.store(copied_for(op, image.base), channels_last(image, op.inputs[0][1]))
         while self.least <= cells(sums) and any(
             self.store(side.base, channels_last(side, op.output[1]))
             for side in sides_of(longest_epilogue(sums)[0].expression)
@@ -174,6 +177,33 @@ def channels_last(view: View, axes: Sequence[maps.Terms]) -> Layout:
         return max(("gck".find(loop) for loop in axes[axis]), default=-1), axis
 
     return list(digits.values()), [digits[axis] for axis in sorted(digits, key=place)]
+
+
+def is_transposed_often(op: maps.Structured, image: View, features: int) -> bool:
+    """Whether copies would transpose each cell of the image twice or more, for few products.
+
+    The products of a wider float, or of more taps that share a copy, outlast the transposing.
+    """
+    axes, extents = op.inputs[0][1], op.extents
+    if {"c": 1} not in axes or edit.element_bytes(edit.element_of(image.base.type)) > 2:
+        return False
+    channels = image.axes[list(axes).index({"c": 1})]
+    taps = prod(extent for loop, extent in extents.items() if loop[0] == "r")
+    strides = prod(scale for terms in axes for loop, scale in terms.items() if loop[0] == "p")
+    copies = ceil_div(extents.get("k", 1), features) * (taps / strides if strides > 1 else 1)
+    is_apart = channels.stride > 1 and channels.extent >= FEW_CHANNELS
+    return is_apart and copies >= 2 and (strides > 1 or taps <= 3)
+
+
+def copied_for(op: maps.Structured, base: ir.Value) -> ir.Value:
+    """A copy of `base`, from which the image of `op` now comes."""
+    user, value = op.op, op.inputs[0][0]
+    while value != base:
+        user, value = value.owner, views.viewed(value.owner, padded=True, widened=True)
+    with ir.InsertionPoint(user), user.location:
+        copy = linalg.copy(base, outs=[tensor.empty(base.type.shape, base.type.element_type)])
+    user.operands[list(user.operands).index(base)] = copy
+    return copy
 
 
 def needs_in_memory(op: ir.OpView) -> list[int]:

@@ -86,6 +86,8 @@ LAYERS = {
     "few_features": conv((1, 64, 33, 70), 3, 3, BF16, padding=1),
     "three_channels": conv((2, 3, 45, 37), 64, 7, stride=2, padding=3),
     "three_channels_first": conv((2, 3, 32, 32), 24, 3, padding=1, last=False),
+    "patches": conv((3, 3, 32, 48), 72, 16, BF16, stride=16, then=F.silu),
+    "patches_first": conv((2, 3, 29, 40), 24, (4, 8), stride=(4, 8), last=False, then=F.silu),
     "odd_channels": conv((2, 21, 12, 11), 13, (2, 3), padding=(0, 1)),
     "even_channels": conv((2, 20, 12, 11), 14, 3, BF16, padding=1),
     "small_groups": conv((3, 64, 14, 14), 64, 3, padding=1, groups=8),

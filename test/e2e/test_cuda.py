@@ -3,9 +3,11 @@
 import shutil
 import subprocess
 from dataclasses import replace
+from math import prod
 
 import pytest
 import torch
+from batches import kinds
 from layers import BF16, F32, LAYERS, Call, assert_matches, build, channels_last, conv
 from torch import nn
 from torch.nn import functional as F
@@ -62,6 +64,28 @@ def test_a_shape_off_the_fast_path_compiles(name, tmp_path):
     assert "st.global" in ptx_of(*build(LAYERS[name]), tmp_path)
 
 
+@pytest.mark.parametrize("name", ["patches", "patches_first"])
+def test_a_row_of_a_patch_is_copied_in_chunks(name, tmp_path):
+    ptx = ptx_of(*build(LAYERS[name]), tmp_path)
+    assert TMA in ptx or GATHER in ptx
+    assert "ex2.approx" in ptx
+    assert "st.shared.v4" not in ptx  # as a copy through registers would need
+
+
+STRIDED_AUDIO = conv((3, 80, 1001), 320, 4, stride=2, padding=1, last=False)
+
+
+def test_an_image_is_transposed_once_if_each_copy_would_do_it():
+    for target, expected in (("cuda", ["map", "conv"]), ("cpu", ["conv"])):
+        assert kinds(padc.compile(*build(STRIDED_AUDIO), target)) == expected
+
+
+@pytest.mark.gpu
+def test_an_image_that_is_transposed_first():
+    module, (x,) = build(STRIDED_AUDIO)
+    assert_matches(padc.compile(module, [x], "cuda")(x.cuda()), module, [x])
+
+
 def test_a_maximum_keeps_nan(tmp_path):
     assert "max.NaN" in ptx_of(*build(LAYERS["max_pool"]), tmp_path)
 
@@ -106,7 +130,10 @@ def test_an_op_that_is_left_to_iree_keeps_nan():
 
 def family(choice):
     whole_taps = any(loop[0] == "r" for loop in choice.tile)
-    return choice.product, bool(choice.halo), whole_taps, choice.resident
+    pixels = prod(size for loop, size in choice.tile.items() if loop[0] == "p")
+    overlaps = choice.product == "wgmma" and pixels % 128 > 0
+    many_sums = pixels * choice.size("k") > 128 * 256
+    return choice.product, bool(choice.halo), whole_taps, choice.resident, overlaps, many_sums
 
 
 @pytest.mark.gpu
@@ -115,11 +142,12 @@ def family(choice):
     [
         conv((40, 72, 30, 32), 128, 3, padding=1, residual=True),
         conv((24, 128, 31, 33), 256, 3, BF16, padding=1, stride=2, groups=2, residual=True),
+        conv((3, 64, 25, 27), 160, 3, padding=2, dilation=2),
         conv((20, 32, 32, 40), 64, 3, BF16, padding=1, padding_mode="reflect", residual=True),
         conv((30, 64, 29, 28), 64, 3, padding=1, groups=8, residual=True),
         conv((12, 40, 45, 47), 40, 5, F32, padding=2, groups=40),
     ],
-    ids=["dense", "strided", "reflect", "small_groups", "depthwise"],
+    ids=["dense", "strided", "wide", "reflect", "small_groups", "depthwise"],
 )
 def test_every_family_of_tilings(layer, monkeypatch):
     """The best of each family, on few workers so that every ring goes round many times."""

@@ -37,7 +37,7 @@ def target(request, monkeypatch):
     def choose(kernel):
         return (streaming.choose if kernel.kind in (MAP, REDUCE) else usual.choose_tiling)(kernel)
 
-    streams = replace(targets.get("cuda").streams, cells=256)
+    streams = replace(targets.get("cuda").streams, stream_cells=256)
     changed = replace(usual, choose_tiling=choose, streams=streams)
     monkeypatch.setattr(targets, "get", lambda *_: changed)
     return request.param

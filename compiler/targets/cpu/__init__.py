@@ -15,7 +15,7 @@ def for_processor(cpu: str) -> Target:
         candidates=lambda kernel: ranked(tiling.scored(kernel, machine.machine(cpu))),
         cpu=cpu,
         recurrences=Recurrences(recurrence.lower, f64=True, step_rows=0),
-        streams=Streams(cells=1 << 16, threads=1),  # A core reads its share as a lone thread.
+        streams=Streams(stream_cells=1 << 16, threads=1),  # A core reads as a lone thread.
     )
 
 

@@ -13,5 +13,5 @@ TARGET = Target(
     iree_flags=IREE_FLAGS,
     candidates=lambda kernel: [] if streaming.choose(kernel) else ranked(tiling.scored(kernel)),
     recurrences=Recurrences(recurrence.lower, f64=False, step_rows=8),
-    streams=Streams(cells=1 << 16, threads=1 << 16),
+    streams=Streams(stream_cells=1 << 16, threads=1 << 16, features=256),
 )

@@ -16,6 +16,7 @@ SHARED_BYTES_PER_CYCLE = 128
 WGMMA_CYCLES_PER_COLUMN = 0.5
 MMA_CYCLES = 1.7
 MOST_SUMS = 128  # in one thread
+SHORT_BOXES = 3
 MOST_MMA_SUMS = 96  # Its operands need registers too.
 
 
@@ -57,7 +58,7 @@ def epilogue_cycles(kernel: Kernel, tile: Sizes, run: int) -> float:
 
 
 def factorings(count: int, loops: Sequence[str], kernel: Kernel) -> Iterator[dict[str, int]]:
-    """The ways to spread `count`, a power of two, over `loops`."""
+    """The ways to spread `count` over `loops`."""
     if len(loops) == 1:
         yield {loops[0]: count}
         return
@@ -71,20 +72,52 @@ def wgmma_candidates(kernel: Kernel) -> Iterator[Candidate]:
     features, channels = kernel.extent("k"), kernel.extent("c")
     depths = [size // kernel.image.itemsize for size in reversed(ROW_BYTES)]
     depth = min(depths, key=lambda n: round_up(channels, n) * (1 + depths[-1] / 2 / n))
-    most_sums = MOST_SUMS // 2 if kernel.image.itemsize == 1 else MOST_SUMS  # They are kept twice.
     multiple = INTERLEAVED_ROWS if features > 24 else 8
-    for columns in sorted({even_split(features, most, multiple) for most in (256, 128, 64, 32)}):
-        for blocks in (n for n in (1, 2, 4) if n * columns <= most_sums * 2):
-            rows = blocks * wgmma.ROWS * wgmma.WARPGROUPS
-            for pixels in factorings(rows, kernel.pixels[-4:], kernel):
+    widths = sorted({even_split(features, most, multiple) for most in range(32, 257, 32)})
+    for blocks in range(1, 5):
+        boxes = pixel_boxes(kernel, blocks * wgmma.ROWS * wgmma.WARPGROUPS)
+        for columns in (n for n in widths if blocks * n <= 2 * most_sums(kernel)):
+            for pixels in boxes:
                 yield from wgmma_taps(kernel, {**pixels, "k": columns, "c": depth})
+
+
+def most_sums(kernel: Kernel) -> int:
+    """Those of fp8 are kept twice. A residual, a gather and scattered stores need registers too."""
+    image = kernel.image
+    if image.itemsize == 1:
+        return MOST_SUMS // 2
+    is_plain = (
+        kernel.constant_filter
+        and image.stride("c") == kernel.output.stride("k") == 1
+        and kernel.extent("c") * image.itemsize % HOPPER.tma_alignment == 0
+        and not image.padding.mode.reads_source
+        and all(len(side.axes) <= 1 for side in kernel.sides)
+    )
+    return wgmma.HELD_REGISTERS if is_plain else MOST_SUMS
+
+
+def pixel_boxes(kernel: Kernel, rows: int) -> list[dict[str, int]]:
+    """Those of just `rows` pixels, and a few smaller ones that cover the image in fewer tiles."""
+    loops = kernel.pixels[-4:]
+    full = list(factorings(rows, loops, kernel))
+    boxes: list[dict[str, int]] = [{}]
+    for loop in reversed(loops[1:]):
+        sizes = {even_split(kernel.extent(loop), most) for most in range(1, rows + 1)}
+        boxes = [{loop: n, **box} for box in boxes for n in sizes if n * prod(box.values()) <= rows]
+    first = kernel.extent(loops[0])
+    boxes = [{loops[0]: even_split(first, rows // prod(box.values())), **box} for box in boxes]
+    fewest = min(trips(kernel, box, loops) for box in full)
+    boxes = [box for box in boxes if 2 * wgmma.share_of(prod(box.values())) == rows]
+    boxes = [box for box in boxes if prod(box.values()) > rows // 2]
+    boxes.sort(key=lambda box: (trips(kernel, box, loops), -box[loops[-1]]))
+    return full + [box for box in boxes[:SHORT_BOXES] if trips(kernel, box, loops) < fewest]
 
 
 def wgmma_taps(kernel: Kernel, tile: dict[str, int]) -> Iterator[Candidate]:
     """The ways to take the taps: each with its own copy, from a halo, or all in one product."""
     columns = tile["k"]
     reads = (columns + wgmma.ROWS) * wgmma.DEPTH_BYTES / SHARED_BYTES_PER_CYCLE
-    count = volume(tile, [*kernel.pixels, "c"]) * kernel.image.itemsize
+    count = 2 * wgmma.share_of(volume(tile, kernel.pixels)) * tile["c"] * kernel.image.itemsize
     per_tap = max(columns * WGMMA_CYCLES_PER_COLUMN, 1.05 * reads) + 0.02 * reads
     per_tap *= count / (wgmma.ROWS * wgmma.DEPTH_BYTES)
     most_taps = 16 if kernel.image.itemsize > 1 else 1

@@ -3,6 +3,7 @@
 A kernel that keeps every operand in place has no rings, and only the computing threads.
 """
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -87,6 +88,13 @@ class CudaLowering(Lowering):
             end += RING_BARRIER_BYTES
         drafts = device.pointer(shared, Int.of(end), device.SHARED)
         self.copying = Copying(self.thread, drafts, scratch, self.worker_number * len(self.rings))
+
+    def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
+        super().build(bindings, worker)
+        if str(self.epilogue_op.outputs[0].type.element_type) in ("f16", "bf16"):
+            function = ir.InsertionPoint.current.block.owner
+            natives.approximate_exp(function)
+            natives.divide_without_branches(function)
 
     def lower(self, op: ir.OpView) -> Any:
         match op:

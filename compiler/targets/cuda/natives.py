@@ -1,7 +1,10 @@
 """Arithmetic in the forms that the GPU has instructions for, where IREE would pick others."""
 
+from collections.abc import Callable
+from math import e, log2
+
 from iree.compiler import ir
-from iree.compiler.dialects import arith, llvm
+from iree.compiler.dialects import arith, llvm, math, vector
 
 from padc.passes.support import edit
 
@@ -28,13 +31,37 @@ def use_native_arithmetic(kernel: ir.OpView) -> None:
 
 def divide_without_branches(kernel: ir.OpView) -> None:
     """To within 2 ulp. Exact division branches, so two of them cannot overlap in one thread."""
-    for op in edit.find(kernel, arith.DivFOp):
-        if str(op.result.type) == "f32":
+    replace_in_f32(kernel, arith.DivFOp, lambda a, b: call("llvm.nvvm.div.full", a, b))
+
+
+def approximate_exp(kernel: ir.OpView) -> None:
+    """To about 17 bits, which is enough for a result of 16."""
+
+    def power_of_two(x: ir.Value) -> ir.Value:
+        return call("llvm.nvvm.ex2.approx", arith.mulf(x, arith.constant(x.type, log2(e))))
+
+    replace_in_f32(kernel, math.ExpOp, power_of_two)
+
+
+def replace_in_f32(kernel: ir.OpView, kind: type, build: Callable[..., ir.Value]) -> None:
+    """Replace each op of `kind` on f32 or a narrower float, lane by lane."""
+
+    def in_f32(*operands: ir.Value) -> ir.Value:
+        result = operands[0].type
+        if isinstance(result, ir.VectorType):
+            lanes = ([vector.extract(x, [], [n]) for x in operands] for n in range(*result.shape))
+            return vector.from_elements(result, [in_f32(*lane) for lane in lanes])
+        wide = build(*(edit.convert_float(x, ir.F32Type.get()) for x in operands))
+        return edit.convert_float(wide, result)
+
+    for op in edit.find(kernel, kind):
+        if str(edit.element_of(op.result.type)) in ("f16", "bf16", "f32"):
             with ir.InsertionPoint(op), op.location:
-                operands, name = [op.lhs, op.rhs], "llvm.nvvm.div.full"
-                edit.replace(
-                    op, llvm.CallIntrinsicOp(op.result.type, name, operands, [], []).result
-                )
+                edit.replace(op, in_f32(*op.operands))
+
+
+def call(intrinsic: str, *operands: ir.Value) -> ir.Value:
+    return llvm.CallIntrinsicOp(operands[0].type, intrinsic, list(operands), [], []).result
 
 
 def narrow_indices(kernel: ir.OpView) -> None:

@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith, llvm, nvvm, vector
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import Name
+from padc.passes.support.kernel import Name, ceil_div
 from padc.passes.support.tiling import Tiling
 from padc.targets.blocks import Generic
 from padc.targets.cuda import device
@@ -24,7 +24,13 @@ ROWS, DEPTH_BYTES = 64, 32  # the pixels of one instruction, and the bytes of it
 TYPES = {"f8E4M3FN": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}
 CORE_ROWS = 8  # a descriptor names groups of so many adjacent rows, at any one distance
 WARPGROUPS = HOPPER.computing_threads // WARPGROUP
+HELD_REGISTERS = 192  # of a thread, that sums and early loads may take
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+def share_of(pixels: int) -> int:
+    """Those of a warpgroup. If that is more than half, both work out the ones in the middle."""
+    return ceil_div(pixels, ROWS * WARPGROUPS) * ROWS
 
 
 def row_blocks(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[int], int, int] | None:
@@ -34,17 +40,16 @@ def row_blocks(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[int],
     warpgroup to the next, and the distance between groups of 8 pixels; None if there are none.
     """
     rows = [sum(i * n for i, n in zip(at, strides)) for at in every(*map(range, sizes))]
-    if len(rows) % (ROWS * WARPGROUPS):
+    if len(rows) < (share := share_of(len(rows))):
         return None
-    share = len(rows) // WARPGROUPS
-    firsts, apart, gap = rows[:share:ROWS], rows[share], rows[CORE_ROWS]
+    firsts, apart, gap = rows[:share:ROWS], rows[-share], rows[CORE_ROWS]
     reached = [
         group * apart + first + row // CORE_ROWS * gap + row % CORE_ROWS
         for group in range(WARPGROUPS)
         for first in firsts
         for row in range(ROWS)
     ]
-    return (firsts, apart, gap) if reached == rows else None
+    return (firsts, apart, gap) if reached == rows[:share] + rows[-share:] else None
 
 
 def interleaves(tiling: Tiling) -> bool:
@@ -65,7 +70,7 @@ class Wgmma(Product):
         return Swizzle(tiling.size("c") * itemsize, operand == Name.FILTER and interleaves(tiling))
 
     def spare_bytes(self) -> int:
-        return 256
+        return 4 * min(HELD_REGISTERS - len(self.sums) * self.columns // 2, 64)
 
     @property
     def columns(self) -> int:
@@ -76,7 +81,7 @@ class Wgmma(Product):
         sums = llvm.mlir_undef(llvm.StructType.get_literal([value.type] * count))
         for number in range(count):
             sums = llvm.insertvalue(sums, pinned(value), [number])
-        return [sums] * (prod(self.pixels.values()) // (ROWS * WARPGROUPS))
+        return [sums] * (share_of(prod(self.pixels.values())) // ROWS)
 
     def multiply(self, product: Generic) -> None:
         image, weights = product.inputs
@@ -131,7 +136,8 @@ class Wgmma(Product):
         place = index.unravel(
             self.thread, {"group": WARPGROUPS, "warp": 4, "row": WARP // 4, "quad": 4}
         )
-        first = place["group"] * (len(self.sums) * ROWS) + place["warp"] * 16 + place["row"]
+        apart = prod(self.pixels.values()) - len(self.sums) * ROWS
+        first = place["group"] * apart + place["warp"] * 16 + place["row"]
         rows = {
             (block, half): index.unravel(first + block * ROWS + half * 8, self.pixels)
             for block, half in every(range(len(self.sums)), range(2))
