@@ -11,6 +11,7 @@ import numpy as np
 
 from padc.errors import Error
 from padc.runtime import arrays, artifact, cpu_queue, devices, forks, overlap
+from padc.runtime.cuda_queue import Context
 from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Signature, nest
 from padc.runtime.snitch.host import ClusterSession
@@ -90,7 +91,9 @@ class Model:
         inputs = [arrays.checked(self.signature, *given) for given in enumerate(inputs)]
         in_place = self.target == "cpu" and self._takes_buffers
         call = arrays.call_in_place if in_place else arrays.call_by_copy
-        return call(self._session(index), self.signature, inputs)
+        session = self._session(index)
+        with session.current:
+            return call(session, self.signature, inputs)
 
     def _session(self, index: int) -> Session:
         return self._sessions.get(index) or self._sessions.setdefault(index, self._open(index))
@@ -100,7 +103,7 @@ class Model:
         if self.needs:
             self.needs.require("the model")
         if self.target == "cuda":
-            return Session(module, signature, devices.cuda(index))
+            return Session(module, signature, devices.cuda(index), current=Context(index))
         if self.target == "snitch":
             return ClusterSession(module, signature, devices.cpu(threads))
         if not (has_commands(module) and cpu_queue.is_usable(threads)):

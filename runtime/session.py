@@ -4,6 +4,7 @@ import io
 import threading
 import zipfile
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import iree.runtime as rt
@@ -32,14 +33,17 @@ class Session:
         signature: Signature,
         device: rt.HalDevice,
         imports: Sequence[rt.VmModule] = (),
+        current: AbstractContextManager[None] | None = None,
     ) -> None:
-        self.module, self.device = module, device
+        """A thread must be inside `current` to use the device, if there is one."""
+        self.module, self.device, self.current = module, device, current or nullcontext()
         self.lock = threading.Lock()
         self.cpu_queue: CpuQueue | None = None
         self.scratch: rt.HalBuffer | None = None
         hal = rt.create_hal_module(devices.instance(), device)
         try:
-            self.context = rt.VmContext(devices.instance(), [hal, *imports, module])
+            with self.current:
+                self.context = rt.VmContext(devices.instance(), [hal, *imports, module])
         except (RuntimeError, ValueError) as error:
             raise Error(f"cannot load the model: {devices.reason(error)}") from error
         self.main = module.lookup_function(MAIN)

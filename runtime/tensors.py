@@ -124,7 +124,8 @@ def runner(session: Session, device: torch.device) -> Callable[[list[int]], None
         # IREE has a stream of its own, and returns once that is done. Torch's must be done
         # first: it writes the inputs, and may still use the memory it gave the results.
         torch.cuda.current_stream(device).synchronize()
-        session.call_into(addresses)
+        with session.current:
+            session.call_into(addresses)
 
     def enqueue(addresses: list[int]) -> None:
         # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
@@ -133,7 +134,8 @@ def runner(session: Session, device: torch.device) -> Callable[[list[int]], None
 
     if not has_commands(session.module):
         return run_and_wait
-    queue = CudaQueue(*session.listing(), device.index)
+    with session.current:
+        queue = CudaQueue(*session.listing(), device.index)
     return enqueue
 
 

@@ -1,6 +1,6 @@
 """Small tools for the cost models."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from math import prod
 
@@ -21,7 +21,7 @@ def even_split(extent: int, most: int, multiple: int = 1) -> int:
     return round_up(ceil_div(extent, tiles), multiple)
 
 
-def combinations(choices: Mapping[str, Sequence[int]]) -> Iterator[dict[str, int]]:
+def combinations(choices: Mapping[str, Iterable[int]]) -> Iterator[dict[str, int]]:
     for sizes in product(*choices.values()):
         yield dict(zip(choices, sizes))
 

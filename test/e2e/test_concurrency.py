@@ -111,6 +111,8 @@ def test_cuda_serves_four_threads_and_refuses_a_forked_child(folder):
     conv = padc.compile(folder / "conv.mlir", target="cuda")
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: check_conv(conv, "cuda"), range(200)))
+    with ThreadPoolExecutor(4) as pool:  # These threads have never used CUDA.
+        list(pool.map(lambda _: check_conv(conv, None), range(20)))
     assert in_child(refused) == 0
     check_conv(conv, "cuda")
 

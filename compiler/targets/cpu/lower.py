@@ -137,6 +137,7 @@ class CpuLowering(Lowering):
 
     def repeat_plainly(self, epilogue: linalg.GenericOp) -> None:
         """Work out the tile's sums again, with the plain product."""
+        assert self.winograd
         before = self.winograd, self.tiling, dict(self.values)
         block = {"k": self.tiling.block["k"]} | dict.fromkeys(self.winograd.sliding[-1:], 2)
         self.winograd, self.tiling = None, replace(self.tiling, block=block)

@@ -212,7 +212,7 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
     lap = {**kernel.extents, **{n: tile[n] for n in tile if n in ("g", "k") and filters_outer}}
     in_place = [Name.SIDE, Name.OUTPUT]
     sums = volume(tile, kernel.parallel)
-    used = sums * edit.element_bytes(kernel.accumulator)
+    used: float = sums * edit.element_bytes(kernel.accumulator)
     step = STEP_CYCLES + (3 * used / LINE + LANE_SUM_CYCLES * sums * (lanes == "c")) * (steps > 1)
     for name, operand in ((Name.IMAGE, image), (Name.FILTER, weights)):
         if operand is None:

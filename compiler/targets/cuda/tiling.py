@@ -1,4 +1,7 @@
-"""Hopper's cost model: every tiling that fits gets an estimate in cycles, and the least wins."""
+"""Hopper's cost model: every tiling that fits gets an estimate in cycles, and the least wins.
+
+Its constants are fitted to times on an H200, so they are not all the hardware's own.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,12 +17,12 @@ from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import CHUNK
 from padc.targets.search import round_up, trips
 
-L2_BYTES_PER_CYCLE = 48  # into one multiprocessor, when all of them read
+L2_BYTES_PER_CYCLE = 56  # into one multiprocessor, when all of them read
 MEMORY_BYTES_PER_CYCLE = 1600  # for the whole GPU
 SHORTEST_ROW = 128  # TMA takes as long over a shorter one
-LATENCY = 1200  # of a copy
+LATENCY = 600  # of a copy
 SHORTEST_STEP = 400  # a product that is over sooner waits for its barriers
-STEP_CYCLES, TILE_CYCLES = 10, 300
+STEP_CYCLES, TILE_CYCLES = 40, 300
 
 Copies = dict[Name, tuple[Operand, Sizes]]
 
@@ -118,7 +121,7 @@ def cycles(kernel: Kernel, candidate: Candidate) -> float:
             filled = max(path, threads)
             setup += filled + (filled + LATENCY) * (ceil_div(filters, tiling.workers) - 1)
             continue
-        path *= 1.2 if name == Name.IMAGE else 1  # Some of it comes from main memory.
+        path *= 1.16 if name == Name.IMAGE else 1  # Some of it comes from main memory.
         served = products_served(kernel, tiling, name)
         moved, gathered = moved + path * steps / served, gathered + threads * steps / served
         setup += max(path, threads)
@@ -128,11 +131,11 @@ def cycles(kernel: Kernel, candidate: Candidate) -> float:
     # The slowest of these decides, but they never overlap perfectly.
     compute = (
         steps * (max(candidate.product, SHORTEST_STEP) + STEP_CYCLES)
-        + candidate.epilogue
+        + 0.7 * candidate.epilogue
         + TILE_CYCLES
     )
     parts = [compute, moved, gathered, stalled]
-    tile = sum(part**4 for part in parts) ** 0.25 + 0.15 * moved
+    tile = sum(part**6 for part in parts) ** (1 / 6) + 0.2 * moved + 0.05 * gathered
     operands = [kernel.image, kernel.output, *kernel.sides]
     memory = sum(prod(o.source.type.shape) * o.itemsize for o in operands) / MEMORY_BYTES_PER_CYCLE
     return (memory**4 + (waves * tile) ** 4) ** 0.25 + setup + 0.5 * candidate.epilogue
