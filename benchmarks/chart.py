@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from padc.benchmarks import results
 from padc.benchmarks.report import FASTEST, PADC, Report
 from padc.errors import Error
+from padc.runtime import files
 from padc.tools import cli
 
 if TYPE_CHECKING:
@@ -132,11 +133,8 @@ def chart(flags: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise Error(f"{error.name} is missing: install padc with its 'bench' extra") from error
     unstamped = {"Date": None, "Creator": None}
-    try:
-        with style.context(["default", STYLE]):
-            draw(reports).savefig(flags.output, transparent=True, metadata=unstamped)
-    except OSError as error:
-        raise Error(f"cannot write {flags.output}: {error.strerror}") from error
+    with files.writing(flags.output), style.context(["default", STYLE]):
+        draw(reports).savefig(flags.output, transparent=True, metadata=unstamped)
     return 0
 
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from padc import fingerprint  # noqa: F401 (it notes when padc's source was first read)
 from padc.options import Options
 from padc.runtime.model import Model, require_threads
 

@@ -1,7 +1,6 @@
 """One compile from end to end: the cache, the import, the steps with their watchers, and IREE."""
 
 import contextlib
-import io
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,9 @@ from padc import backend, cache, fingerprint, frontends, pipeline, progress, rep
 from padc.errors import Error, InternalError
 from padc.explain import Explanation
 from padc.frontends.program import Program, pass_on_interrupt, record_tf32, reporting
+from padc.iree_compile import IreeError
 from padc.options import Options
+from padc.passes.support import edit
 from padc.runtime import files, forks
 from padc.targets.cpu import machine
 from padc.tuning.tuner import Tuner
@@ -72,7 +73,7 @@ class Build:
     def finish(self, program: Program) -> bytes:
         try:
             return backend.compile(program, self.options.target, self.options.dump_to)
-        except backend.IreeError as error:
+        except IreeError as error:
             command = ["iree-compile", *error.flags, "-o", os.devnull]
             replay = reproducer.write(error.source, command, self.options.dump_to)
             raise InternalError(f"{error}; {replay}") from error
@@ -92,9 +93,8 @@ class Build:
 
             model = torch_identity.identity(self.source, self.inputs)  # type: ignore[arg-type]
         if model is None:
-            bytecode = io.BytesIO()
-            self.program.module.operation.write_bytecode(bytecode)
-            model = fingerprint.digest([bytecode.getbuffer(), repr(self.program.signature)])
+            bytecode = edit.bytecode_of(self.program.module.operation)
+            model = fingerprint.digest([bytecode, repr(self.program.signature)])
         parts = [model, self.options.target, *target.iree_flags]
         if target.cpu is not None:
             processor = machine.processor(target.cpu)

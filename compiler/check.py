@@ -1,17 +1,13 @@
-"""Whether a compiled model computes what its own framework does."""
+"""Whether two results agree, to the tolerance of their types."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from padc import api, frontends
 from padc.errors import Error
-from padc.frontends.mlir import MlirSource
-from padc.runtime import Model
-from padc.runtime.signature import Signature, describe, leaves
+from padc.runtime.signature import Signature, describe
 
 # Both `rtol` and `atol`, on values of order one. Integers must be equal.
 TOLERANCES = {
@@ -39,42 +35,11 @@ class Verdict:
         return f"matches {self.reference}: {numbers}"
 
 
-def check(model: Model, source: Any, inputs: Sequence[Any]) -> Verdict:
-    """Compare `model` on NumPy `inputs` with `source`, which is what it was compiled from."""
-    source, signature = frontends.read(source), model.signature
-    tolerance = tolerance_of(signature, model.tf32)
-    actual = outcome(model, inputs, signature.mutated)
-
-    def against(name: str, reference: Callable[..., Any], given: Sequence[Any]) -> Verdict:
-        return compare(actual, outcome(reference, given, signature.mutated), name, tolerance)
-
-    if isinstance(source, MlirSource):
-        return against("stock IREE", api.compile_stock(source, inputs), inputs)
-    verdict = against(source.FRAMEWORK, source.run, inputs)
-    if verdict.wrong and hasattr(source, "run_in_f64"):
-        # The rounding may be torch's own. A model that cannot run in f64 keeps its verdict.
-        with contextlib.suppress(Error):
-            wide = [x.astype(np.float64) if is_real(x) else x for x in inputs]
-            precise = against(f"{source.FRAMEWORK} in f64", source.run_in_f64, wide)
-            return verdict if precise.wrong else precise
-    return verdict
-
-
 def tolerance_of(signature: Signature, tf32: bool) -> float:
     """That of the narrowest float type among the inputs and results."""
     kinds = {value.dtype for value in signature.inputs + signature.results}
     least = TF32_TOLERANCE if tf32 and "float32" in kinds else 0.0
     return max([least, *(TOLERANCES.get(kind, 0.0) for kind in kinds)])
-
-
-def is_real(array: np.ndarray) -> bool:
-    return "float" in array.dtype.name
-
-
-def outcome(function: Callable[..., Any], inputs: Sequence[Any], mutated: Sequence[int]) -> list:
-    """The results of a call on copies of `inputs`, then the copies that it changes."""
-    copies = [np.array(x) for x in inputs]
-    return leaves(function(*copies)) + [copies[number] for number in mutated]
 
 
 def compare(actual: Sequence[Any], expected: Sequence[Any], name: str, tolerance: float) -> Verdict:

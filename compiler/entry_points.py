@@ -3,7 +3,6 @@
 from iree.compiler import ir
 from iree.compiler.dialects import flow, hal
 
-from padc.frontends.program import find
 from padc.passes.support import edit
 from padc.runtime.signature import MAIN_INTO, Signature
 
@@ -38,10 +37,10 @@ def add_main_into(main: ir.OpView, signature: Signature) -> None:
             result = store(exported(end.operands[number], value.nbytes), storage)
             result = hal.tensor_transients(result, [], scratch)
             end.operands[number] = hal.tensor_export(view, result, result.type, [])
-    for export in find(function, "hal.tensor.export"):
+    for export in edit.find(function, hal.TensorExportOp):
         if not edit.is_used(export):
             edit.erase(export)
-    for load in find(function, "hal.tensor.import"):
+    for load in edit.find(function, hal.TensorImportOp):
         with ir.InsertionPoint(load):
             load.operands[0] = hal.buffer_view_buffer(buffer, load.operands[0])
 

@@ -11,8 +11,8 @@ from iree.compiler.dialects import flow, func
 
 from padc import backend, targets
 from padc.dialects import dma
-from padc.dialects.diagnostics import IRError
-from padc.frontends.program import find, reporting
+from padc.dialects.diagnostics import IRError, listen_to_remarks
+from padc.frontends.program import reporting
 from padc.passes.support import edit, pads
 from padc.passes.support.kernel import KERNEL, L1_BYTES, TILING, Kernel, Operand, Sizes, loop_order
 from padc.passes.support.tiling import Tiling
@@ -40,14 +40,12 @@ class Explanation:
     declined: list[tuple[str, str]] = field(default_factory=list)  # places, and the reasons
 
     def __post_init__(self) -> None:
-        def on_remark(remark: ir.Remark) -> None:
-            place = describe_place(frames(ir.Location.from_attr(remark.location.attr)))
-            reason = dict(remark.args)["Remark"].removeprefix("left to IREE: ")
-            self.declined.append((place, reason))
+        def on_remark(location: ir.Location, text: str) -> None:
+            place = describe_place(frames(location))
+            self.declined.append((place, text.removeprefix("left to IREE: ")))
 
         self.outermost = frames(ir.SymbolTable(self.module.operation)[MAIN].location)
-        self.module.context.enable_multithreading(False)  # the handler needs Python's lock
-        self.module.context.enable_remarks(all_filter="padc", callback=on_remark)
+        listen_to_remarks(self.module.context, on_remark)
 
     @contextlib.contextmanager
     def around(self, step: str, options: dict[str, object]) -> Iterator[None]:
@@ -64,13 +62,10 @@ class Explanation:
 
     def text(self) -> str:
         """IREE has to form its own dispatches first."""
-        with reporting(self.module.context):
-            backend.inline_fp8(self.module)
         cpu = recorded_cpu(self.module.operation)
         flags = [*backend.FLAGS, *targets.iree_flags(self.target, cpu)]
-        formed = backend.run_iree(self.module, *flags, "--compile-to=flow", "--emit-mlir-bytecode")
         with reporting(dma.new_context()):
-            module = ir.Module.parse(formed)
+            module = backend.form_dispatches(self.module, flags)
             in_main = edit.find(ir.SymbolTable(module.operation)[MAIN], flow.DispatchOp)
             others = [
                 op for op in edit.find(module.operation, flow.DispatchOp) if op not in in_main
@@ -104,7 +99,9 @@ class Explanation:
         else:
             executable = ir.SymbolTable(module.operation)[calls[0].entry_points[0].value[0]]
             ops = [
-                op for op in find(executable, *COMPUTING) if not op.operation.name.endswith(IDLE)
+                op
+                for op in edit.find_named(executable, *COMPUTING)
+                if not op.operation.name.endswith(IDLE)
             ]
             places = set(map(self.place_of, [*ops, *calls]))
             reasons = [reason for place, reason in self.declined if place in places]

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import time
 from collections.abc import Iterable
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 
 PACKAGES = ("padc", "padc.dialects", "padc.passes", "padc.runtime")
@@ -49,4 +49,6 @@ def sources() -> list[tuple[str, Path]]:
 
 @functools.cache
 def versions() -> tuple[str, ...]:
+    from importlib import metadata  # It would be most of the time that `import padc` takes.
+
     return tuple(metadata.version(name) for name in LIBRARIES)

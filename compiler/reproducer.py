@@ -1,7 +1,6 @@
 """A failure that is not the user's, as a file and the command that replays it."""
 
 import contextlib
-import io
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from padc import pipeline
 from padc.dialects import dma
 from padc.errors import Error, InternalError
 from padc.frontends.program import one_line
+from padc.passes.support import edit
 from padc.runtime import files
 
 
@@ -33,9 +33,7 @@ def explain_failure(
     def keeping(name: str, options: dict[str, object]) -> Iterator[None]:
         nonlocal latest
         with around(name, options):
-            before = io.BytesIO()
-            module.operation.write_bytecode(before)
-            latest = name, options, before.getvalue()
+            latest = name, options, edit.bytecode_of(module.operation)
             yield
             module.operation.verify()
             dma.verify(module.operation)

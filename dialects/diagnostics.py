@@ -1,5 +1,7 @@
 """Errors and remarks that point at a source line."""
 
+from collections.abc import Callable
+
 from iree.compiler import ir
 
 from padc.errors import Error
@@ -15,8 +17,22 @@ class IRError(Error):
 
 
 def remark(op: ir.Operation | ir.OpView, message: str) -> None:
-    """Say why `op` was left alone. It is heard where `Context.enable_remarks` takes "padc"."""
+    """Say why `op` was left alone. It is heard where a context has a listener."""
     op.location.emit_remark(ir.RemarkKind.MISSED, "declined", category="padc", message=message)
+
+
+def listen_to_remarks(context: ir.Context, listener: Callable[[ir.Location, str], None]) -> None:
+    """The context must have no threads, like those of `dma.new_context`."""
+
+    def on_remark(found: ir.Remark) -> None:
+        listener(subclassed(found.location), dict(found.args)["Remark"])
+
+    context.enable_remarks(all_filter="padc", callback=on_remark)
+
+
+def subclassed(location: ir.Location) -> ir.Location:
+    """The location of a diagnostic or a remark lacks its subclass until it is rebuilt."""
+    return ir.Location.from_attr(location.attr, location.context)
 
 
 def source_line(location: ir.Location) -> str:

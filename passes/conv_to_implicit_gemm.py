@@ -1,23 +1,16 @@
 """Convolutions, matrix products and poolings become one kind of contraction."""
 
-from collections.abc import Sequence
 from math import inf, nan
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, linalg, tensor
+from iree.compiler.dialects import arith, linalg
 
-from padc.dialects import dma
 from padc.dialects.diagnostics import remark
-from padc.passes.support import edit, index, maps
+from padc.passes.support import edit, maps
 from padc.passes.support.kernel import loop_order
 from padc.passes.support.maps import Access, Structured
-
-SUMS = (arith.AddFOp, arith.AddIOp)
-EXTREMES = (
-    *(arith.MaximumFOp, arith.MaxNumFOp, arith.MaxSIOp, arith.MaxUIOp),
-    *(arith.MinimumFOp, arith.MinNumFOp, arith.MinSIOp, arith.MinUIOp),
-)
+from padc.passes.support.totals import EXTREMES, SUMS, empty_like, finish
 
 
 class Declined(Exception):
@@ -62,7 +55,7 @@ def rewrite(op: Structured) -> ir.Value:
         raise Declined("an operand has an encoding")
     order = sorted(tensor_inputs(op), key=lambda n: maps.is_projection(op.inputs[n][1]))
     image, weights = (op.inputs[n] for n in order)
-    pools = not any(True for _ in op.body.arguments[order[1]].uses)
+    pools = not edit.has_uses(op.body.arguments[order[1]])
     names = name_loops(op, image, weights, pools)
     combiner, term = split_body(op)
 
@@ -143,28 +136,3 @@ def split_body(op: Structured) -> tuple[ir.OpView, ir.Value]:
     if len(terms) != 1 or len(list(total.uses)) != 1:
         raise Declined("its body must use the output once, to update it")
     return combiner, terms[0]
-
-
-def finish(totals: ir.Value, initial: ir.Value, add: type | None) -> ir.Value:
-    """`totals`, plus `initial` if `add` is given, in the type of `initial`."""
-    element, loops = initial.type.element_type, range(initial.type.rank)
-    if add is None and totals.type == initial.type:
-        return totals
-
-    def body(total: ir.Value, *rest: ir.Value) -> ir.Value:
-        if add is not None:
-            total = add(total, edit.convert_float(rest[0], total.type)).result
-        return edit.convert_float(total, element)
-
-    inputs: Sequence[ir.Value] = [totals] if add is None else [totals, initial]
-    axes = maps.identity(loops)
-    output = empty_like(initial, element), axes
-    return maps.generic(loops, [(value, axes) for value in inputs], output, body).result
-
-
-def empty_like(model: ir.Value, element: ir.Type) -> ir.Value:
-    sizes = [
-        tensor.dim(model, index.constant(axis)) if size == dma.DYNAMIC else size
-        for axis, size in enumerate(model.type.shape)
-    ]
-    return tensor.empty(sizes, element)

@@ -88,7 +88,7 @@ def contraction_root(op: Structured) -> Root | None:
         remark(op.op, "left to IREE: the target lacks its arithmetic")
         return None
     (image, image_axes), (weights, filter_axes) = op.inputs
-    pools = not any(True for _ in op.body.arguments[1].uses)
+    pools = not edit.has_uses(op.body.arguments[1])
     kinds = [value.type.element_type for value in [image, op.op.result, *[weights][pools:]]]
     if not all(is_storable(kind) and stored_type(kind) == kind for kind in kinds):
         remark(op.op, "left to IREE: kernels do not take this element type")

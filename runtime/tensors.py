@@ -8,7 +8,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, strided
+from torch._subclasses import FakeTensor
 
+from padc.errors import Error
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
 from padc.runtime.cuda_queue import CudaQueue
 from padc.runtime.session import Session, has_commands
@@ -60,7 +62,7 @@ class Layout:
 
     def admits(self, x: Any) -> bool:
         """Whether `x` is such a value, in any layout."""
-        dense = isinstance(x, Tensor) and x.layout is strided
+        dense = isinstance(x, Tensor) and not oddity(x)
         return dense and (x.dtype, x.shape, x.device) == (self.dtype, self.shape, self.device)
 
 
@@ -87,7 +89,10 @@ class InPlaceCall:
         self.overwrites = [(y, x) for y, x in changed if x in signature.unread]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
-        addresses = [*map(Layout.address, self.inputs, inputs)]
+        try:
+            addresses = [*map(Layout.address, self.inputs, inputs)]
+        except RuntimeError:  # A tensor has no sizes or no storage. `laid_out` says which.
+            addresses = [0] * len(inputs)
         if 0 in addresses:
             inputs = [x if addresses[n] else self.laid_out(n, x) for n, x in enumerate(inputs)]
             addresses = [x.data_ptr() for x in inputs]
@@ -102,6 +107,8 @@ class InPlaceCall:
     def laid_out(self, number: int, given: Any) -> Tensor:
         """A copy that kernels can read. A 0-d input may be a Python number, or on the host."""
         layout = self.inputs[number]
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # It skips copies.
+            raise Error("a model cannot be called under a FakeTensorMode")
         if takes_number(self.signature, number, given):
             value = checked_scalar(self.signature, number, given)
             return torch.tensor(value, dtype=layout.dtype, device=self.device)
@@ -139,11 +146,24 @@ def runner(session: Session, device: torch.device) -> Callable[[list[int]], None
     return enqueue
 
 
+def oddity(x: Tensor) -> str | None:
+    """What `x` is, if its cells are not a strided box in memory."""
+    if x.layout is not strided:
+        return f"a {x.layout} tensor"
+    if x.is_nested:
+        return "a nested tensor"
+    if isinstance(x, FakeTensor):
+        return "a fake tensor"
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return "a tensor inside vmap or another transform of torch.func"
+    return None
+
+
 def describe_input(given: Any, device: torch.device) -> str:
     if not isinstance(given, torch.Tensor):
         return f"a {type(given).__name__} among torch tensors"
-    if given.layout is not torch.strided:
-        return f"a {given.layout} tensor"
+    if odd := oddity(given):
+        return odd
     place = f" on {given.device}, not {device}" if given.device != device else ""
     return describe(given.dtype, given.shape) + place
 
@@ -152,9 +172,11 @@ def on_host(signature: Signature, number: int, given: Any, device: torch.device)
     """Input `number` of a call that goes through NumPy."""
     if not isinstance(given, torch.Tensor):
         return given
+    if odd := oddity(given):
+        raise signature.mismatch(number, odd)
     try:
         return to_numpy(given)
-    except (TypeError, RuntimeError) as error:  # It is sparse, quantized or without memory.
+    except (TypeError, RuntimeError) as error:  # It is quantized, or without memory.
         raise signature.mismatch(number, describe_input(given, device)) from error
 
 

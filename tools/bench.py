@@ -11,6 +11,7 @@ from padc.benchmarks.cost_report import COSTS, TITLES, CostReport
 from padc.benchmarks.report import Report
 from padc.benchmarks.table import Table
 from padc.errors import Error
+from padc.runtime import files
 from padc.tools import cli
 
 
@@ -92,11 +93,8 @@ def chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str]
 
 
 def save(report: Report | CostReport, path: Path | None) -> None:
-    try:
-        if path:
-            path.write_text(report.to_json())
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error
+    if path:
+        files.write(path, report.to_json().encode())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from padc.errors import Error
 from padc.options import Options
 from padc.runtime.model import require_threads
+from padc.tools import end_as_interrupted
 
 MODEL_HELP = "a .mlir, .mlirbc, .pt2 or .onnx file, file.py:function, or - for MLIR on stdin"
 
@@ -76,9 +77,7 @@ def run(
         print(f"{parser.prog}: error: out of memory: {error}".rstrip(": "), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        # Children and partial files are gone by now. Unloading torch would take seconds more.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
+        end_as_interrupted()  # Children and partial files are gone by now.
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE

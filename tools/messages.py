@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from padc.dialects.diagnostics import subclassed
 from padc.frontends.mlir import UNNAMED
 
 
@@ -44,8 +45,7 @@ class Source:
 
     def messages_of(self, diagnostic: ir.Diagnostic | ir.DiagnosticInfo) -> Iterator[Message]:
         """A diagnostic and its notes, less the dump of the op that the source line stands for."""
-        # The location of a `DiagnosticInfo` lacks its subclass until it is rebuilt.
-        place = self.place_of(ir.Location.from_attr(diagnostic.location.attr))
+        place = self.place_of(subclassed(diagnostic.location))
         if not diagnostic.message.startswith("see current operation:"):
             yield Message(diagnostic.severity.name.lower(), place, diagnostic.message)
         for note in diagnostic.notes:

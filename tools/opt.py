@@ -1,7 +1,6 @@
 """padc-opt: run passes on an MLIR file, as mlir-opt does."""
 
 import argparse
-import io
 import re
 import signal
 import sys
@@ -15,9 +14,10 @@ from iree.compiler import ir
 
 from padc import pipeline
 from padc.dialects import dma
-from padc.dialects.diagnostics import IRError
+from padc.dialects.diagnostics import IRError, listen_to_remarks
 from padc.errors import Error
 from padc.frontends.mlir import decode, name_locations
+from padc.passes.support import edit
 from padc.runtime import files
 from padc.tools import expectations, opt_flags, pass_pipeline
 from padc.tools.messages import Message, Source
@@ -94,7 +94,7 @@ class Driver:
         dma.verify(module)
         if self.flags.allow_unregistered_dialect:
             return
-        for op in all_ops(module):
+        for op in (found.operation for found in edit.find(module, ir.OpView)):
             if not (op.name.startswith("dma.") or op.context.is_registered_operation(op.name)):
                 raise IRError(op, "is not registered: --allow-unregistered-dialect accepts it")
 
@@ -111,11 +111,9 @@ class Driver:
         print(f"// -----// IR Dump {when} //----- //\n{self.text_of(module)}", file=sys.stderr)
 
     def serialize(self, module: ir.Operation) -> bytes:
-        if not self.flags.emit_bytecode:
-            return self.text_of(module).encode()
-        bytecode = io.BytesIO()
-        module.write_bytecode(bytecode)
-        return bytecode.getvalue()
+        if self.flags.emit_bytecode:
+            return edit.bytecode_of(module)
+        return self.text_of(module).encode()
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
@@ -140,25 +138,13 @@ def reporting_context(source: Source, report: Callable[[Message], None]) -> ir.C
             report(message)
         return True
 
-    def on_remark(remark: ir.Remark) -> None:
-        report(Message("remark", source.place_of(remark.location), dict(remark.args)["Remark"]))
+    def on_remark(location: ir.Location, text: str) -> None:
+        report(Message("remark", source.place_of(location), text))
 
     context = dma.new_context()
-    context.enable_multithreading(False)  # the handlers need Python's lock
     context.attach_diagnostic_handler(on_diagnostic)
-    context.enable_remarks(all_filter="padc", callback=on_remark)
+    listen_to_remarks(context, on_remark)
     return context
-
-
-def all_ops(root: ir.Operation) -> list[ir.Operation]:
-    ops = []
-
-    def collect(op: ir.Operation) -> ir.WalkResult:
-        ops.append(op)
-        return ir.WalkResult.ADVANCE
-
-    root.walk(collect, ir.WalkOrder.PRE_ORDER)
-    return ops
 
 
 def read(path: str, split: bool) -> tuple[Source, Sequence[str | bytes]]:

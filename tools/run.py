@@ -28,8 +28,9 @@ def command(flags: argparse.Namespace) -> int:
         report_estimate(model, flags.trace)
         return 0
 
-    from padc import check, frontends  # running an artifact needs no compiler
+    from padc import frontends  # running an artifact needs no compiler
     from padc.build import Build
+    from padc.crosscheck import crosscheck
 
     source = frontends.read(flags.model)
     inputs = inputs or source.examples() or random_inputs(frontends.import_model(source).signature)
@@ -39,7 +40,7 @@ def command(flags: argparse.Namespace) -> int:
     if not flags.check:
         return 0
     print_kernels(model.kernels)
-    verdict = check.check(model, source, inputs)
+    verdict = crosscheck(model, source, inputs)
     print(verdict)
     return 1 if verdict.wrong else 0
 

@@ -137,8 +137,7 @@ def adaptive_average(x: torch.Tensor, size: Sequence[int]) -> Any:
     if not all(size) or any(extent % count for extent, count in zip(x.shape[-2:], size)):
         return NotImplemented
     window = [extent // count for extent, count in zip(x.shape[-2:], size)]
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return aten.avg_pool2d(x.to(wide), window, window).to(x.dtype)
+    return aten.avg_pool2d(fx_norms.widened(x), window, window).to(x.dtype)
 
 
 def clamp(x: torch.Tensor, least: float | None = None, most: float | None = None) -> Any:

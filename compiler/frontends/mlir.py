@@ -11,7 +11,7 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.errors import Error
 from padc.frontends import entry, sizes, torch_dialect
-from padc.frontends.program import Program, find, one_line, reporting
+from padc.frontends.program import Program, one_line, reporting
 from padc.passes.support import edit
 
 BYTECODE_MAGIC = b"ML\xefR"
@@ -30,7 +30,7 @@ class MlirSource:
             module = self.parse()
             require_known_ops(module)
             dma.verify(module.operation)
-            if find(module.operation, "torch."):
+            if edit.find_named(module.operation, "torch."):
                 torch_dialect.lower(module)
             main = entry.make_main(module)
             if inputs is not None:

@@ -10,14 +10,13 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.frontends import torch_pads, windows
 from padc.frontends import torch_values as values
-from padc.frontends.program import find
 from padc.passes.support import constants, edit, index, views
 from padc.passes.support.index import Int
 
 
 def capture(module: ir.Module) -> None:
     """Rewrite each pad whose amounts are constants or inputs. IREE folds those in between."""
-    for op in find(module.operation, "torch.operator"):
+    for op in edit.find_named(module.operation, "torch.operator"):
         if values.name_of(op) != "onnx.Pad" or len(op.operands) < 2:
             continue
         given = [None if values.is_none(value) else value for value in op.operands]

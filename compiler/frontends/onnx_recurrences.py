@@ -10,7 +10,6 @@ from iree.compiler.dialects import tensor
 from padc.dialects.diagnostics import IRError
 from padc.frontends import recurrences, windows
 from padc.frontends import torch_values as values
-from padc.frontends.program import find
 from padc.passes.support import constants, edit, views
 
 DEFAULT_ACTIVATIONS = ["Sigmoid", "Tanh"] * 2
@@ -24,7 +23,7 @@ def is_loop(option: Callable[[str, Any], Any], shape: Sequence[int], has_lengths
 
 
 def capture(module: ir.Module) -> None:
-    for op in find(module.operation, "torch.operator"):
+    for op in edit.find_named(module.operation, "torch.operator"):
         given = {n: x for n, x in enumerate(op.operands) if not values.is_none(x)}
         if values.name_of(op) != "onnx.GRU" or not all(map(values.is_static, given.values())):
             continue

@@ -13,14 +13,13 @@ from iree.compiler.dialects import arith
 from padc.dialects.diagnostics import IRError
 from padc.frontends import torch_values as values
 from padc.frontends import windows
-from padc.frontends.program import find
 from padc.frontends.windows import Window
 from padc.passes.support import constants, edit, maps
 from padc.passes.support.index import Int
 
 
 def capture(module: ir.Module) -> None:
-    for op in find(module.operation, "torch.operator"):
+    for op in edit.find_named(module.operation, "torch.operator"):
         lower = LOWERINGS.get(values.name_of(op))
         tensors = [v for v in [*op.operands, *op.results] if not values.is_none(v)]
         if lower and all(map(values.is_static, tensors)):

@@ -6,13 +6,10 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from padc.dialects.diagnostics import source_line
+from padc.dialects.diagnostics import source_line, subclassed
 from padc.errors import Error
-from padc.passes.support import edit
+from padc.passes.support.kernel import TF32
 from padc.runtime.signature import Signature
-
-# On a module: the kinds of kernel that may round f32 operands to TF32. Without it, none may.
-TF32 = "padc.tf32"
 
 
 @dataclass(frozen=True)
@@ -60,9 +57,7 @@ def one_line(error: ir.MLIRError) -> str:
     """The place and text of the first diagnostic, less any op that it quotes."""
     for first in error.error_diagnostics:
         message = first.message.partition("\n")[0].partition(": %")[0]
-        at = first.location
-        place = ir.Location.from_attr(at.attr, at.context)  # as its own subclass
-        return f"{source_line(place)}: {message}"
+        return f"{source_line(subclassed(first.location))}: {message}"
     return f"<unknown>: {error.message}"
 
 
@@ -78,8 +73,3 @@ def blaming(what: str) -> Iterator[None]:
         first = str(error).strip().partition("\n")[0]
         first += "".join(f" ({note})" for note in getattr(error, "__notes__", [])[:1])
         raise Error(f"{what}: {type(error).__name__}: {first}") from error
-
-
-def find(root: ir.Operation | ir.OpView, *prefixes: str) -> list[ir.OpView]:
-    """The ops in `root` whose names start with one of `prefixes`, in program order."""
-    return [op for op in edit.find(root, ir.OpView) if op.operation.name.startswith(prefixes)]

@@ -8,7 +8,6 @@ from iree.compiler.dialects import arith, math, tensor
 
 from padc.frontends import torch_values as values
 from padc.frontends import windows
-from padc.frontends.program import find
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
 
@@ -65,7 +64,7 @@ CELLS: dict[str, Cell] = {
 
 
 def capture(module: ir.Module) -> None:
-    for op in find(module.operation, "torch.operator"):
+    for op in edit.find_named(module.operation, "torch.operator"):
         if values.name_of(op) == "torch.padc.recurrence":
             *tensors, cell, backwards = op.operands
             with ir.InsertionPoint(op), op.location:

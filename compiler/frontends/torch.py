@@ -7,7 +7,6 @@ import logging
 import runpy
 import sys
 import warnings
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,8 @@ import torch
 from iree.compiler.extras.fx_importer import FxImporter
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.export.pt2_archive import is_pt2_package
+from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
 from padc.dialects import dma
@@ -89,9 +90,13 @@ def export(module: torch.nn.Module, examples: Sequence[torch.Tensor]) -> Exporte
 
 def from_archive(path: Path) -> TorchSource:
     with blaming(f"cannot read {path}"), quietly():
-        if not zipfile.is_zipfile(path):  # torch would log a traceback
+        if not is_pt2_package(str(path)):
             raise Error(f"{path} is not an archive that torch.export.save wrote")
-        return TorchSource(torch.export.load(path))
+        # `torch.export.load` would only log the cause of a failure.
+        programs = load_pt2(path).exported_programs
+        if "model" not in programs:
+            raise Error(f"{path} holds no exported program named 'model'")
+        return TorchSource(programs["model"])
 
 
 def from_script(path: Path, name: str) -> TorchSource:
@@ -104,6 +109,8 @@ def from_script(path: Path, name: str) -> TorchSource:
             if not callable(function):
                 raise Error(f"{path} has no function named {name!r}")
             built = function()
+    except SystemExit as error:
+        raise Error(f"{path} exited with {error.code!r} before it gave a model") from error
     finally:
         sys.path.remove(folder)
     match built:

@@ -7,11 +7,11 @@ from iree.compiler import ir
 
 from padc.frontends import torch_values as values
 from padc.frontends import windows
-from padc.frontends.program import find
+from padc.passes.support import edit
 
 
 def capture(module: ir.Module) -> None:
-    for op in find(module.operation, "torch.aten.convolution"):
+    for op in edit.find_named(module.operation, "torch.aten.convolution"):
         with ir.InsertionPoint(op), op.location:
             if op.name == "torch.aten.convolution":
                 lower_forward(op)

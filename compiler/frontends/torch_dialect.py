@@ -14,7 +14,6 @@ from padc.frontends import (
     torch_fills,
     torch_pads,
 )
-from padc.frontends.program import find
 from padc.passes.support import edit
 
 # Not decomposed on the way from ONNX: the pads, and the ops that IREE lowers whole.
@@ -35,7 +34,7 @@ def lower(module: ir.Module) -> None:
 
 
 def to_linalg(module: ir.Module) -> None:
-    operators = find(module.operation, "torch.operator")
+    operators = edit.find_named(module.operation, "torch.operator")
     if any(op.attributes["name"].value.startswith("onnx.") for op in operators):
         onnx_windows.capture(module)
         onnx_pads.capture(module)
@@ -48,10 +47,10 @@ def to_linalg(module: ir.Module) -> None:
     torch_convolutions.capture(module)
     torch_fills.capture(module)
     recurrences.capture(module)
-    for op in find(module.operation, "torch.operator"):
+    for op in edit.find_named(module.operation, "torch.operator"):
         raise IRError(op, f"{op.attributes['name']} has no lowering to linalg")
     edit.erase_unused(module.operation)
     dma.verify(module.operation)
     edit.run_upstream(module.operation, "torch-to-iree{emit-async-entry-points=false}")
-    for op in find(module.operation, "torch.aten."):
+    for op in edit.find_named(module.operation, "torch.aten."):
         raise IRError(op, "has no lowering to linalg")

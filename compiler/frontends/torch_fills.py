@@ -5,14 +5,14 @@ from iree.compiler.dialects import arith
 
 from padc.frontends import torch_values as values
 from padc.frontends import windows
-from padc.frontends.program import find
+from padc.passes.support import edit
 
 # The number of the operand that holds the value.
 FILLS = {"torch.aten.full": 1, "torch.aten.full_like": 1, "torch.aten.new_full": 2}
 
 
 def capture(module: ir.Module) -> None:
-    for op in find(module.operation, *FILLS):
+    for op in edit.find_named(module.operation, *FILLS):
         if op.name in FILLS and values.is_unsigned(op.result) and values.is_static(op.result):
             number, kind = (
                 values.constant(op.operands[FILLS[op.name]]),

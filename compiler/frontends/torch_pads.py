@@ -11,7 +11,6 @@ from iree.compiler.dialects import arith
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.frontends import torch_values as values
-from padc.frontends.program import find
 from padc.passes.support import edit
 
 # The mode of each op, and of each spelling that `aten.pad` has in torch or in ONNX.
@@ -38,7 +37,7 @@ Amounts = Sequence[int]
 
 def capture(module: ir.Module) -> None:
     """Rewrite each pad, and each gradient of one, whose amounts are constants."""
-    for op in find(module.operation, "torch.aten.", "torch.operator"):
+    for op in edit.find_named(module.operation, "torch.aten.", "torch.operator"):
         name = values.name_of(op)
         with ir.InsertionPoint(op), op.location:
             if name in GRADIENTS:

@@ -99,7 +99,7 @@ def replace(op: ir.OpView, *tensors: ir.Value) -> None:
             typed = from_builtin(value, result if builtin_type(result) else op.operands[0])
             cast = ir.Operation.create("torch.tensor_static_info_cast", [result.type], [typed])
             result.replace_all_uses_with(cast.result)
-        elif any(True for _ in result.uses):
+        elif edit.has_uses(result):
             result.replace_all_uses_with(
                 ir.Operation.create("torch.constant.none", [result.type]).result
             )

@@ -1,13 +1,12 @@
 """The flags that make the stock `iree-compile` call padc."""
 
-import hashlib
 import shlex
 import sys
 from pathlib import Path
 
 import platformdirs
 
-from padc import backend, targets
+from padc import backend, fingerprint, targets
 from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends.program import reporting
@@ -38,7 +37,7 @@ def iree_flags(target: str = "cpu", cpu: str = "host") -> list[str]:
 def store(spec: str) -> Path:
     """Keep `spec` in the user's cache, under a name that depends only on its text."""
     folder = platformdirs.user_cache_path("padc") / "plugin"
-    path = folder / f"{hashlib.sha256(spec.encode()).hexdigest()[:16]}.mlir"
+    path = folder / f"{fingerprint.digest([spec])[:16]}.mlir"
     if any(map(str.isspace, str(path))):
         raise Error(f"a shell would split the path {str(folder)!r}: set XDG_CACHE_HOME to another")
     try:

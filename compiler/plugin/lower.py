@@ -3,11 +3,10 @@
 from iree.compiler import ir
 from iree.compiler.dialects import flow, util
 
-from padc import alignment, backend, pipeline
+from padc import backend, pipeline
 from padc.dialects import dma
-from padc.dialects.diagnostics import source_line
+from padc.dialects.diagnostics import listen_to_remarks, source_line
 from padc.frontends import mlir, torch_dialect
-from padc.frontends.program import find
 from padc.options import Options
 from padc.passes.support import edit
 from padc.targets.cpu import machine
@@ -23,37 +22,27 @@ def lower(module: ir.Module, options: Options) -> tuple[ir.Module, list[str]]:
     """`module` with its dispatches formed, and a line for each one and for each declined op."""
     declined: list[str] = []
 
-    def on_remark(remark: ir.Remark) -> None:
-        place = ir.Location.from_attr(remark.location.attr)  # as its own subclass
-        declined.append(f"padc.declined {source_line(place)}: {dict(remark.args)['Remark']}")
+    def on_remark(location: ir.Location, text: str) -> None:
+        declined.append(f"padc.declined {source_line(location)}: {text}")
 
-    module.context.enable_multithreading(False)  # the handler needs Python's lock
-    module.context.enable_remarks(all_filter="padc", callback=on_remark)
+    listen_to_remarks(module.context, on_remark)
     to_linalg(module)
     machine.record_cpu(module.operation, options.cpu)
     pipeline.run(module, options.target)
     if "hal.device.targets" in module.operation.attributes:
         forget_device(module)
-    backend.inline_fp8(module)
-    # Which buffers IREE would misalign shows only once it has formed its own dispatches.
-    flags = [*backend.FLAGS, "--compile-to=flow", "--emit-mlir-bytecode"]
-    formed = ir.Module.parse(backend.run_iree(module, *flags))
-    report = []
-    for dispatch in edit.find(formed.operation, flow.DispatchOp):
-        kernel = backend.kernel_of(dispatch)
-        report.append(f"{kernel.by}.{kernel.name}")
-        if kernel.by == "padc":
-            alignment.align_buffers(dispatch)
-    return formed, report + declined
+    formed = backend.form_dispatches(module, backend.FLAGS)
+    kernels = map(backend.kernel_of, edit.find(formed.operation, flow.DispatchOp))
+    return formed, [f"{kernel.by}.{kernel.name}" for kernel in kernels] + declined
 
 
 def to_linalg(module: ir.Module) -> None:
     mlir.require_known_ops(module)
     dma.verify(module.operation)
-    if find(module.operation, "torch."):
+    if edit.find_named(module.operation, "torch."):
         torch_dialect.to_linalg(module)
     for prefixes, name in INPUT_PIPELINES.items():
-        if find(module.operation, *prefixes):
+        if edit.find_named(module.operation, *prefixes):
             edit.run_upstream(module.operation, name)
 
 

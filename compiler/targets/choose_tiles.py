@@ -7,11 +7,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import func
 
 from padc import targets
-from padc.passes.support.kernel import KERNEL, TILING, Kernel, kernels
+from padc.passes.support.kernel import KERNEL, TF32, TILING, Kernel, kernels
 from padc.passes.support.tiling import from_attribute
 from padc.targets.cpu.machine import recorded_cpu
-
-TF32 = "padc.tf32"  # on a module: the kinds of kernel that may multiply f32 as TF32
 
 
 def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:

@@ -1,6 +1,5 @@
 """One kernel as a program of its own, with random operands."""
 
-import io
 from dataclasses import dataclass
 from math import prod, sqrt
 
@@ -12,7 +11,7 @@ from padc import backend, check, pipeline
 from padc.frontends import entry
 from padc.frontends.mlir import MlirSource
 from padc.frontends.program import reporting
-from padc.passes.support import constants, dispatch
+from padc.passes.support import constants, dispatch, edit
 from padc.passes.support.kernel import TILING, Kernel, kernels
 from padc.passes.support.tiling import Tiling
 from padc.runtime.signature import MAIN
@@ -49,9 +48,8 @@ class Trial:
         ]
         constant = weights if kernel.constant_filter else None
         inputs = build_body(main, [holder.sym_name.value, function.name.value], arrays, constant)
-        bytecode = io.BytesIO()
-        module.operation.write_bytecode(bytecode)
-        return Trial(bytecode.getvalue(), inputs, check.tolerance_of(signature, kernel.tf32))
+        bytecode = edit.bytecode_of(module.operation)
+        return Trial(bytecode, inputs, check.tolerance_of(signature, kernel.tf32))
 
     def compile(self, tiling: Tiling, target: str) -> bytes:
         program = MlirSource(self.bytecode, "<trial>").to_program(None)

@@ -3,6 +3,7 @@
 The bindings let an op be erased while it has uses, and crash later. All erasing goes through here.
 """
 
+import io
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -37,13 +38,22 @@ def find(root: ir.Operation | ir.OpView, kinds: Kinds, *, host_only: bool = Fals
     return found
 
 
+def find_named(root: ir.Operation | ir.OpView, *prefixes: str) -> list[Any]:
+    """The ops in `root` whose names start with one of `prefixes`, for those that have no class."""
+    return [op for op in find(root, ir.OpView) if op.operation.name.startswith(prefixes)]
+
+
 def users(value: ir.Value) -> list[Any]:
     """The ops that use `value`, each once."""
     return list({use.owner.operation: use.owner.operation.opview for use in value.uses}.values())
 
 
+def has_uses(value: ir.Value) -> bool:
+    return any(True for _ in value.uses)
+
+
 def is_used(op: ir.OpView) -> bool:
-    return any(True for result in op.results for _ in result.uses)
+    return any(map(has_uses, op.results))
 
 
 def erase(op: ir.OpView) -> None:
@@ -63,6 +73,12 @@ def erase_unused(root: ir.Operation | ir.OpView) -> None:
         values = [result.type for result in op.results]
         if pure and values and isinstance(values[0], ir.RankedTensorType) and not is_used(op):
             erase(op)
+
+
+def bytecode_of(op: ir.Operation | ir.OpView) -> bytes:
+    bytecode = io.BytesIO()
+    op.operation.write_bytecode(bytecode)
+    return bytecode.getvalue()
 
 
 def run_upstream(op: ir.Operation | ir.OpView, pipeline: str) -> None:

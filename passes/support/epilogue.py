@@ -195,7 +195,7 @@ def elementwise(op: ir.OpView | ir.Block) -> maps.Structured | None:
 
 def used_operands(op: maps.Structured) -> list[maps.Access]:
     pairs = zip([*op.inputs, op.output], op.body.arguments)
-    return [access for access, argument in pairs if any(True for _ in argument.uses)]
+    return [access for access, argument in pairs if edit.has_uses(argument)]
 
 
 def in_result_shape(op: maps.Structured, view: View, axes: Sequence[maps.Terms]) -> View | None:
@@ -214,7 +214,7 @@ def apply_body(
     """The body of `op` on its operands. `place` takes a view of its result."""
     arguments: list[Expression | None] = []
     for (value, axes), argument in zip([*op.inputs, op.output], op.body.arguments):
-        if not any(True for _ in argument.uses):
+        if not edit.has_uses(argument):
             arguments.append(None)
         elif value in chain:
             arguments.append(chain[value].expression)

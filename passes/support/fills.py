@@ -39,7 +39,7 @@ def read_fill(value: ir.Value) -> tuple[ir.Value, Expression] | None:
         if depth < MAX_DEPTH and (source := views.viewed(op)) is not None:
             return uniform(source, depth + 1)
         if depth < MAX_DEPTH and (structured := epilogue.elementwise(op)):
-            used = [any(True for _ in argument.uses) for argument in structured.body.arguments]
+            used = [edit.has_uses(argument) for argument in structured.body.arguments]
             arguments = [uniform(v, depth + 1) if u else None for v, u in zip(op.operands, used)]
             if all(argument is not None for argument, u in zip(arguments, used) if u):
                 return Apply(structured.body, arguments)

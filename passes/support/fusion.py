@@ -137,7 +137,7 @@ class Trace:
         if axes is None:
             return None
         if isinstance(op, tensor.ConcatOp):
-            return self.concatenation(op, axes) if self.shifts and not shifts else None
+            return self.concatenation(op, axes, shifts) if self.shifts else None
         if isinstance(op, tensor.ExtractSliceOp):
             return self.crop(op, axes, shifts) if self.shifts else None
         structured = maps.Structured.read(op)
@@ -149,7 +149,7 @@ class Trace:
         if (source := views.viewed(op)) is not None:
             lost = {*flat(shift.inner for shift in shifts)} - {*flat(reads[0] or [])}
             return None if lost else self.value(source, reads[0] or [], shifts)
-        used = [any(True for _ in argument.uses) for argument in structured.body.arguments]
+        used = [edit.has_uses(argument) for argument in structured.body.arguments]
         operands = [operand for (operand, _), wanted in zip(accesses, used) if wanted]
         repeated = MAX_REPEATS * volume(at) < volume(self.digits) and not views.widens(op)
         if shifts or (repeated and operands) or op.operation.block != self.block:
@@ -165,15 +165,19 @@ class Trace:
             ],
         )
 
-    def concatenation(self, op: tensor.ConcatOp, axes: list[list[Digit]]) -> Expression | None:
+    def concatenation(
+        self, op: tensor.ConcatOp, axes: list[list[Digit]], shifts: Sequence[Shift]
+    ) -> Expression | None:
         """Each piece is padded with zeros to the whole, and their bits are joined."""
         dim, low, pieces = op.dim.value, 0, []
         if len(axes[dim]) != 1 or op.operation.block != self.block:
             return None
+        if any(shift.inner in axes[dim] for shift in shifts):
+            return None
         for piece in op.inputs:
             shift = shifted(axes[dim][0], piece.type.shape[dim], low)
             at = [*axes[:dim], [shift.inner], *axes[dim + 1 :]]
-            pieces.append(self.value(piece, sum(at, []), [shift]))
+            pieces.append(self.value(piece, sum(at, []), [*shifts, shift]))
             low += shift.inner.extent
         return Apply(join_bits, pieces)
 

@@ -24,6 +24,7 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, maps, pads, views
 from padc.passes.support.maps import Terms
 
+TF32 = "padc.tf32"  # on a module: the kinds of kernel that may round f32 operands to TF32
 KERNEL = "padc.kernel"  # on a function: the kernel's kind
 TILING = "padc.tiling"  # on a kernel: its `Tiling`
 CONSTANT = "padc.constant"  # on a kernel: its filter is known at compile time
@@ -68,7 +69,7 @@ def is_contraction(op: maps.Structured) -> bool:
         return False
     (_, image), (_, weights), (_, output) = *op.inputs, op.output
     reduced = set(filter(is_reduction, op.loops))
-    pools = not any(True for _ in op.body.arguments[1].uses)
+    pools = not edit.has_uses(op.body.arguments[1])
     is_plain = maps.is_whole(op.inputs[0]) and set(maps.loops_in(image)) == set(op.loops)
     is_plain &= all(loop[0] in "pr" for loop in op.loops)
     return (
@@ -217,14 +218,14 @@ def malformed(
         and list(epilogue.inputs[:1]) == [(reduction.op.result, reduction.output[1])]
         and maps.is_whole(epilogue.output)
         and isinstance(epilogue.output[0].owner, tensor.EmptyOp)
-        and not any(True for _ in epilogue.body.arguments[-1].uses)
+        and not edit.has_uses(epilogue.body.arguments[-1])
         and list(function.entry_block.operations[-1].operands) == [epilogue.op.result]
     ):
         return "it must return an elementwise epilogue of its sums"
     if not (edit.is_scalar_code(reduction.body) and edit.is_scalar_code(epilogue.body)):
         return "the bodies of its generics must be plain arithmetic"
     (image, _), (second, _) = reduction.inputs
-    is_read = any(True for _ in reduction.body.arguments[1].uses)
+    is_read = edit.has_uses(reduction.body.arguments[1])
     read = [unpadded(image), *[second] * is_read, *(unpadded(x) for x, _ in epilogue.inputs[1:])]
     if not all(isinstance(value.owner, ir.Block) and views.is_static(value) for value in read):
         return "it must read its arguments, and pad only its image, by static amounts"

@@ -21,7 +21,7 @@ class Pad:
 
 def depends_on_indices(pad: tensor.PadOp) -> bool:
     body = pad.region.blocks[0]
-    return any(True for index in body.arguments for _ in index.uses)
+    return any(map(edit.has_uses, body.arguments))
 
 
 def read_pad(op: ir.OpView | ir.Block) -> Pad | None:

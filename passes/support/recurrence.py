@@ -233,7 +233,7 @@ class Reader:
         loops = {loop: place for terms, place in zip(structured.output[1], at) for loop in terms}
         arguments = [
             self.trace(operand, [loops[next(iter(terms))] if terms else {} for terms in axes])
-            if any(True for _ in argument.uses)
+            if edit.has_uses(argument)
             else None
             for (operand, axes), argument in zip(
                 [*structured.inputs, structured.output], structured.body.arguments

@@ -13,7 +13,6 @@ from math import gcd, isqrt
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
-from padc.passes.conv_to_implicit_gemm import EXTREMES, SUMS, finish
 from padc.passes.support import edit, fusion, maps, roots, views
 from padc.passes.support.epilogue import Apply, Expression, evaluate, is_storable, sides_of
 from padc.passes.support.fusion import Digit, Trace, cells, flat, volume
@@ -21,6 +20,7 @@ from padc.passes.support.kernel import REDUCE, loop_order
 from padc.passes.support.kernel_body import stored_type
 from padc.passes.support.layout import Problem, argument
 from padc.passes.support.streams import Streams, erase_upwards
+from padc.passes.support.totals import EXTREMES, SUMS, finish
 from padc.passes.support.views import View
 
 LANES, RUN = 8, 64  # the cells that one of many threads loads at once, and that a lone one does
@@ -73,7 +73,7 @@ def form(op: ir.OpView, streams: Streams) -> bool:
     erase_upwards(op)
     for stage in map(maps.Structured.read, stages):
         image, second = (argument(View.whole(value), axes) for value, axes in stage.inputs)
-        weights = second if any(True for _ in stage.body.arguments[1].uses) else None
+        weights = second if edit.has_uses(stage.body.arguments[1]) else None
         root = roots.Root(
             REDUCE, stage.op.result, stage.output[1], stage.extents, image, weights, stage
         )
@@ -132,7 +132,7 @@ def read(op: ir.OpView) -> Reduction | None:
     accesses = [(x, [terms or {} for terms in each]) for x, each in zip(op.operands, axes)]
     extents = maps.Structured(op, numbers, accesses[:-1], accesses[-1]).extents
     loops = {loop: [Digit(extent)] for loop, extent in extents.items()}
-    used = [n for n in range(count) if any(True for _ in body.arguments[n].uses)]
+    used = [n for n in range(count) if edit.has_uses(body.arguments[n])]
     reads = [(op.operands[n], fusion.read_along(accesses[n], loops)) for n in used]
     output, digits = accesses[count], sum(loops.values(), [])
     if not maps.is_whole(output) or any(at is None for _, at in reads):

@@ -10,6 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 from padc import check, pipeline
 from padc.tools import compile as padc_compile
@@ -49,6 +50,9 @@ def conv():
 def raises():
     raise ValueError("no weights")
 
+def exits():
+    raise SystemExit(0)
+
 def returns_nothing():
     pass
 """
@@ -65,6 +69,7 @@ def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
         Path(name).write_bytes(b"\xffjunk")
     for name in ("empty.mlir", "empty.onnx", "empty.vmfb"):
         Path(name).touch()
+    torch.save({}, "weights.pt2")
     np.save("pickle.npy", np.array([{}]))
     np.save("words.npy", np.array(["a"]))
     np.save("a.npy", np.array([5, 7], ml_dtypes.bfloat16))
@@ -149,6 +154,8 @@ def test_compile_to_prints_a_program(capsys: Capture) -> None:
         ("models.py:absent", "models.py has no function named 'absent'"),
         ("models.py:raises", "models.py failed: ValueError: no weights"),
         ("models.py:returns_nothing", "must return (module, inputs)"),
+        ("models.py:exits", "models.py exited with 0 before it gave a model"),
+        ("weights.pt2", "weights.pt2 is not an archive that torch.export.save wrote"),
         ("junk.onnx", "cannot read junk.onnx"),
         ("junk.pt2", "junk.pt2 is not an archive that torch.export.save wrote"),
         ("junk.vmfb", "is not an artifact that padc wrote"),
@@ -207,6 +214,14 @@ def test_a_link_or_a_pipe_is_written_through() -> None:
     assert Path("link").is_symlink() and Path("pipe").is_fifo()
     assert os.read(reader, 2**16) == Path("real").read_bytes() != b""
     os.close(reader)
+
+
+@pytest.mark.parametrize("name", ["padc-compile", "padc-run", "padc-opt", "padc-bench"])
+def test_ctrl_c_during_the_imports_is_silent(name: str) -> None:
+    Path("numpy.py").write_text("raise KeyboardInterrupt")
+    command, variables = Path(sys.executable).with_name(name), {"PYTHONPATH": os.getcwd()}
+    done = subprocess.run([command, "--help"], env=os.environ | variables, capture_output=True)
+    assert (done.stderr, done.returncode) == (b"", -signal.SIGINT)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 import padc
-from padc import command_list, pipeline, targets
-from padc.targets.cpu.walk import add_walk
+from padc import pipeline, targets
 from padc.tools import opt, opt_flags
 
 PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
@@ -27,7 +26,7 @@ def module_of(path):
 
 @pytest.fixture(autouse=True)
 def extended(monkeypatch):
-    """What the page says to add to the pipeline, the list of targets and the back end."""
+    """What the page says to add to the pipeline and to the list of targets."""
     merge = module_of("passes/merge_replicate_pads.py").merge_replicate_pads
     lower = module_of("compiler/targets/scalar/lower.py").lower_to_scalar
     package, recipe = module_of("compiler/targets/scalar/__init__.py"), pipeline.recipe
@@ -38,8 +37,6 @@ def extended(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "padc.targets.scalar", package)
     monkeypatch.setattr(targets, "NAMES", (*targets.NAMES, "scalar"))
-    record = command_list.record
-    monkeypatch.setattr(command_list, "record", lambda module: record(module) and add_walk(module))
 
 
 def test_the_lit_test_of_the_pass(tmp_path):

@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import padc
-from padc import check, frontends
-from padc.frontends.program import find
+from padc import frontends
+from padc.crosscheck import crosscheck
+from padc.passes.support import edit
 
 DYNAMIC_PAD = """
 func.func private @unused() { return }
@@ -90,7 +91,9 @@ def close(actual: Any, expected: Any, tolerance: float = 2e-4) -> None:
 def op_names(model: Any, inputs: list[Any] | None = None) -> list[str]:
     """The ops of `main` that do more than name a constant or a buffer."""
     module = frontends.import_model(model, inputs).module
-    names = [op.operation.name for op in find(module.operation, "linalg.", "tensor.", "dma.")]
+    names = [
+        op.operation.name for op in edit.find_named(module.operation, "linalg.", "tensor.", "dma.")
+    ]
     return [name for name in names if not name.endswith((".empty", ".yield"))]
 
 
@@ -102,7 +105,7 @@ def write(path: Path, text: str) -> Path:
 def test_channels_last_arguments_are_in_physical_order() -> None:
     x = torch.zeros(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     module = frontends.import_model(nn.Conv2d(3, 6, 1), [x]).module
-    (main,) = find(module.operation, "func.func")
+    (main,) = edit.find_named(module.operation, "func.func")
     assert str(main.type) == "(tensor<2x4x5x3xf32>) -> tensor<2x4x5x6xf32>"
 
 
@@ -117,7 +120,7 @@ def test_a_3d_result_is_channels_last_if_its_input_is() -> None:
 def test_a_padding_mode_is_one_opaque_op(mode: str) -> None:
     layer = nn.Conv2d(3, 4, 3, padding=(1, 2), padding_mode=mode, bias=False)
     module = frontends.import_model(layer, [torch.zeros(1, 3, 5, 5)]).module
-    (pad,) = find(module.operation, "dma.", "tensor.pad", "tensor.extract")
+    (pad,) = edit.find_named(module.operation, "dma.", "tensor.pad", "tensor.extract")
     assert (pad.padding.low, pad.padding.high, pad.mode) == ([0, 0, 1, 2], [0, 0, 1, 2], mode)
     assert [use.owner.name for use in pad.result.uses] == ["linalg.conv_2d_nchw_fchw"]
 
@@ -144,7 +147,7 @@ def test_batch_norm_folds_into_its_convolution_only() -> None:
 def test_a_weight_is_transposed_once_at_compile_time() -> None:
     gru, inputs = nn.GRU(5, 7), [torch.zeros(1, 1, 5), torch.zeros(1, 1, 7)]
     module = frontends.import_model(gru, inputs).module
-    products = find(module.operation, "linalg.matmul")
+    products = edit.find_named(module.operation, "linalg.matmul")
     weights = {product.operands[1].owner for product in products}
     assert len(products) == 2
     assert [weight.name for weight in weights] == ["arith.constant"] * 2
@@ -214,7 +217,7 @@ def onnx_file(folder: Path, mode: str, opset: int = 19) -> Path:
 def test_onnx(tmp_path: Path, mode: str, opset: int) -> None:
     path, x = onnx_file(tmp_path, mode, opset), torch.randn(2, 3, 5, 6).numpy()
     f = padc.compile(path, [x])
-    verdict = check.check(f, path, [x])
+    verdict = crosscheck(f, path, [x])
     assert (verdict.reference, verdict.wrong) == ("ONNX Runtime", 0)
     assert f.signature.results[0].shape == (2, 4, 6, 6)
     assert op_names(path, [x])[0] == "dma.pad"

@@ -6,6 +6,7 @@ import onnx
 import pytest
 import torch
 from layers import Call
+from torch._subclasses import FakeTensorMode
 
 import padc
 from padc.frontends import import_model
@@ -144,6 +145,26 @@ def test_a_changed_input_must_be_writable(doubling):
         doubling(torch.ones(1).expand(32), torch.ones(32))
     with pytest.raises(padc.Error, match="input 0: .* a read-only array"):
         doubling(np.broadcast_to(np.float32(1), 32), np.ones(32, np.float32))
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|data pointer of FakeTensor)")
+def test_tensors_that_hold_no_plain_cells(doubling, product):
+    for call, shape in [
+        (lambda x: doubling(torch.ones(32), x), [32]),
+        (lambda x: product(torch.ones(2, 2), x, torch.ones(2, 2)), [2, 2]),
+    ]:
+        x, pair = torch.ones(shape), torch.ones(2, *shape)
+        for function, given, message in [
+            (call, torch.nested.nested_tensor(list(pair)), "a nested tensor"),
+            (call, FakeTensorMode().from_tensor(x), "a fake tensor"),
+            (torch.vmap(call), pair, "a tensor inside vmap"),
+            (torch.func.functionalize(call), x, "a tensor inside vmap"),
+        ]:
+            with pytest.raises(padc.Error, match=f"expected float32.*, but got {message}"):
+                function(given)
+    x, strided = torch.ones(32), torch.ones(64)[::2]
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(padc.Error, match="Fake"):
+        doubling(x, strided)
 
 
 def test_an_index_out_of_range_reads_nan():

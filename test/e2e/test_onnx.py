@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import padc
-from padc import check
+from padc.crosscheck import crosscheck
 from padc.runtime.signature import leaves
 
 
@@ -117,7 +117,7 @@ def check_with_onnx_runtime(cases, target, path):
     inputs = [x for _, given in cases for x in given]
     path = merged([model for model, _ in cases], path / "merged.onnx")
     compiled = padc.compile(path, inputs, target)
-    verdict = check.check(compiled, path, inputs)
+    verdict = crosscheck(compiled, path, inputs)
     assert (verdict.reference, verdict.wrong) == ("ONNX Runtime", 0), str(verdict)
     return kinds(compiled)
 

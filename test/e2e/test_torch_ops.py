@@ -12,9 +12,10 @@ from torch.nn import functional as F
 
 import padc
 from padc import api
-from padc import check as checking
-from padc.frontends.program import find, recorded_tf32
+from padc.crosscheck import crosscheck
+from padc.frontends.program import recorded_tf32
 from padc.ops import circular_pad_backward
+from padc.passes.support import edit
 
 aten = torch.ops.aten
 FP8 = torch.float8_e4m3fn
@@ -242,7 +243,7 @@ def test_a_cast_to_fp8_overflows_as_in_torch():
 def test_fp8_weights_stay_fp8():
     program = fp8_programs()["scales before"]
     module = api.lower(Batch([program]), program.inputs, "cuda", until="form-kernels").module
-    (dispatch,) = find(module.operation, "flow.dispatch")
+    (dispatch,) = edit.find_named(module.operation, "flow.dispatch")
     assert [str(x.type.element_type) for x in dispatch.operands][:2] == ["f8E4M3FN"] * 2
 
 
@@ -270,7 +271,7 @@ def test_tf32_follows_the_switches_of_torch(conv, matmul, target, recorded, monk
 def test_a_check_takes_the_tolerance_of_tf32(allowed, tolerance, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
     model, x = nn.Conv2d(64, 64, 3, padding=1), image(2, 64, 16, 16)
-    verdict = checking.check(padc.compile(model, [x], "cuda"), model, [x.numpy()])
+    verdict = crosscheck(padc.compile(model, [x], "cuda"), model, [x.numpy()])
     assert (verdict.tolerance, verdict.wrong) == (tolerance, 0)
 
 

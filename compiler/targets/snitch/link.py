@@ -2,15 +2,14 @@
 
 import os
 from math import prod
-from pathlib import Path
 
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func, hal, util
 
-from padc import backend
-from padc.errors import Error
+from padc.iree_compile import run_iree
 from padc.passes.support import edit, index
+from padc.runtime import files
 from padc.runtime.snitch import host
 
 ELF = "snitch.elf"
@@ -39,9 +38,9 @@ def link(module: ir.Module, dump_to: str | os.PathLike[str] | None) -> None:
     executables = {op.sym_name.value: op for op in found if op.sym_name.value.startswith("padc_")}
     if not executables:
         return
-    file = backend.run_iree(merged(list(executables.values())), *FLAGS)
+    file = run_iree(merged(list(executables.values())), *FLAGS)
     if dump_to is not None:
-        write(Path(dump_to) / ELF, file)
+        files.write(files.make_folder(dump_to) / ELF, file)
     with ir.InsertionPoint.at_block_begin(module.body):
         for name, kind in IMPORTS.items():
             signature = ir.TypeAttr.get(ir.Type.parse(kind))
@@ -84,11 +83,3 @@ def launch(dispatch: flow.DispatchOp, code: ir.Attribute, kernel: str) -> ir.Val
 def call(name: str, *operands: ir.Value) -> ir.OpView:
     results = ir.Type.parse(IMPORTS[name]).results
     return util.CallOp(results, f"{host.MODULE}.{name}", list(operands))
-
-
-def write(path: Path, file: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(file)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error

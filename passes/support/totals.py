@@ -1,0 +1,40 @@
+"""The ops that add up a reduction, and the step from its totals to its result."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, tensor
+
+from padc.dialects import dma
+from padc.passes.support import edit, index, maps
+
+SUMS = (arith.AddFOp, arith.AddIOp)
+EXTREMES = (
+    *(arith.MaximumFOp, arith.MaxNumFOp, arith.MaxSIOp, arith.MaxUIOp),
+    *(arith.MinimumFOp, arith.MinNumFOp, arith.MinSIOp, arith.MinUIOp),
+)
+
+
+def finish(totals: ir.Value, initial: ir.Value, add: type | None) -> ir.Value:
+    """`totals`, plus `initial` if `add` is given, in the type of `initial`."""
+    element, loops = initial.type.element_type, range(initial.type.rank)
+    if add is None and totals.type == initial.type:
+        return totals
+
+    def body(total: ir.Value, *rest: ir.Value) -> ir.Value:
+        if add is not None:
+            total = add(total, edit.convert_float(rest[0], total.type)).result
+        return edit.convert_float(total, element)
+
+    inputs: Sequence[ir.Value] = [totals] if add is None else [totals, initial]
+    axes = maps.identity(loops)
+    output = empty_like(initial, element), axes
+    return maps.generic(loops, [(value, axes) for value in inputs], output, body).result
+
+
+def empty_like(model: ir.Value, element: ir.Type) -> ir.Value:
+    sizes = [
+        tensor.dim(model, index.constant(axis)) if size == dma.DYNAMIC else size
+        for axis, size in enumerate(model.type.shape)
+    ]
+    return tensor.empty(sizes, element)
