@@ -19,6 +19,7 @@ from padc.passes.pack_constants import pack_constants
 from padc.passes.plan_l1 import plan_l1
 from padc.passes.promote_pads_to_l1 import promote_pads_to_l1
 from padc.passes.specialize import specialize
+from padc.passes.split_phases import split_phases
 from padc.passes.tile_for_l1 import tile_for_l1
 from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
@@ -35,6 +36,7 @@ PASSES: dict[str, Pass] = {
     "expand-f64-math": expand_f64_math,
     "form-recurrences": form_recurrences,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
+    "split-phases": split_phases,
     "select-for-snitch": select_for_snitch,
     "form-kernels": form_kernels,
     "form-elementwise-kernels": form_elementwise_kernels,
@@ -71,6 +73,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         # Host code: each recurrence, convolution, product, pooling and pad becomes a dispatch.
         **({"form-recurrences": {"f64": loops.f64, "step_rows": loops.step_rows}} if loops else {}),
         "conv-to-implicit-gemm": {},
+        **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),
         "form-kernels": asdict(target.streams),
         **({"form-elementwise-kernels": {}} if offload else {}),

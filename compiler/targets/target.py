@@ -41,6 +41,14 @@ class Streams:
 
 
 @dataclass(frozen=True)
+class Phases:
+    """The options of `split-phases`: when a transposed convolution is worth several kernels."""
+
+    least_cells: int
+    least_saved: int
+
+
+@dataclass(frozen=True)
 class Target:
     # The cost model.
     choose_tiling: Callable[[Kernel], Tiling]
@@ -61,6 +69,8 @@ class Target:
     # Without it, a recurrence stays a loop on the host.
     recurrences: Recurrences | None = None
     streams: Streams = Streams()
+    # Without it, a transposed convolution is always one kernel.
+    phases: Phases | None = None
 
 
 def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:

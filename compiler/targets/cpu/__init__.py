@@ -1,7 +1,7 @@
 """A processor, the host's by default: L1 is a packed buffer that stays in a core's cache."""
 
 from padc.targets.cpu import machine, recurrence, tiling
-from padc.targets.target import Recurrences, Streams, Target, ranked
+from padc.targets.target import Phases, Recurrences, Streams, Target, ranked
 
 
 def for_processor(cpu: str) -> Target:
@@ -16,6 +16,7 @@ def for_processor(cpu: str) -> Target:
         cpu=cpu,
         recurrences=Recurrences(recurrence.lower, f64=True, step_rows=0),
         streams=Streams(stream_cells=1 << 16, threads=1),  # A core reads as a lone thread.
+        phases=Phases(least_cells=1 << 16, least_saved=64),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations_with_replacement
-from math import prod
+from math import gcd, prod
 from operator import itemgetter
 
 from padc.passes.support import edit
@@ -27,6 +27,8 @@ from padc.targets.cpu.machine import Machine
 from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 
 LANE_SUM_CYCLES = 10  # to add up the lanes of a vector
+SET_BYTES = 4096  # Lines so far apart share a set of the first-level cache.
+WAYS = 6  # of a set, that the image may take
 BLOCKS = 12  # that the tuner is offered
 
 
@@ -44,9 +46,11 @@ class Block:
 
 
 def choose(kernel: Kernel, machine: Machine) -> Tiling:
-    block = min(register_blocks(kernel, machine), key=lambda block: block.cycles)
-    found = [best_tiling(kernel, block, machine), *winograd_tiling.scored(kernel, machine)]
-    return min(found, key=itemgetter(0))[1]
+    ranked = sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)
+    # Lanes along the channels are added up after each tile of those, which a block cannot know.
+    rivals = [block for block in ranked if block.lanes != "c"][: ranked[0].lanes == "c"]
+    found = [best_tiling(kernel, block, machine) for block in [ranked[0], *rivals]]
+    return min([*found, *winograd_tiling.scored(kernel, machine)], key=itemgetter(0))[1]
 
 
 def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
@@ -238,6 +242,10 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         and not panel
     ):
         waste *= 1.02  # A block's filters are no longer one run.
+    if lanes in ("k", "c"):
+        waste *= (
+            1 + max(lines_in_one_set(kernel, block, tile, Name.IMAGE in in_place) - WAYS, 0) / 6
+        )
     finishing = sum(runs(o, tile) for o in [kernel.output, *kernel.sides]) * RUN_CYCLES
     cycles = block.cycles * waste + tiles * (TILE_CYCLES + finishing + steps * step)
     crowding = used / (machine.l1_bytes - 4 * LINE)
@@ -256,6 +264,17 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
     return cycles, tiling
 
 
+def lines_in_one_set(kernel: Kernel, block: Block, tile: Sizes, in_place: bool) -> float:
+    """How many of a block's pixels fall into the same set of the first-level cache."""
+    image = kernel.image
+    for pixel in filter(image.has, kernel.pixels[-1:]):
+        terms = next(terms for terms in image.axes if pixel in terms)
+        copied = terms[pixel] // footprint(terms, tile)[1] * volume(tile, "gc")
+        pitch = (image.stride(pixel) if in_place else copied) * image.itemsize
+        return block.size(pixel) * gcd(pitch, SET_BYTES) / SET_BYTES
+    return 0
+
+
 def is_transposed(operand: Operand, lanes: str) -> bool:
     """Whether its order in L1, which has the lanes or else the channels last, is not its own."""
     last = next((loop for loop in (lanes, "k", "c") if operand.has(loop)), None)
@@ -268,5 +287,5 @@ def reads_in_place(kernel: Kernel, operand: Operand, lanes: str, tile: Sizes) ->
     suits = not operand.has(lanes) or operand.stride(lanes) == 1
     # Rows that are a multiple of 4 KiB apart would all fall into one set of the cache.
     rows = [loop for loop in kernel.extents if operand.has(loop) and tile[loop] > 8]
-    conflicts = any(operand.stride(loop) * operand.itemsize % 4096 == 0 for loop in rows)
+    conflicts = any(operand.stride(loop) * operand.itemsize % SET_BYTES == 0 for loop in rows)
     return exact and suits and not conflicts and not operand.is_padded

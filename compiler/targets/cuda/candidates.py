@@ -16,7 +16,8 @@ SHARED_BYTES_PER_CYCLE = 128
 WGMMA_CYCLES_PER_COLUMN = 0.5
 MMA_CYCLES = 1.7
 MOST_SUMS = 128  # in one thread
-SHORT_BOXES = 3
+MOST_TAPS = 64  # the cells of a filter that a thread holds
+SHORT_BOXES = 3  # the tiles of fewer pixels than `wgmma` takes that are tried
 MOST_MMA_SUMS = 96  # Its operands need registers too.
 
 
@@ -42,7 +43,7 @@ def candidates(kernel: Kernel) -> Iterator[Candidate]:
         and "c" in kernel.extents
     )
     row_bytes = kernel.extent("c") * kernel.image.itemsize
-    if multiplies and "k" in kernel.extents:
+    if multiplies and ("k" in kernel.extents or row_bytes >= min(ROW_BYTES)):
         yield from wgmma_candidates(kernel)
     few = row_bytes <= max(ROW_BYTES) // 2 and kernel.image.itemsize == 2
     if multiplies and "k" in kernel.extents and few:
@@ -74,6 +75,7 @@ def wgmma_candidates(kernel: Kernel) -> Iterator[Candidate]:
     depth = min(depths, key=lambda n: round_up(channels, n) * (1 + depths[-1] / 2 / n))
     multiple = INTERLEAVED_ROWS if features > 24 else 8
     widths = sorted({even_split(features, most, multiple) for most in range(32, 257, 32)})
+    widths = widths if features > 1 else [1]
     for blocks in range(1, 5):
         boxes = pixel_boxes(kernel, blocks * wgmma.ROWS * wgmma.WARPGROUPS)
         for columns in (n for n in widths if blocks * n <= 2 * most_sums(kernel)):
@@ -115,7 +117,7 @@ def pixel_boxes(kernel: Kernel, rows: int) -> list[dict[str, int]]:
 
 def wgmma_taps(kernel: Kernel, tile: dict[str, int]) -> Iterator[Candidate]:
     """The ways to take the taps: each with its own copy, from a halo, or all in one product."""
-    columns = tile["k"]
+    columns = max(tile["k"], wgmma.CORE_ROWS)
     reads = (columns + wgmma.ROWS) * wgmma.DEPTH_BYTES / SHARED_BYTES_PER_CYCLE
     count = 2 * wgmma.share_of(volume(tile, kernel.pixels)) * tile["c"] * kernel.image.itemsize
     per_tap = max(columns * WGMMA_CYCLES_PER_COLUMN, 1.05 * reads) + 0.02 * reads
@@ -196,19 +198,20 @@ def fma_blocks(kernel: Kernel, lanes: str, width: int) -> list[dict[str, int]]:
     loops = [
         loop for loop in [*kernel.pixels[-2:], "k"] if loop != lanes and loop in kernel.extents
     ]
+    row = kernel.taps[-1:] if "c" not in kernel.extents else []
+    long_row = {tap: n for tap in row if 7 < (n := kernel.extent(tap)) <= MOST_TAPS // width}
     most = 2 * MOST_SUMS // max(edit.element_bytes(kernel.accumulator), 4)
     choices = {
         loop: sorted({even_split(kernel.extent(loop), n) for n in (1, 2, 4, 7, 8, 14)})
         for loop in loops
     }
+    # Pixels that follow each other share the loads of a long row of taps.
+    choices[lanes] = [8] if long_row and lanes == kernel.pixels[-1] else [width]
     unrolled = {loop: kernel.extent(loop) for loop in kernel.taps[-2:] if kernel.extent(loop) <= 7}
+    unrolled = long_row or unrolled
     if "c" in kernel.extents:
         unrolled = {"c": max(n for n in (1, 2, 3, 4, 8) if kernel.extent("c") % n == 0)}
-    blocks = [
-        {**block, lanes: width, **unrolled}
-        for block in combinations(choices)
-        if prod(block.values()) * width <= most
-    ]
+    blocks = [block | unrolled for block in combinations(choices) if prod(block.values()) <= most]
 
     def cost(block: Sizes) -> float:
         return instructions(kernel, lanes, width, block) * trips(kernel, block, kernel.parallel)

@@ -80,7 +80,9 @@ def with_rings(kernel: Kernel, tiling: Tiling) -> Tiling | None:
     return replace(tiling, depth={str(name): n for name, n in depth.items()}) if free >= 0 else None
 
 
-def copy_cycles(operand: Operand, covered: Sizes, lanes: str) -> tuple[float, float]:
+def copy_cycles(
+    kernel: Kernel, operand: Operand, covered: Sizes, lanes: str
+) -> tuple[float, float]:
     """The cycles of one copy: those of the path from L2, and those of the threads that gather."""
     itemsize, padding = operand.itemsize, operand.padding
     boxes = [footprint(terms, covered) for terms in operand.axes] or [(1, 1)]
@@ -88,7 +90,13 @@ def copy_cycles(operand: Operand, covered: Sizes, lanes: str) -> tuple[float, fl
     inner = next((n for n, terms in enumerate(operand.axes) if lanes in terms), len(sizes) - 1)
     width = gcd(sizes[inner], CHUNK // itemsize)
     adjacent = inner == len(sizes) - 1 and boxes[-1][1] == 1
-    aligned = gcd(width, extents[-1]) * itemsize if adjacent else 0
+    steps = [
+        scale * covered.get(loop, 1)
+        for terms in operand.axes[-1:]
+        for loop, scale in terms.items()
+        if covered.get(loop, 1) < kernel.extent(loop)
+    ]
+    aligned = gcd(width, extents[-1], *padding.low[-1:], *steps) * itemsize if adjacent else 0
     zero = padding.fill is None or edit.is_zero(padding.fill)
     row = min(sizes[-1], extents[-1]) * boxes[-1][1] * itemsize
     rows = prod(sizes[:-1])
@@ -114,7 +122,7 @@ def cycles(kernel: Kernel, candidate: Candidate) -> float:
         waves = ceil_div(filters, tiling.workers) * ceil_div(pixels, sharing)
     moved = gathered = stalled = 0.0
     for name, (operand, covered) in copies(kernel, tiling).items():
-        path, threads = copy_cycles(operand, covered, tiling.lanes)
+        path, threads = copy_cycles(kernel, operand, covered, tiling.lanes)
         if name == Name.FILTER and tiling.packed:
             path, threads = operand.cells(covered) * operand.itemsize / L2_BYTES_PER_CYCLE, 0
         if name == Name.FILTER and tiling.resident:

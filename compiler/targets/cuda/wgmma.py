@@ -74,7 +74,8 @@ class Wgmma(Product):
 
     @property
     def columns(self) -> int:
-        return self.tiling.size("k")
+        """With one output channel, the others come from whatever follows its filter in L1."""
+        return self.tiling.size("k") if "k" in self.loops else CORE_ROWS
 
     def initial(self, value: ir.Value) -> list[ir.Value]:
         count = self.columns // 2
@@ -142,6 +143,8 @@ class Wgmma(Product):
             (block, half): index.unravel(first + block * ROWS + half * 8, self.pixels)
             for block, half in every(range(len(self.sums)), range(2))
         }
+        if "k" not in self.loops:
+            return [Piece(at, "k", 1, place["quad"] < 1) for at in rows.values()]
         column = place["quad"] * self.width
         return [
             Piece(rows[block, half] | {"k": column + start}, "k", self.width)
@@ -156,7 +159,8 @@ class Wgmma(Product):
                 start // 2 + 4 * j + 2 * half + e for j in range(self.width // 2) for e in (0, 1)
             ]
             cells = [pinned(llvm.extractvalue(f32, sums[block], [number])) for number in numbers]
-            yield vector.from_elements(ir.VectorType.get([self.width], f32), cells)
+            kind = ir.VectorType.get([self.width], f32)
+            yield vector.from_elements(kind, cells) if "k" in self.loops else cells[0]
 
 
 def add_structs(total: ir.Value, part: ir.Value) -> ir.Value:

@@ -1,0 +1,96 @@
+"""Strided transposed convolutions, split into their phases, against torch."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from batches import TARGETS, kinds
+from layers import F16, F32, Call, assert_matches, build, channels_last
+from torch import nn
+from torch.nn import functional as F
+
+import padc
+from padc import targets
+from padc.targets.target import Phases
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, monkeypatch):
+    """It splits however little that saves, and interleaves small results too."""
+    usual = targets.get(request.param)
+    eager = replace(usual, phases=Phases(0, 0), streams=replace(usual.streams, stream_cells=64))
+    monkeypatch.setattr(targets, "get", lambda *_: eager)
+    return request.param
+
+
+def check(module, inputs, target):
+    """A NaN and an infinity must reach just the cells that they reach in torch."""
+    model = padc.compile(module, inputs, target)
+    inputs[0][(0,) * inputs[0].ndim] = torch.nan
+    inputs[0][tuple(size // 2 for size in inputs[0].shape)] = torch.inf
+    assert_matches(model(*(x.to(target) for x in inputs)), module, inputs)
+    return kinds(model)
+
+
+def transposed(shape, features, taps, dtype=F32, **options):
+    kind = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)[len(shape) - 3]
+    x = torch.randn(shape, dtype=dtype)
+    layer = nn.Sequential(kind(shape[1], features, taps, dtype=dtype, **options), nn.ReLU())
+    return build(lambda: (layer, [channels_last(x) if x.ndim > 3 else x]))
+
+
+@pytest.mark.parametrize(
+    ("taps", "options", "convolutions"),
+    [
+        (2, {}, 1),
+        (4, {"padding": 1}, 4),
+        (3, {"padding": 1, "output_padding": 1, "groups": 2, "dtype": F16}, 4),
+    ],
+)
+def test_one_kernel_interleaves_the_phases(taps, options, convolutions, target):
+    layer = transposed((2, 32, 9, 7), 16, taps, stride=2, **options)
+    assert check(*layer, target) == ["conv"] * convolutions + ["map"]
+
+
+def test_weights_that_are_an_input(target):
+    def forward(x, w):
+        return F.conv_transpose1d(x, w, stride=4, padding=5) / 8
+
+    inputs = [torch.randn(2, 6, 23), torch.randn(6, 5, 10)]
+    assert check(Call(forward), inputs, target).count("conv") == 3
+
+
+@pytest.mark.parametrize("options", [{"taps": 1}, {"taps": 3, "dilation": 2}])
+def test_a_phase_with_no_taps_keeps_it_whole(options, target):
+    assert check(*transposed((1, 8, 5, 6), 4, stride=2, **options), target) == ["conv"]
+
+
+def test_only_a_large_layer_is_split():
+    small, large = (transposed((1, 32, n, n), 16, 2, stride=2) for n in (8, 32))
+    assert check(*small, "cpu") == ["conv"]
+    assert check(*large, "cpu") == ["conv", "map"]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 40))]
+)
+def test_random_layers(seed, target):
+    pick = random.Random(seed).randint
+    rank, groups = pick(1, 3), pick(1, 3)
+    strides = [pick(1, 5 - rank) for _ in range(rank)]
+    taps = [pick(stride, 2 * stride + 2) for stride in strides]
+    layer = transposed(
+        (
+            pick(1, 2),
+            groups * pick(1, 5),
+            *(pick(1, 2) + 2 * n // s + 2 for n, s in zip(taps, strides)),
+        ),
+        groups * pick(1, 4),
+        taps,
+        stride=strides,
+        padding=[pick(0, n + 1) for n in taps],
+        output_padding=[pick(0, stride - 1) for stride in strides],
+        groups=groups,
+    )
+    assert {"conv", "matmul"} & set(check(*layer, target))
