@@ -16,6 +16,7 @@ SHARED_BYTES_PER_CYCLE = 128
 WGMMA_CYCLES_PER_COLUMN = 0.5
 MMA_CYCLES = 1.7
 MOST_SUMS = 128  # in one thread
+SCATTERED = 0.5  # the cells that are stored in a cycle, if no two are adjacent
 MOST_TAPS = 64  # the cells of a filter that a thread holds
 SHORT_BOXES = 3  # the tiles of fewer pixels than `wgmma` takes that are tried
 MOST_MMA_SUMS = 96  # Its operands need registers too.
@@ -52,7 +53,7 @@ def candidates(kernel: Kernel) -> Iterator[Candidate]:
         yield from fma_candidates(kernel)
 
 
-def epilogue_cycles(kernel: Kernel, tile: Sizes, run: int) -> float:
+def epilogue_cycles(kernel: Kernel, tile: Sizes, run: float) -> float:
     """A warp's loads and stores take a cycle for each run of `run` cells."""
     full = [kernel.output, *(side for side in kernel.sides if len(side.axes) > 1)]
     return (len(full) / run + 1 / 48) * volume(tile, kernel.parallel)
@@ -205,8 +206,9 @@ def fma_blocks(kernel: Kernel, lanes: str, width: int) -> list[dict[str, int]]:
         loop: sorted({even_split(kernel.extent(loop), n) for n in (1, 2, 4, 7, 8, 14)})
         for loop in loops
     }
-    # Pixels that follow each other share the loads of a long row of taps.
-    choices[lanes] = [8] if long_row and lanes == kernel.pixels[-1] else [width]
+    # With no output channels to share a load, pixels that follow each other do.
+    in_a_row = long_row and [lanes] == kernel.pixels[-1:] and "k" not in kernel.extents
+    choices[lanes] = [8 if in_a_row else width]
     unrolled = {loop: kernel.extent(loop) for loop in kernel.taps[-2:] if kernel.extent(loop) <= 7}
     unrolled = long_row or unrolled
     if "c" in kernel.extents:
@@ -261,7 +263,8 @@ def fma_tiles(kernel: Kernel, lanes: str, width: int, block: Sizes) -> Iterator[
     for grid in [every[0], *(grid for same in by_lanes.values() for grid in same[:12])]:
         tile = tile_of(grid)
         issue = max(ceil_div(prod(grid.values()), WARPGROUP), 1.5)  # for each of four schedulers
-        run = min(grid.get(lanes, 1), WARP) * width if kernel.output.stride(lanes) == 1 else 1
+        run: float = min(grid.get(lanes, 1), WARP) * width if block[lanes] == width else 2
+        run = run if kernel.output.stride(lanes) == 1 else SCATTERED
         epilogue = epilogue_cycles(kernel, tile, run) + 3 * issue * volume(block, kernel.parallel)
         for reduction in reductions:
             steps = prod(size // block.get(loop, 1) for loop, size in reduction.items())
