@@ -12,7 +12,7 @@ import numpy as np
 
 from padc import limits
 from padc.errors import Error
-from padc.frontends import gathers
+from padc.frontends import gathers, signs
 from padc.frontends.mlir import MlirSource
 from padc.frontends.program import Program, reporting
 
@@ -59,6 +59,7 @@ def import_model(model: Any, inputs: Sequence[Any] | None = None) -> Program:
     with reporting(program.module.context):
         limits.require_small(program.module.operation)
         gathers.bound_indices(program.module.operation)
+        signs.split_off(program.module.operation)
     return program
 
 

@@ -13,6 +13,7 @@ from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends import fx_norms, fx_recurrences
 from padc.frontends.fx_boundary import PAD_GRADIENTS
+from padc.frontends.windows import per_axis
 
 aten = torch.ops.aten
 
@@ -25,8 +26,18 @@ del STANDARD[aten._scaled_dot_product_flash_attention_for_cpu.default]
 UNLOWERED = [
     aten.fill,
     aten.log_sigmoid_forward,
+    aten.xlogy,
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_functional,
+]
+# Ops that IREE lowers wrongly: for large arguments, zeros or NaN, in f16, or outside the image.
+MISLOWERED = [aten.binary_cross_entropy_with_logits, aten.threshold, aten.grid_sampler_2d]
+MISLOWERED_COMPOSITES = [
+    aten.cosine_similarity,
+    aten.grid_sampler,
+    aten.kl_div,
+    aten.log_sigmoid,
+    aten.rms_norm,
 ]
 
 E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
@@ -99,6 +110,17 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return (product if bias is None else product + bias).view(*x.shape[:-1], *weight.shape[:-1])
 
 
+def added_product(
+    multiply: Callable[..., torch.Tensor],
+    x: torch.Tensor,
+    *factors: torch.Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+) -> Any:
+    """With a `beta` of 0, `x` may be memory that was never written. IREE would keep its NaNs."""
+    return NotImplemented if beta else multiply(*factors) * alpha
+
+
 def attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -144,6 +166,8 @@ def clamp(x: torch.Tensor, least: float | None = None, most: float | None = None
     """IREE's clamp turns a NaN into a bound."""
     if not x.is_floating_point():
         return NotImplemented
+    if any(bound is not None and math.isnan(bound) for bound in (least, most)):
+        return x + math.nan
     x = x if least is None else torch.where(x < least, least, x)
     return x if most is None else torch.where(x > most, most, x)
 
@@ -153,6 +177,26 @@ def extreme(beats: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.Tensor
     if not (a.is_floating_point() and b.is_floating_point()):
         return NotImplemented
     return torch.where(beats(a, b), a, torch.where(beats(b, a) | (a == b), b, a + b))
+
+
+def place_of(
+    extremum: Callable[..., torch.Tensor],
+    x: torch.Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+) -> Any:
+    """IREE's argmax and argmin pass over a NaN, where torch's stop at the first."""
+    if not (x.is_floating_point() and x.numel() and x.ndim):
+        return NotImplemented
+    found = (x == extremum(x, () if dim is None else dim, keepdim=True)) | (x != x)
+    return found.int().argmax(dim, keepdim)
+
+
+def extreme_and_place(
+    extremum: Callable[..., torch.Tensor], x: torch.Tensor, dim: int, keepdim: bool = False
+) -> Any:
+    place = place_of(extremum, x, dim, keepdim)
+    return place if place is NotImplemented else (extremum(x, dim, keepdim), place)
 
 
 def clamp_between(
@@ -211,10 +255,6 @@ def squeeze(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     return x
 
 
-def per_axis(values: Sequence[int], rank: int) -> list[int]:
-    return list(values) * rank if len(values) == 1 else list(values)
-
-
 def of_unknown_ops() -> dict[Any, Callable[..., Any]]:
     """Torch's own decompositions of the ops that IREE's torch dialect lacks."""
     context = dma.new_context()
@@ -236,7 +276,14 @@ GRADIENTS: dict[Any, Callable[..., Any]] = {
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **of_unknown_ops(),
     **GRADIENTS,
-    **get_decompositions(UNLOWERED),
+    **get_decompositions(UNLOWERED + MISLOWERED),
+    **{op.default: STANDARD[op.default] for op in MISLOWERED_COMPOSITES},
+    aten.addmm.default: partial(added_product, aten.mm),
+    aten.baddbmm.default: partial(added_product, aten.bmm),
+    aten.argmax.default: partial(place_of, torch.amax),
+    aten.argmin.default: partial(place_of, torch.amin),
+    aten.max.dim: partial(extreme_and_place, torch.amax),
+    aten.min.dim: partial(extreme_and_place, torch.amin),
     aten.var_mean.correction: variance_and_mean,
     aten.squeeze.dims: squeeze,
     **fx_norms.DECOMPOSITIONS,

@@ -7,11 +7,16 @@ from math import prod
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
 
 from padc.errors import Error
 
 aten = torch.ops.aten
+
+NEAREST = aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec
+# Torch's own decompositions. IREE lowers only some sizes of these ops.
+BY_GATHERS = get_decompositions([*NEAREST, aten.upsample_bilinear2d.vec])
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
@@ -90,7 +95,7 @@ def is_narrow(x: torch.Tensor) -> bool:
 def in_f32(
     op: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any, **options: Any
 ) -> Any:
-    """IREE's sums and means are in the type of their result."""
+    """IREE's sums, means and norms are in the type of their result."""
     if not is_narrow(x) or options.pop("dtype", None) not in (None, x.dtype):
         return NotImplemented
     return op(x.float(), *arguments, **options).to(x.dtype)
@@ -133,10 +138,12 @@ def gathered(cells: torch.Tensor, x: torch.Tensor, factors: Sequence[int]) -> to
     return y.contiguous(memory_format=suggest_memory_format(x))
 
 
-def nearest(x: torch.Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Any:
-    """By whole factors it is a broadcast, where IREE's is a gather."""
+def nearest(
+    op: Any, x: torch.Tensor, size: Sequence[int] | None, scales: Sequence[float] | None
+) -> Any:
+    """By whole factors it is a broadcast, and no gather."""
     factors = whole_factors(x, size, scales)
-    return NotImplemented if factors is None else gathered(spread(x), x, factors)
+    return BY_GATHERS[op](x, size, scales) if factors is None else gathered(spread(x), x, factors)
 
 
 def bilinear(
@@ -145,9 +152,7 @@ def bilinear(
     """By whole factors, each cell mixes four of its source's nine neighbours, with no gather."""
     factors = whole_factors(x, size, scales)
     if align_corners or factors is None or min(factors) < 2 or not x.is_floating_point():
-        if not is_narrow(x):
-            return NotImplemented
-        return aten.upsample_bilinear2d.vec(x.float(), size, align_corners, scales).to(x.dtype)
+        return BY_GATHERS[aten.upsample_bilinear2d.vec](x, size, align_corners, scales)
     padded, (height, width) = aten.pad(x, [1] * 4, "replicate"), x.shape[2:]
     shape = *x.shape[:2], height, factors[0], width, factors[1]
     near = {
@@ -167,7 +172,8 @@ def bilinear(
     return gathered(mix(rows, down[:, None, None].expand(shape)).to(x.dtype), x, factors)
 
 
-SUMS = aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim
+SUMS = aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim, aten.cumsum.default
+NORMS = aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.group_norm.default: group_norm,
@@ -175,8 +181,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.layer_norm.default: layer_norm,
     aten.var.correction: variance,
     aten.upsample_bilinear2d.vec: bilinear,
-    aten.upsample_nearest1d.vec: nearest,
-    aten.upsample_nearest2d.vec: nearest,
-    aten.upsample_nearest3d.vec: nearest,
-    **{op: partial(in_f32, op) for op in SUMS},
+    **{op: partial(nearest, op) for op in NEAREST},
+    **{op: partial(in_f32, op) for op in SUMS + NORMS},
 }

@@ -23,7 +23,8 @@ class Scaled:
 
 
 def widens_fp8(node: fx.Node) -> bool:
-    return node.target is aten._to_copy.default and value(node.args[0]).dtype in FP8
+    from_fp8 = node.target is aten._to_copy.default and value(node.args[0]).dtype in FP8
+    return from_fp8 and value(node).is_floating_point() and value(node).dtype not in FP8
 
 
 def defer_scales(graph: fx.Graph) -> None:
@@ -82,7 +83,8 @@ def scaled(node: Any) -> Scaled | None:
     if node.target in TRANSPOSES:
         return Scaled(cells, call(node.target, scale, *node.args[1:]))
     if node.target in PADS and varies_only_along(scale, 0):
-        unpadded = value(node).shape[0] == value(node.args[0]).shape[0]
+        amounts: Any = node.args[1]  # in pairs, from the last axis back
+        unpadded = not any(amounts[2 * value(node).ndim - 2 :])
         return Scaled(cells, scale) if unpadded or varies_only_along(scale, None) else None
     uniform = varies_only_along(scale, None)
     return Scaled(cells, along(scale, 0, value(node).ndim)) if uniform else None

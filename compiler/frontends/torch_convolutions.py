@@ -19,6 +19,11 @@ def capture(module: ir.Module) -> None:
                 lower_backward(op)
 
 
+def window_of(weight: ir.Value, *lists: list[int]) -> windows.Window:
+    taps = weight.type.shape[2:]
+    return windows.Window(taps, *(windows.per_axis(given, len(taps)) for given in lists))
+
+
 def lower_forward(op: ir.OpView) -> None:
     source, weight, bias, *options = op.operands
     stride, padding, dilation, transposed, _, groups = known = list(map(values.constant, options))
@@ -29,7 +34,7 @@ def lower_forward(op: ir.OpView) -> None:
     if not transposed and (result.rank, channels) != (5, {groups}):
         return
     filters = values.to_builtin(weight)
-    window = windows.Window(filters.type.shape[2:], stride, dilation, padding)
+    window = window_of(filters, stride, dilation, padding)
     convolve = windows.transposed_convolution if transposed else windows.convolution
     sums = convolve(values.to_builtin(source), filters, window, groups, result.shape[2:])
     values.replace(op, windows.finish(sums, values.optional(bias), result.element_type))
@@ -42,7 +47,7 @@ def lower_backward(op: ir.OpView) -> None:
         return
     stride, padding, dilation, transposed, _, groups = known
     gradient, x, weight = map(values.to_builtin, tensors)
-    window = windows.Window(weight.type.shape[2:], stride, dilation, padding)
+    window = window_of(weight, stride, dilation, padding)
     convolve = windows.convolution if transposed else windows.transposed_convolution
     large, small = (gradient, x) if transposed else (x, gradient)
     sums = [

@@ -6,6 +6,7 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.frontends import (
     entry,
+    onnx_checks,
     onnx_pads,
     onnx_recurrences,
     onnx_windows,
@@ -13,6 +14,7 @@ from padc.frontends import (
     torch_convolutions,
     torch_fills,
     torch_pads,
+    torch_unsigned,
 )
 from padc.passes.support import edit
 
@@ -36,6 +38,7 @@ def lower(module: ir.Module) -> None:
 def to_linalg(module: ir.Module) -> None:
     operators = edit.find_named(module.operation, "torch.operator")
     if any(op.attributes["name"].value.startswith("onnx.") for op in operators):
+        onnx_checks.require_nothing_ignored(module)
         onnx_windows.capture(module)
         onnx_pads.capture(module)
         onnx_recurrences.capture(module)
@@ -43,12 +46,15 @@ def to_linalg(module: ir.Module) -> None:
         edit.run_upstream(
             module.operation, f"torch-onnx-to-torch-backend-pipeline{{backend-legal-ops={kept}}}"
         )
+    torch_unsigned.widen(module)
     torch_pads.capture(module)
     torch_convolutions.capture(module)
     torch_fills.capture(module)
     recurrences.capture(module)
     for op in edit.find_named(module.operation, "torch.operator"):
         raise IRError(op, f"{op.attributes['name']} has no lowering to linalg")
+    for op in edit.find_named(module.operation, "torch.aten.grid_sampler"):
+        raise IRError(op, "has no lowering to linalg that is right outside the image")
     edit.erase_unused(module.operation)
     dma.verify(module.operation)
     edit.run_upstream(module.operation, "torch-to-iree{emit-async-entry-points=false}")

@@ -54,6 +54,11 @@ class Window:
         return pads.build_pad(x, padding)
 
 
+def per_axis(values: Sequence[int], rank: int) -> list[int]:
+    """To torch, one number stands for all the axes."""
+    return list(values) * rank if len(values) == 1 else list(values)
+
+
 def convolution(
     x: ir.Value, weight: ir.Value, window: Window, groups: int, positions: Sequence[int]
 ) -> ir.Value:
