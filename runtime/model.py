@@ -29,7 +29,9 @@ class Model:
     def __init__(self, module: bytes, threads: int | None = None) -> None:
         require_threads(threads)
         self._threads = threads
-        self._module = rt.VmModule.copy_buffer(devices.instance(), module)
+        stored = arrays.empty([len(module)], "uint8")  # NumPy asks for huge pages for the weights.
+        stored[:] = np.frombuffer(module, np.uint8)
+        self._module = rt.VmModule.wrap_buffer(devices.instance(), stored)
         main: Any = self._module.lookup_function(MAIN)
         manifest = Manifest.from_reflection(main.reflection)
         self.target = manifest.target
