@@ -390,3 +390,43 @@ func.func @tail_of_lanes(%x: tensor<8x6xf32>, %w: tensor<6xf32>)
   } -> tensor<8xf32>
   return %y : tensor<8xf32>
 }
+
+// -----
+
+// A filter in panels is packed block by block, and the product gets a loop over a tile's panels.
+
+// CHECK-LABEL: func.func @panels(
+// CHECK:         %[[PACKED:.+]] = linalg.pack {{.*}} tensor<6x16xf32> -> tensor<1x4x6x4xf32>
+// CHECK:         %[[TILE:.+]] = tensor.extract_slice %[[PACKED]]{{.*}} to tensor<1x2x6x4xf32>
+// CHECK:         linalg.generic {{.*}}, %[[TILE]] : {{.*}} padc.loops = ["p0", "k0", "k", "c"]
+func.func @panels(%x: tensor<8x6xf32>, %w: tensor<6x16xf32>) -> tensor<8x16xf32> attributes {
+  padc.kernel = "matmul", padc.constant,
+  padc.tiling = {tile = {p0 = 4, k = 8, c = 6}, block = {k = 4}, lanes = "k", width = 4,
+                 packed = true, panel = 4}
+} {
+  %zero = arith.constant 0.0 : f32
+  %empty = tensor.empty() : tensor<8x16xf32>
+  %start = linalg.fill ins(%zero : f32) outs(%empty : tensor<8x16xf32>) -> tensor<8x16xf32>
+  %sums = linalg.generic {
+    indexing_maps = [affine_map<(p, k, c) -> (p, c)>,
+                     affine_map<(p, k, c) -> (c, k)>,
+                     affine_map<(p, k, c) -> (p, k)>],
+    iterator_types = ["parallel", "parallel", "reduction"],
+    padc.loops = ["p0", "k", "c"]
+  } ins(%x, %w : tensor<8x6xf32>, tensor<6x16xf32>) outs(%start : tensor<8x16xf32>) {
+  ^bb0(%a: f32, %b: f32, %o: f32):
+    %t = arith.mulf %a, %b : f32
+    %u = arith.addf %o, %t : f32
+    linalg.yield %u : f32
+  } -> tensor<8x16xf32>
+  %y = linalg.generic {
+    indexing_maps = [affine_map<(p, k) -> (p, k)>,
+                     affine_map<(p, k) -> (p, k)>],
+    iterator_types = ["parallel", "parallel"],
+    padc.loops = ["p0", "k"]
+  } ins(%sums : tensor<8x16xf32>) outs(%empty : tensor<8x16xf32>) {
+  ^bb0(%a: f32, %o: f32):
+    linalg.yield %a : f32
+  } -> tensor<8x16xf32>
+  return %y : tensor<8x16xf32>
+}
