@@ -68,6 +68,8 @@ def call_by_copy(session: Session, signature: Signature, inputs: Sequence[Any]) 
     try:
         results = session.call(arguments)
     except Error as error:
+        if all(value.static for value in signature.inputs):  # Their sizes cannot be the cause.
+            raise
         given = (describe(x.dtype, x.shape) if hasattr(x, "shape") else str(x) for x in inputs)
         raise Error(f"{error} (the inputs were {', '.join(given)})") from error
     return [download(session.device, results, *result) for result in enumerate(signature.results)]

@@ -78,6 +78,7 @@ def test_norms_whose_squares_overflow_f16(target):
     check(cases, target)
 
 
+@pytest.mark.slow
 @on_each_target
 def test_resizing_and_sampling(target):
     cases = programs(
