@@ -11,7 +11,7 @@ from torch._prims_common import canonicalize_dims
 
 from padc.dialects import dma
 from padc.errors import Error
-from padc.frontends import fx_norms, fx_recurrences
+from padc.frontends import fx_math, fx_norms, fx_recurrences
 from padc.frontends.fx_boundary import PAD_GRADIENTS
 from padc.frontends.windows import per_axis
 
@@ -286,6 +286,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.min.dim: partial(extreme_and_place, torch.amin),
     aten.var_mean.correction: variance_and_mean,
     aten.squeeze.dims: squeeze,
+    **fx_math.DECOMPOSITIONS,
     **fx_norms.DECOMPOSITIONS,
     **fx_recurrences.DECOMPOSITIONS,
     aten.__and__.Tensor: aten.bitwise_and,

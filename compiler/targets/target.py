@@ -32,7 +32,7 @@ class Recurrences:
 
 
 @dataclass(frozen=True)
-class Streams:
+class StreamOptions:
     """The options of `form-kernels`: which of the ops between contractions become kernels."""
 
     stream_cells: int = 0
@@ -41,7 +41,7 @@ class Streams:
 
 
 @dataclass(frozen=True)
-class Phases:
+class PhaseOptions:
     """The options of `split-phases`: when a transposed convolution is worth several kernels."""
 
     least_cells: int
@@ -68,9 +68,9 @@ class Target:
     cpu: str | None = None
     # Without it, a recurrence stays a loop on the host.
     recurrences: Recurrences | None = None
-    streams: Streams = Streams()
+    streams: StreamOptions = StreamOptions()
     # Without it, a transposed convolution is always one kernel.
-    phases: Phases | None = None
+    phases: PhaseOptions | None = None
 
 
 def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:

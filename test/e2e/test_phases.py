@@ -12,14 +12,16 @@ from torch.nn import functional as F
 
 import padc
 from padc import targets
-from padc.targets.target import Phases
+from padc.targets.target import PhaseOptions
 
 
 @pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     """It splits however little that saves, and interleaves small results too."""
     usual = targets.get(request.param)
-    eager = replace(usual, phases=Phases(0, 0), streams=replace(usual.streams, stream_cells=64))
+    eager = replace(
+        usual, phases=PhaseOptions(0, 0), streams=replace(usual.streams, stream_cells=64)
+    )
     monkeypatch.setattr(targets, "get", lambda *_: eager)
     return request.param
 

@@ -57,6 +57,8 @@ def test_large_negative_and_special_numbers(target):
         torch.tensor([0, 0.5, -0.5, 1, -1, 2, -3, 4, -100, -1e6, inf, -inf, nan]),
         powers=lambda x: (x[:, None] ** x[:8], x**4.0, x**0.5),
         inverses=lambda x: (x.asinh(), x.acosh()),
+        logarithms=lambda x: (x.log10(), x.log2(), x.isfinite(), x[:11].logsumexp(0)),
+        greatest=lambda x: (*x.topk(3), *x.topk(2, largest=False)),
         log_sigmoid=F.logsigmoid,
         bounds=lambda x: (F.threshold(x, 1.0, 7.0), x.clamp(max=nan)),
         places=lambda x: (x.argmax(), *x.min(0), x[:-1].argmin(0, True)),
@@ -76,6 +78,12 @@ def test_norms_whose_squares_overflow_f16(target):
         cosine=lambda x: F.cosine_similarity(x, x.abs()),
     )
     check(cases, target)
+
+
+@on_each_target
+def test_poolings_with_no_batch_axis(target):
+    pools = {"most": lambda x: F.max_pool2d(x, 2), "mean": lambda x: F.avg_pool2d(x, 3, 2, 1)}
+    check(programs(torch.randn(3, 6, 9), **pools), target)
 
 
 @pytest.mark.slow

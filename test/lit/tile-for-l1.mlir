@@ -398,7 +398,7 @@ func.func @tail_of_lanes(%x: tensor<8x6xf32>, %w: tensor<6xf32>)
 // CHECK-LABEL: func.func @panels(
 // CHECK:         %[[PACKED:.+]] = linalg.pack {{.*}} tensor<6x16xf32> -> tensor<1x4x6x4xf32>
 // CHECK:         %[[TILE:.+]] = tensor.extract_slice %[[PACKED]]{{.*}} to tensor<1x2x6x4xf32>
-// CHECK:         linalg.generic {{.*}}, %[[TILE]] : {{.*}} padc.loops = ["p0", "k0", "k", "c"]
+// CHECK:         linalg.generic {{.*}}, %[[TILE]] : {{.*}}padc.loops = ["p0", "k0", "k", "c"]
 func.func @panels(%x: tensor<8x6xf32>, %w: tensor<6x16xf32>) -> tensor<8x16xf32> attributes {
   padc.kernel = "matmul", padc.constant,
   padc.tiling = {tile = {p0 = 4, k = 8, c = 6}, block = {k = 4}, lanes = "k", width = 4,

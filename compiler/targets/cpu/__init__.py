@@ -1,7 +1,7 @@
 """A processor, the host's by default: L1 is a packed buffer that stays in a core's cache."""
 
 from padc.targets.cpu import machine, recurrence, tiling
-from padc.targets.target import Phases, Recurrences, Streams, Target, ranked
+from padc.targets.target import PhaseOptions, Recurrences, StreamOptions, Target, ranked
 
 
 def for_processor(cpu: str) -> Target:
@@ -15,8 +15,8 @@ def for_processor(cpu: str) -> Target:
         candidates=lambda kernel: ranked(tiling.scored(kernel, machine.machine(cpu))),
         cpu=cpu,
         recurrences=Recurrences(recurrence.lower, f64=True, step_rows=0),
-        streams=Streams(stream_cells=1 << 16, threads=1),  # A core reads as a lone thread.
-        phases=Phases(least_cells=1 << 16, least_saved=64),
+        streams=StreamOptions(stream_cells=1 << 16, threads=1),  # A core reads as a lone thread.
+        phases=PhaseOptions(least_cells=1 << 16, least_saved=64),
     )
 
 

@@ -2,7 +2,7 @@
 
 from padc.targets.cuda import recurrence, streaming, tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
-from padc.targets.target import Phases, Recurrences, Streams, Target, ranked
+from padc.targets.target import PhaseOptions, Recurrences, StreamOptions, Target, ranked
 
 TARGET = Target(
     choose_tiling=tiling.choose,
@@ -13,6 +13,6 @@ TARGET = Target(
     iree_flags=IREE_FLAGS,
     candidates=lambda kernel: [] if streaming.choose(kernel) else ranked(tiling.scored(kernel)),
     recurrences=Recurrences(recurrence.lower, f64=False, step_rows=8),
-    streams=Streams(stream_cells=1 << 16, threads=1 << 16, features=256),
-    phases=Phases(least_cells=1 << 20, least_saved=1500),
+    streams=StreamOptions(stream_cells=1 << 16, threads=1 << 16, features=256),
+    phases=PhaseOptions(least_cells=1 << 20, least_saved=1500),
 )
