@@ -52,7 +52,9 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
         return run_iree(module, *flags, "--compile-from=flow")
     # Once the kernels are translated, the size of every launch is known. From here on the module
     # travels as text, because bytecode drops the weights that IREE has packed.
-    translated = run_iree(module, *flags, "--compile-from=flow", "--compile-to=executable-targets")
+    # Verifying after each of these passes takes as long as they do. Parsing verifies the result.
+    phases = "--compile-from=flow", "--compile-to=executable-targets"
+    translated = run_iree(module, *flags, *phases, "--verify=false")
     with reporting(dma.new_context()):
         module = ir.Module.parse(translated)
         if command_list.record(module) and chosen.cpu:

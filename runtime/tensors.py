@@ -19,6 +19,7 @@ from padc.runtime.signature import Signature, Value, describe
 FRESH_BYTES = 32 << 20  # glibc maps a block of this size anew each time
 # What Inductor's code allocates with. It takes a third of the time of `torch.empty_strided`.
 empty_on_host = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Layout:
@@ -32,14 +33,14 @@ class Layout:
         self.is_fresh = value.nbytes >= FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
 
     def empty(self) -> Tensor:
-        if not self.on_host:
-            return torch.empty_strided(
-                self.shape, self.strides, dtype=self.dtype, device=self.device
-            )
-        x = empty_on_host(self.shape, self.strides, self.dtype)
-        if self.is_fresh:
-            ask_for_huge_pages(x)
-        return x
+        if self.on_host:
+            x = empty_on_host(self.shape, self.strides, self.dtype)
+            if self.is_fresh:
+                ask_for_huge_pages(x)
+            return x
+        if torch._C._cuda_getDevice() == self.device.index:
+            return empty_on_current_gpu(self.shape, self.strides, self.dtype)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     def address(self, x: Any) -> int:
         """Where a kernel can read `x` as it is, or 0 if it cannot or `x` is not such a value."""
@@ -136,11 +137,12 @@ def runner(session: Session, device: torch.device) -> Callable[[list[int]], None
 
     def enqueue(addresses: list[int]) -> None:
         # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
-        scratch = torch.empty(session.scratch_bytes, dtype=torch.uint8, device=device)
-        queue([*addresses, scratch.data_ptr()], torch._C._cuda_getCurrentRawStream(device.index))
+        stored = scratch.empty()
+        queue([*addresses, stored.data_ptr()], torch._C._cuda_getCurrentRawStream(device.index))
 
     if not has_commands(session.module):
         return run_and_wait
+    scratch = Layout(Value("uint8", (session.scratch_bytes,), (0,)), device)
     with session.current:
         queue = CudaQueue(*session.listing(), device.index)
     return enqueue

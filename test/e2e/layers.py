@@ -123,6 +123,7 @@ LAYERS = {
     ),
     "max_pool": call(lambda x: F.max_pool2d(x, 3, 2, 1), (2, 24, 17, 15), dtype=F16, last=True),
     "pad_value": call(lambda x: F.pad(x, (3, 1, 0, 2), value=-1.5), (2, 3, 9, 37)),
+    "pad_odd_16_bits": call(lambda x: F.pad(x, (-3, 2, 1, 0)), (2, 3, 9, 41), dtype=F16),
     "pad_reflect": call(
         lambda x: F.pad(x, (3, 1, 2, 2), "reflect"), (2, 8, 9, 7), dtype=BF16, last=True
     ),

@@ -36,6 +36,7 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
         for loop, step in steps.items()
     }
     shapes = [s for s in combinations(splits) if patches(s) <= MOST_PATCHES]
+    shapes = [s for s in shapes if not has_short_runs(kernel, s)]
     shapes = [s for s in shapes if patches(s) >= min(max(map(patches, shapes)), 24)]
     taps = dict.fromkeys(kernel.taps[-2:], winograd.TAPS)
     for vectors in range(1, min(ceil_div(kernel.extent("k"), width), 4) + 1):
@@ -63,6 +64,12 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
                 in_place=[Name.SIDE, Name.OUTPUT, *[Name.FILTER] * kernel.constant_filter],
             ),
         )
+
+
+def has_short_runs(kernel: Kernel, tile: Sizes) -> bool:
+    """Whether it takes part of a row from each of several images, which memory serves slowly."""
+    images = prod(size for loop, size in tile.items() if {loop: 1} in kernel.image.axes)
+    return images > 1 and tile[kernel.pixels[-1]] < kernel.extent(kernel.pixels[-1])
 
 
 def patches(tile: Sizes) -> int:

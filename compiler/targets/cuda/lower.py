@@ -36,6 +36,7 @@ def lower_to_cuda(module: ir.Operation) -> None:
         module.attributes["hal.device.targets"] = ir.Attribute.parse(DEVICE_TARGETS)
     for lowered in executable.lower_kernels(module, CudaLowering):
         natives.use_native_arithmetic(lowered)
+        natives.load_in_words(lowered)
         bindings = edit.find(lowered, hal.InterfaceBindingSubspanOp)
         if all(op.result.type.shape[0] <= natives.NARROW_CELLS for op in bindings):
             natives.narrow_indices(lowered)

@@ -1,12 +1,14 @@
 """Arithmetic in the forms that the GPU has instructions for, where IREE would pick others."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from math import e, log2
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, llvm, math, vector
+from iree.compiler.dialects import arith, hal, llvm, math, vector
 
 from padc.passes.support import edit
+from padc.passes.support.index import Int
 
 EXTREMES = {arith.MaximumFOp: llvm.intr_maximum, arith.MinimumFOp: llvm.intr_minimum}
 INDEX_OPS = (
@@ -62,6 +64,28 @@ def replace_in_f32(kernel: ir.OpView, kind: type, build: Callable[..., ir.Value]
 
 def call(intrinsic: str, *operands: ir.Value) -> ir.Value:
     return llvm.CallIntrinsicOp(operands[0].type, intrinsic, list(operands), [], []).result
+
+
+def load_in_words(kernel: ir.OpView) -> None:
+    """Load a run of 16-bit cells that may start anywhere as aligned pairs, and shift those.
+
+    Cell by cell, the loads would be too many for the rate of memory.
+    """
+    word = ir.IntegerType.get_signless(32)
+    for op in edit.find(kernel, vector.LoadOp):
+        (cells,), element = op.result.type.shape, op.result.type.element_type
+        is_binding = isinstance(op.base.owner, hal.InterfaceBindingSubspanOp)
+        in_pairs = cells >= 4 and cells % 2 == op.base.type.shape[0] % 2 == 0
+        if is_binding and in_pairs and edit.element_bytes(element) == op.alignment.value == 2:
+            with ir.InsertionPoint(op), op.location:
+                odd = Int.of(op.indices[0]) % 2
+                first, pair = Int.of(op.indices[0]) - odd, ir.VectorType.get([2], element)
+                places = [*(first + n for n in range(0, cells, 2)), first + odd * 2 + (cells - 2)]
+                pairs = (vector.load(pair, op.base, [at.value], alignment=4) for at in places)
+                words, shift = [llvm.bitcast(word, x) for x in pairs], (odd * 16).cast(32)
+                shifted = [llvm.intr_fshr(high, low, shift) for low, high in pairwise(words)]
+                joined = vector.from_elements(ir.VectorType.get([cells // 2], word), shifted)
+                edit.replace(op, llvm.bitcast(op.result.type, joined))
 
 
 def narrow_indices(kernel: ir.OpView) -> None:
