@@ -1,7 +1,7 @@
 """Torch ops that IREE lowers to a library call that it lacks, not at all, or wrongly for NaN."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ def is_finite(x: torch.Tensor) -> Any:
     return x.abs() < math.inf if x.is_floating_point() else x == x
 
 
-def log_sum_exp(x: torch.Tensor, axes: Sequence[int], keepdim: bool = False) -> Any:
+def log_sum_exp(x: torch.Tensor, axes: list[int], keepdim: bool = False) -> Any:
     if not (x.is_floating_point() and x.numel()):
         return NotImplemented
     wide = widened(x)

@@ -60,7 +60,7 @@ def test_large_negative_and_special_numbers(target):
         logarithms=lambda x: (x.log10(), x.log2(), x.isfinite(), x[:11].logsumexp(0)),
         greatest=lambda x: (*x.topk(3), *x.topk(2, largest=False)),
         log_sigmoid=F.logsigmoid,
-        bounds=lambda x: (F.threshold(x, 1.0, 7.0), x.clamp(max=nan)),
+        bounds=lambda x: (F.threshold(x, 1.0, 7.0), x.clamp(0, nan)),
         places=lambda x: (x.argmax(), *x.min(0), x[:-1].argmin(0, True)),
         divergence=lambda x: F.kl_div(x[:8], x[:8].relu(), reduction="none"),
         logits=lambda x: F.binary_cross_entropy_with_logits(x[:9], x[:9].sigmoid().flip(0)),
