@@ -50,11 +50,12 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
             offload.link(module, dump_to)
     if MAIN_INTO not in ir.SymbolTable(module.operation):
         return run_iree(module, *flags, "--compile-from=flow")
+    # IREE's own code generation needs each pass verified, which takes as long as the passes do.
+    verify = f"--verify={bool(edit.find(module.operation, flow.ExecutableOp))}".lower()
     # Once the kernels are translated, the size of every launch is known. From here on the module
     # travels as text, because bytecode drops the weights that IREE has packed.
-    # Verifying after each of these passes takes as long as they do. Parsing verifies the result.
     phases = "--compile-from=flow", "--compile-to=executable-targets"
-    translated = run_iree(module, *flags, *phases, "--verify=false")
+    translated = run_iree(module, *flags, *phases, verify)
     with reporting(dma.new_context()):
         module = ir.Module.parse(translated)
         if command_list.record(module) and chosen.cpu:

@@ -7,6 +7,7 @@ import networks
 import pytest
 import torch
 import torch.nn.functional as F
+from layers import Call
 from torch import nn
 
 import padc
@@ -18,15 +19,6 @@ from padc.targets.cuda import streaming
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-
-
-class Call(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 @pytest.fixture(params=["cpu", CUDA])
