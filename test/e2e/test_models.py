@@ -34,10 +34,13 @@ def test_pretrained_resnet50() -> None:
 
 
 def check_network(model: nn.Module, x: torch.Tensor) -> None:
-    """The first result is torch's and of order one, and every convolution is a kernel of padc's."""
+    """The first result is torch's and of order one, and every convolution is a kernel of padc's.
+
+    The reference is in f64, since torch's own f32 misses the tolerance on Whisper.
+    """
     f = padc.compile(model.eval(), [x])
     with torch.no_grad():
-        expected = tree_leaves(model(x))[0]
+        expected = tree_leaves(model.double()(x.double()))[0].float()
     close(tree_leaves(f(x))[0], expected)
     assert expected.std() > 0.05
     layers = [layer for layer in model.modules() if isinstance(layer, nn.modules.conv._ConvNd)]
