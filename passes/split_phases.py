@@ -13,7 +13,6 @@ from iree.compiler.dialects import linalg, tensor
 from padc.dialects import dma
 from padc.passes.support import constants, edit, maps, pads, views
 from padc.passes.support.fusion import cells
-from padc.passes.support.index import Int
 from padc.passes.support.kernel import ceil_div, is_contraction, is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.views import Axis, View
@@ -108,10 +107,7 @@ class Splitter:
             views.build_transpose(parts, order),
             [list(map(order.index, group)) for group in groups],
         )
-        exact = self.op.op.result.type.shape
-        if shape == exact:
-            return whole
-        return pads.build_slice(whole, dma.Window([0] * len(exact), exact, [1] * len(exact))).result
+        return pads.build_crop(whole, self.op.op.result.type.shape)
 
     def joined(self, chosen: list[Phases]) -> ir.Value:
         """The part with the `chosen` phases of the first spreads, and all those of the rest."""
@@ -183,10 +179,6 @@ class Splitter:
             flat = sum(i * axis.stride for i, axis in zip(cell, view.axes))
             return constants.build_constant(constants.read_bits(view.base).ravel()[flat], element)
 
-        def read(_: ir.Value) -> ir.Value:
-            cell = source([Int.of(linalg.IndexOp(axis).result) for axis in loops])
-            return tensor.extract(weights, [i.value for i in cell])
-
-        loops = range(len(shape))
-        output = tensor.empty(shape, element), maps.identity(loops)
-        return maps.generic(loops, [], output, read).result
+        return maps.tabulate(
+            shape, element, lambda cell: tensor.extract(weights, [i.value for i in source(cell)])
+        )

@@ -219,12 +219,7 @@ class Tiler:
         else:
             trips = filters | pixels if tiling.filters_outer else pixels | filters
             output = deal(trips, workers, output, lambda at, y: self.tile_at(at, y, None))
-        exact = kernel.output.source.type.shape
-        if shape == exact:
-            return output
-        return pads.build_slice(
-            output, dma.Window([0] * len(exact), exact, [1] * len(exact))
-        ).result
+        return pads.build_crop(output, kernel.output.source.type.shape)
 
     def empty(self, name: Name, axes: Sequence[Terms], element: ir.Type) -> Access:
         sizes = [maps.span(terms, self.tile) for terms in axes]

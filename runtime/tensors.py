@@ -81,7 +81,7 @@ class InPlaceCall:
     """
 
     def __init__(self, session: Session, signature: Signature, device: torch.device) -> None:
-        self.session, self.signature, self.device = session, signature, device
+        self.signature, self.device = signature, device
         self.inputs = [Layout(value, device) for value in signature.inputs]
         self.results = [Layout(value, device) for value in signature.results]
         self.run = runner(session, device)

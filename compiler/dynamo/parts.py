@@ -81,10 +81,9 @@ def call(model: Model, extract: Extract, copies: Copies) -> None:
     results = graph.call_function(model.__call__, tuple(copies[node] for node in extract.inputs))
     for number, (node, result) in enumerate(zip(extract.outputs, model.signature.results)):
         copies[node] = graph.call_function(operator.getitem, (results, number))
-        traced = value(node).stride()
-        axes = zip(result.shape, Layout(result, value(node).device).strides, traced)
-        if any(size != 1 and ours != theirs for size, ours, theirs in axes):
-            copies[node] = graph.call_function(with_strides, (copies[node], traced))
+        traced = value(node)
+        if not Layout(result, traced.device).has_order_of(traced):
+            copies[node] = graph.call_function(with_strides, (copies[node], traced.stride()))
 
 
 def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

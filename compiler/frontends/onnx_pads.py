@@ -8,9 +8,9 @@ from iree.compiler.dialects import arith, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.frontends import torch_pads, windows
+from padc.frontends import torch_pads
 from padc.frontends import torch_values as values
-from padc.passes.support import constants, edit, index, views
+from padc.passes.support import constants, edit, index, maps, views
 from padc.passes.support.index import Int
 
 
@@ -82,7 +82,7 @@ def gather(
         inside = index.all_of(*(c for i, n in zip(inner, shape) for c in (i >= 0, i < n)))
         return arith.select(index.as_value(inside), read, fill)
 
-    return windows.tabulate(sizes, x.type.element_type, cell)
+    return maps.tabulate(sizes, x.type.element_type, cell)
 
 
 def fold(at: Int, low: Int, extent: int, high: Int, mode: dma.Mode) -> Int:

@@ -152,7 +152,7 @@ def first_places(x: ir.Value, padded: ir.Value, maxima: ir.Value, window: Window
             found = arith.cmpi(arith.CmpIPredicate.eq, cell, maximum)
         return arith.minsi(best, arith.select(found, place, nowhere))
 
-    numbers = window.padded(windows.tabulate(shape, i64, number), maxima.type.shape[2:], nowhere)
+    numbers = window.padded(maps.tabulate(shape, i64, number), maxima.type.shape[2:], nowhere)
     start = windows.filled(maxima.type.shape, nowhere)
     return windows.pooling([padded, numbers], window, start, update, [maxima])
 

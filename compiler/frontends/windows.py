@@ -12,7 +12,6 @@ from iree.compiler.dialects import arith, linalg, tensor
 
 from padc.dialects import dma
 from padc.passes.support import constants, edit, maps, pads
-from padc.passes.support.index import Int
 from padc.passes.support.maps import Access, Terms
 
 # The loops: batch, group, output channel and input channel. The spatial ones follow.
@@ -178,19 +177,6 @@ def elementwise(
         [(x, axes), *others],
         (tensor.empty(x.type.shape, element), axes),
         lambda *cells: edit.convert_float(body(*cells[:-1]), element),
-    ).result
-
-
-def tabulate(
-    shape: Sequence[dma.Index], element: ir.Type, cell: Callable[[list[Int]], ir.Value]
-) -> ir.Value:
-    """The tensor that holds `cell(coordinates)`."""
-    loops = range(len(shape))
-    return maps.generic(
-        loops,
-        [],
-        (tensor.empty(list(shape), element), maps.identity(loops)),
-        lambda _: cell([Int.of(linalg.IndexOp(axis).result) for axis in loops]),
     ).result
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg
+from iree.compiler.dialects import linalg, tensor
 
+from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit
 from padc.passes.support.index import Int
@@ -172,3 +173,16 @@ def generic(
     with ir.InsertionPoint(block):
         linalg.yield_([body(*block.arguments)])
     return op
+
+
+def tabulate(
+    shape: Sequence[dma.Index], element: ir.Type, cell: Callable[[list[Int]], ir.Value]
+) -> ir.Value:
+    """The tensor that holds `cell(coordinates)`."""
+    loops = range(len(shape))
+    return generic(
+        loops,
+        [],
+        (tensor.empty(list(shape), element), identity(loops)),
+        lambda _: cell([Int.of(linalg.IndexOp(axis).result) for axis in loops]),
+    ).result

@@ -94,3 +94,10 @@ def build_slice(source: ir.Value, window: dma.Window) -> tensor.ExtractSliceOp:
     result = ir.RankedTensorType.get(shape, source.type.element_type)
     strides = list(window.strides)
     return tensor.ExtractSliceOp(result, source, offsets, sizes, [], static_offsets, shape, strides)
+
+
+def build_crop(source: ir.Value, shape: list[int]) -> ir.Value:
+    """The first `shape` cells of a static `source`."""
+    if source.type.shape == shape:
+        return source
+    return build_slice(source, dma.Window([0] * len(shape), shape, [1] * len(shape))).result
