@@ -12,7 +12,7 @@ from torch._prims_common import canonicalize_dims
 from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends import fx_math, fx_norms, fx_recurrences
-from padc.frontends.fx_boundary import PAD_GRADIENTS
+from padc.frontends.fx_layouts import PAD_GRADIENTS
 from padc.frontends.windows import per_axis
 
 aten = torch.ops.aten

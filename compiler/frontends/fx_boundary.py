@@ -6,30 +6,21 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch._prims_common import suggest_memory_format
-from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from padc.errors import Error
-from padc.frontends import fx_recurrences
+from padc.frontends.fx_layouts import EagerLayouts
 from padc.runtime.signature import Signature, Tree, Value
 
 aten = torch.ops.aten
-
-PAD_GRADIENTS = [
-    getattr(aten, f"{mode}_pad{rank}d_backward")
-    for mode in ("reflection", "replication")
-    for rank in (1, 2, 3)
-]
 
 
 def signature_of(
     exported: ExportedProgram, functional: ExportedProgram, inputs: Sequence[torch.Tensor]
 ) -> Signature:
     """Results take the layouts that they have before any op is decomposed, as in eager torch."""
-    leaves = EagerLayouts(exported).user_outputs()
+    leaves = EagerLayouts(exported).values_of(outputs(exported, OutputKind.USER_OUTPUT))
     for leaf in leaves:
         if leaf is not None and not isinstance(leaf, torch.Tensor):
             raise Error(f"the model must return tensors, but returns a {type(leaf).__name__}")
@@ -45,45 +36,6 @@ def signature_of(
     arguments = [value_of(x) for x in inputs]
     results = [value_of(y) for y in leaves if y is not None] + [arguments[i] for i in mutated]
     return Signature(tuple(arguments), tuple(results), tree, tuple(mutated))
-
-
-class EagerLayouts(fx.Interpreter):
-    """Runs a graph on fake tensors, some of which lose channels-last where real ones keep it."""
-
-    def __init__(self, program: ExportedProgram) -> None:
-        super().__init__(program.graph_module, garbage_collect_values=False)
-        self.program = program
-
-    def user_outputs(self) -> list[Any]:
-        inputs = [node.meta["val"] for node in self.graph.find_nodes(op="placeholder")]
-        with detect_fake_mode(inputs) or FakeTensorMode(), torch.no_grad():
-            self.run(*inputs)
-        nodes = outputs(self.program, OutputKind.USER_OUTPUT)
-        return [self.env[node] if isinstance(node, fx.Node) else node for node in nodes]
-
-    def call_function(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if target in fx_recurrences.UNROLLED:  # cuDNN's own would read the weights' addresses.
-            return fx_recurrences.DECOMPOSITIONS[target](*args, **kwargs)
-        # Export checked each view against the layouts that this class corrects.
-        result = (aten.reshape if target is aten.view.default else target)(*args, **kwargs)
-        op = getattr(target, "overloadpacket", None)
-        if op is aten.pad and args[2:3] in (("reflect",), ("replicate",)):
-            return keeping_channels_last(result, args[:1], rank=len(args[1]) // 2 + 2)
-        if op in (aten.conv3d, aten.conv_transpose3d) or op is aten.pad and "circular" not in args:
-            return keeping_channels_last(result, args[:2], rank=5)
-        if op is aten.convolution_backward:
-            return [keeping_channels_last(y, args[1:3], rank=5) for y in result]
-        if op in PAD_GRADIENTS:
-            return keeping_channels_last(result, args[1:2], rank=len(args[2]) // 2 + 2)
-        return result
-
-
-def keeping_channels_last(result: Any, operands: Sequence[Any], rank: int) -> Any:
-    """`result`, in channels-last if it has that `rank` and any of `operands` is."""
-    for layout in [suggest_memory_format(x) for x in operands if isinstance(x, torch.Tensor)]:
-        if layout != torch.contiguous_format and result is not None and result.ndim == rank:
-            return result.contiguous(memory_format=layout)
-    return result
 
 
 def outputs(program: ExportedProgram, kind: OutputKind) -> list[Any]:
