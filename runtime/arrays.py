@@ -90,6 +90,13 @@ def dense(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def laid_out(array: np.ndarray, value: Value) -> np.ndarray:
+    """A copy of `array` that is aligned, and has the order of `value`."""
+    copy = empty([array.shape[axis] for axis in value.order], array.dtype)
+    copy[...] = array.transpose(value.order)
+    return copy.transpose(value.inverse_order)
+
+
 def upload(device: rt.HalDevice, given: Any, value: Value) -> Any:
     if value.scalar:
         return given

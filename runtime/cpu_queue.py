@@ -11,13 +11,14 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, addressof, c_char_p, c_int64, c_uint8, c_uint16, c_uint32, c_void_p
 from math import prod
 from pathlib import Path
 
 import numpy as np
 
+from padc.runtime import forks
 from padc.runtime.commands import Addresses, Command, Copy, Fill, Launch
 
 WALK = "padc_walk"
@@ -83,11 +84,18 @@ class Library(ctypes.Structure):
 
 def openmp() -> ctypes.CDLL | None:
     """The OpenMP runtime that this process has loaded, as it has once torch is imported."""
+    if sys.platform != "linux":
+        return None
     try:
         team = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
     except OSError:
         return None
     return team if hasattr(team, "omp_pause_resource_all") else None  # since GCC 9
+
+
+def thread_counter(team: ctypes.CDLL) -> Callable[[], int]:
+    """OpenMP's count is each thread's own, and torch sets that of a new thread only when asked."""
+    return getattr(sys.modules.get("torch"), "get_num_threads", team.omp_get_max_threads)
 
 
 def is_usable(threads: int | None) -> bool:
@@ -110,6 +118,7 @@ class CpuQueue:
         steps = list(map(self.prepare, commands, self.addresses.cells))
         self.steps = (Step * len(steps))(*steps)
         self.team = openmp() if any(step.workgroups > 1 for step in steps) else None
+        self.default_threads = thread_counter(self.team) if self.team else lambda: 1
         l1_bytes = max((c.l1_bytes for c in commands if isinstance(c, Launch)), default=0)
         libc = ctypes.CDLL(None)
         self.job = Job(
@@ -158,7 +167,7 @@ class CpuQueue:
     def __call__(self, arguments: list[int]) -> None:
         """Run one call on the memory at the addresses `arguments`, which leave out the scratch."""
         team, job = self.team, self.job
-        threads = (self.threads or team.omp_get_max_threads()) if team else 1
+        threads = (self.threads or self.default_threads()) if team else 1
         with self.lock:
             self.addresses.update(arguments)
             if threads != job.threads:
@@ -188,4 +197,4 @@ def dismiss_workers() -> None:
         team.omp_pause_resource_all(PAUSE_SOFT)
 
 
-os.register_at_fork(before=dismiss_workers)
+forks.register(before=dismiss_workers)

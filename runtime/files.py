@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import secrets
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,10 @@ Name = str | os.PathLike[str]
 
 
 def write(name: Name, *parts: bytes) -> None:
-    """Write by renaming. A link is followed, and a pipe or a device is written as it is."""
+    """Write by renaming. A link is followed, and a pipe or a device is written as it is.
+
+    A file that is replaced keeps its permissions and, as far as this process may, its owner.
+    """
     with writing(name):
         if is_stream(name):
             with open(name, "wb") as stream:
@@ -23,10 +27,23 @@ def write(name: Name, *parts: bytes) -> None:
         partial = Path(f"{path}.{secrets.token_hex(4)}.partial")
         try:
             with partial.open("wb") as file:
+                inherit_access(partial, path)
                 file.writelines(parts)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def inherit_access(new: Path, old: Path) -> None:
+    try:
+        status = old.stat()
+    except FileNotFoundError:
+        return
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)) if os.name == "posix" else ():
+        with contextlib.suppress(OSError):
+            os.chown(new, owner, group)
+    with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+        new.chmod(stat.S_IMODE(status.st_mode))
 
 
 def require_writable(name: Name) -> None:

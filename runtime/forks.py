@@ -4,17 +4,21 @@ import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from padc.errors import Error
+
+
+def register(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, on the systems that can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
 
 
 def new_lock() -> contextlib.AbstractContextManager[bool]:
     """A lock that `fork` waits for. One that is made later must be taken first."""
     lock = threading.RLock()
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+    register(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 
@@ -29,7 +33,7 @@ class LongWork:
     def __init__(self, name: str) -> None:
         self.name, self.cut_short = name, False
         self.threads: list[int] = []
-        os.register_at_fork(after_in_child=self.note_fork)
+        register(after_in_child=self.note_fork)
 
     def note_fork(self) -> None:
         self.cut_short |= any(thread != threading.get_ident() for thread in self.threads)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +11,13 @@ import iree.runtime as rt
 import numpy as np
 
 from padc.errors import Error
-from padc.runtime import arrays, artifact, cpu_queue, devices, forks, overlap
+from padc.runtime import arguments, arrays, artifact, cpu_queue, devices, forks, overlap
 from padc.runtime.cuda_queue import Context
 from padc.runtime.session import Session, has_commands
-from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Signature, nest
+from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Mismatch, Signature, nest
 from padc.runtime.snitch.host import ClusterSession
 from padc.runtime.snitch.trace import Estimate
+from padc.runtime.state import State
 
 Call = Callable[[Sequence[Any]], list[Any]]
 
@@ -35,7 +37,11 @@ class Model:
         main: Any = self._module.lookup_function(MAIN)
         manifest = Manifest.from_reflection(main.reflection)
         self.target = manifest.target
-        self.signature = manifest.signature
+        self._entry = manifest.signature
+        self.signature = self._entry.without_state()
+        # How many positional arguments make a call that needs no binding, if any number does.
+        self._flat_count = len(self.signature.inputs) if arguments.is_flat(self.signature) else -1
+        self._state = State(self._entry) if self._entry.state else None
         self.kernels: list[Kernel] = manifest.kernels
         self.tf32 = manifest.tf32
         self.needs = manifest.needs
@@ -50,17 +56,65 @@ class Model:
         session = self._sessions.get(0)
         return session.host.estimate if isinstance(session, ClusterSession) else None
 
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """A copy of each tensor that the model keeps between calls, by its name in the model."""
+        values = self._state.read() if self._state else []
+        return {kept.name: value for kept, value in zip(self._entry.state, values)}
+
+    def reset(self) -> None:
+        """Go back to the state that the model was compiled with."""
+        if self._state:
+            self._state.write(self._state.initial())
+
+    def new_stream(self) -> "Model":
+        """A model that shares this one's code and weights, and starts from the initial state."""
+        stream = object.__new__(type(self))
+        vars(stream).update(vars(self), _state=self._state and State(self._entry))
+        _models.add(stream)
+        return stream
+
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the artifact, which starts from the state that the model was compiled with."""
         artifact.write(path, bytes(self._module.stashed_flatbuffer_blob))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != self._flat_count:
+            return self._bind_and_call(args, kwargs)
+        return self.call_flat(args)
+
+    def call_flat(self, inputs: Sequence[Any]) -> Any:
+        """Call with the tensors of `signature.inputs`, however the model's arguments nest them."""
         signature = self.signature
         if len(inputs) != len(signature.inputs):
             signature.require_count(len(inputs))
         device = torch_device(inputs)
         call = self._calls.get(device) or self._calls.setdefault(device, self._prepare(device))
-        results = call(inputs)
+        results = self._state.advance(call, inputs, device) if self._state else call(inputs)
         return results[0] if signature.tree == 0 else nest(signature.tree, results)
+
+    def _bind_and_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        found = arguments.inputs_of(self.signature, args, kwargs)
+        try:
+            return self.call_flat([given for _, given in found])
+        except Mismatch as error:
+            raise Error(f"{found[error.number][0]}: {str(error).partition(': ')[2]}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = bytes(self._module.stashed_flatbuffer_blob)
+        return type(self), (module, self._threads), self.state
+
+    def __setstate__(self, state: dict[str, np.ndarray]) -> None:
+        if self._state:
+            self._state.write(list(state.values()))
+
+    def __deepcopy__(self, memo: object = None) -> "Model":
+        """A stream that goes on from this one's state. Nothing else in a model ever changes."""
+        stream = self.new_stream()
+        stream.__setstate__(self.state)
+        return stream
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self.signature.inputs))
@@ -78,30 +132,32 @@ class Model:
 
         if device.type not in ("cpu", self.target):
             raise Error(f"the model is compiled for {self.target}, but got inputs on {device}")
-        index = device.index or 0
+        index = None if device.type == "cpu" else device.index
         if device.type == self.target and self._takes_buffers:
-            return tensors.InPlaceCall(self._session(index), self.signature, device)
+            return tensors.InPlaceCall(self._session(index or 0), self._entry, device)
 
         def call_through_arrays(inputs: Sequence[Any]) -> list[Any]:
-            host = [tensors.on_host(self.signature, *given, device) for given in enumerate(inputs)]
+            host = [tensors.on_host(self._entry, *given, device) for given in enumerate(inputs)]
             results = self._call_with_arrays(host, index)
             return [tensors.from_numpy(np.asarray(y)).to(device) for y in results]
 
         return call_through_arrays
 
-    def _call_with_arrays(self, inputs: Sequence[Any], index: int = 0) -> list[Any]:
-        inputs = [arrays.checked(self.signature, *given) for given in enumerate(inputs)]
+    def _call_with_arrays(self, inputs: Sequence[Any], index: int | None = None) -> list[Any]:
+        inputs = [arrays.checked(self._entry, *given) for given in enumerate(inputs)]
         in_place = self.target == "cpu" and self._takes_buffers
         call = arrays.call_in_place if in_place else arrays.call_by_copy
+        if index is None:
+            index = current_gpu() if self.target == "cuda" else 0
         session = self._session(index)
         with session.current:
-            return call(session, self.signature, inputs)
+            return call(session, self._entry, inputs)
 
     def _session(self, index: int) -> Session:
         return self._sessions.get(index) or self._sessions.setdefault(index, self._open(index))
 
     def _open(self, index: int) -> Session:
-        module, signature, threads = self._module, self.signature, self._threads
+        module, signature, threads = self._module, self._entry, self._threads
         if self.needs:
             self.needs.require("the model")
         if self.target == "cuda":
@@ -123,9 +179,11 @@ def abandon_sessions() -> None:
     for model in _models:
         forks.keep_forever((model._sessions, model._calls))
         model._sessions, model._calls = {}, {}
+        if model._state:
+            model._state.lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=abandon_sessions)
+forks.register(after_in_child=abandon_sessions)
 
 
 def mutating(call: Call, signature: Signature) -> Call:
@@ -152,6 +210,12 @@ def mutating(call: Call, signature: Signature) -> Call:
 def require_threads(threads: int | None) -> None:
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 64):
         raise Error(f"threads must be a number from 1 to 64, but is {threads!r}")
+
+
+def current_gpu() -> int:
+    """The GPU that takes inputs from the host: torch's current one, or without torch the first."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda.current_device() if cuda and cuda.is_initialized() else 0
 
 
 def is_tensor(value: Any) -> bool:

@@ -1,9 +1,11 @@
 """What an artifact says about itself: its arguments, results and kernels."""
 
+import base64
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401 (gives NumPy the names bfloat16 and float8_*)
@@ -11,14 +13,21 @@ import numpy as np
 
 from padc.errors import Error
 from padc.runtime.features import Needs
+from padc.runtime.records import Output, named_tuple
 
-FORMAT_VERSION = 1
+# Format 1 has no parameters, no state and no results with named fields.
+FORMAT_VERSION = 2
 
 # `main` allocates its results. `main_into` takes the arguments, then a buffer for each result,
 # then one for scratch; it exists where every size is static.
 MAIN, MAIN_INTO = "main", "main_into"
 
-# How results nest: an index into them, None, or {"tuple": [...]}, {"list": [...]}, {"dict": {...}}.
+# How results nest, or the inputs in an argument. A tree is one of:
+#   the number of a result or an input
+#   None, or {"constant": value}
+#   {"tuple": [trees]}, {"list": [trees]}
+#   {"dict": {key: tree}}, with "keys": [...] beside it if they are not all strings
+#   {"namedtuple": {field: tree}, "name": ..., "absent": [fields]}, and likewise {"output": ...}
 Tree = int | None | dict[str, Any]
 
 
@@ -69,10 +78,51 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Signature:
-    """The entry point's contract. Its last results are the new values of the `mutated` inputs.
+class Parameter:
+    """A parameter of the model as its author declared it. One with no name goes by position."""
 
-    The contents of the `unread` inputs have no effect.
+    name: str
+    tree: Tree
+    keyword_only: bool = False
+    optional: bool = False  # It is compiled for its default, which is None or a constant.
+
+
+def named(names: Iterable[str]) -> tuple[Parameter, ...]:
+    """The parameters of a model that takes each input by position or by name."""
+    return tuple(Parameter(name, number) for number, name in enumerate(names))
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A tensor of a model's state. `initial` is its row-major bytes, deflated, in base 64."""
+
+    name: str
+    initial: str
+
+    @staticmethod
+    def of(name: str, array: np.ndarray) -> "Kept":
+        return Kept(name, base64.b64encode(zlib.compress(array.tobytes(), 1)).decode())
+
+    def array(self, value: Value) -> np.ndarray:
+        contents, shape = zlib.decompress(base64.b64decode(self.initial)), value.shape
+        return np.frombuffer(contents, value.dtype).reshape([size or 0 for size in shape])
+
+
+class Mismatch(Error):
+    """The input `number` is not what the signature asks for."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The entry point's contract.
+
+    inputs:   the caller's, then the `state`
+    results:  the caller's, then the new `state`, then the new values of the `mutated` inputs
+
+    The contents of the `unread` inputs have no effect. Without `parameters`, a call takes the
+    caller's inputs by position.
     """
 
     inputs: tuple[Value, ...]
@@ -80,6 +130,15 @@ class Signature:
     tree: Tree
     mutated: tuple[int, ...] = ()
     unread: tuple[int, ...] = ()
+    parameters: tuple[Parameter, ...] = ()
+    state: tuple[Kept, ...] = ()
+
+    def without_state(self) -> "Signature":
+        """The signature as the caller of a `Model` sees it."""
+        count, end = len(self.inputs) - len(self.state), len(self.results) - len(self.mutated)
+        results = self.results[: end - len(self.state)] + self.results[end:]
+        unread = tuple(number for number in self.unread if number < count)
+        return replace(self, inputs=self.inputs[:count], results=results, unread=unread, state=())
 
     def require_count(self, count: int) -> None:
         if count != len(self.inputs):
@@ -87,7 +146,9 @@ class Signature:
             raise Error(f"expected {len(self.inputs)} input(s) ({expected}), but got {count}")
 
     def mismatch(self, number: int, given: str) -> Error:
-        return Error(f"input {number}: expected {self.inputs[number]}, but got {given}")
+        error = Mismatch(f"input {number}: expected {self.inputs[number]}, but got {given}")
+        error.number = number
+        return error
 
 
 @dataclass(frozen=True)
@@ -106,10 +167,10 @@ class Manifest:
     @staticmethod
     def from_reflection(reflection: dict[str, str]) -> "Manifest":
         version = reflection["padc.format"]
-        if version != str(FORMAT_VERSION):
+        if version not in map(str, range(1, FORMAT_VERSION + 1)):
             raise Error(
-                f"the artifact has format {version}, but this padc reads format "
-                f"{FORMAT_VERSION}: compile the model again"
+                f"the artifact has format {version}, but this padc reads formats up to "
+                f"{FORMAT_VERSION}: upgrade padc, or compile the model again"
             )
         manifest = json.loads(reflection["padc.manifest"])
         stored = manifest["signature"]
@@ -118,7 +179,9 @@ class Manifest:
             for vs in (stored["inputs"], stored["results"])
         )
         mutated, unread = tuple(stored["mutated"]), tuple(stored["unread"])
-        signature = Signature(inputs, results, stored["tree"], mutated, unread)
+        parameters = tuple(Parameter(**fields) for fields in stored.get("parameters", ()))
+        state = tuple(Kept(**fields) for fields in stored.get("state", ()))
+        signature = Signature(inputs, results, stored["tree"], mutated, unread, parameters, state)
         kernels = [Kernel(**kernel) for kernel in manifest["kernels"]]
         cpu = manifest.get("needs")
         needs = Needs(cpu["architecture"], tuple(cpu["features"])) if cpu else None
@@ -143,9 +206,24 @@ def nest(tree: Tree, results: Sequence[Any]) -> Any:
             return tuple(nest(child, results) for child in children)
         case {"list": children}:
             return [nest(child, results) for child in children]
-        case {"dict": children}:
-            return {key: nest(child, results) for key, child in children.items()}
+        case {"dict": _}:
+            return {key: nest(child, results) for key, child in items(tree)}
+        case {"output": fields, "absent": absent}:
+            return Output({key: nest(child, results) for key, child in fields.items()}, absent)
+        case {"namedtuple": fields, "name": name, "absent": absent}:
+            values = [nest(child, results) for child in fields.values()]
+            return named_tuple(name, tuple(fields), tuple(absent), values)
+        case {"constant": value}:
+            return value
     return None
+
+
+def items(tree: dict[str, Any]) -> Iterable[tuple[Any, Tree]]:
+    """The children of a container, each with its key or position."""
+    children = next(iter(tree.values()))
+    if isinstance(children, list):
+        return enumerate(children)
+    return zip(tree.get("keys", children), children.values())
 
 
 def leaves(nested: Any) -> list[Any]:

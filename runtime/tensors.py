@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, strided
 from torch._subclasses import FakeTensor
+from torch.utils import _pytree as pytree
 
 from padc.errors import Error
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
 from padc.runtime.cuda_queue import CudaQueue
+from padc.runtime.records import Output
 from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import Signature, Value, describe
 
@@ -20,6 +22,16 @@ FRESH_BYTES = 32 << 20  # glibc maps a block of this size anew each time
 # What Inductor's code allocates with. It takes a third of the time of `torch.empty_strided`.
 empty_on_host = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+pytree.register_pytree_node(
+    Output,
+    lambda output: (list(output.values()), (list(output), output._absent)),
+    lambda values, names: Output(zip(names[0], values), names[1]),
+    flatten_with_keys_fn=lambda output: (
+        [(pytree.MappingKey(name), value) for name, value in output.items()],
+        (list(output), output._absent),
+    ),
+)
 
 
 class Layout:
@@ -146,6 +158,18 @@ def runner(session: Session, device: torch.device) -> Callable[[list[int]], None
     with session.current:
         queue = CudaQueue(*session.listing(), device.index)
     return enqueue
+
+
+def lasting_buffers(values: Sequence[Value], device: torch.device) -> list[Tensor]:
+    """Tensors that later calls may write to, whether in inference mode or not."""
+    if torch.cuda.is_current_stream_capturing():
+        raise Error("a model with state must be called on the GPU before a CUDA graph captures it")
+    with torch.inference_mode(False):
+        return [Layout(value, device).empty() for value in values]
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
 
 
 def oddity(x: Tensor) -> str | None:

@@ -1,5 +1,8 @@
 """`padc.compile`, `padc.load` and the calls of what they return."""
 
+import copy
+import pickle
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -149,10 +152,38 @@ def test_damaged_artifacts(saved: Path, tmp_path: Path) -> None:
             padc.load(path)
 
 
-def test_another_format_version(saved: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(signature, "FORMAT_VERSION", 99)
-    with pytest.raises(padc.Error, match="has format 1, but this padc reads format 99"):
+def test_a_later_format_is_refused(saved: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(signature, "FORMAT_VERSION", 1)
+    with pytest.raises(padc.Error, match="has format 2, but this padc reads formats up to 1"):
         padc.load(saved)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="they are compiled for x86-64-v2")
+def test_artifacts_of_format_1() -> None:
+    """padc 42ee415 wrote them. The first has a convolution whose weights are all 0.5."""
+    folder = Path(__file__).with_name("format_1")
+    nested, x, count = padc.load(folder / "nested.vmfb"), torch.randn(1, 2, 4), torch.zeros(3)
+    y = nn.functional.conv1d(x, torch.full((2, 2, 3), 0.5), padding=1)
+    close((nested(x, count), count), ({"y": y, "rest": [x * 2, None]}, torch.ones(3)))
+    assert padc.load(folder / "dynamic.vmfb")(np.ones(5, np.float32)).tolist() == [2] * 5
+
+
+def test_saving_keeps_permissions(compiled: padc.Model, tmp_path: Path) -> None:
+    path = tmp_path / "model.vmfb"
+    path.touch()
+    for mode in (0o600, 0o664, 0o755):
+        path.chmod(mode)
+        compiled.save(path)
+        assert path.stat().st_mode & 0o777 == mode
+
+
+def test_pickle_and_copies(conv: nn.Module, compiled: padc.Model) -> None:
+    x = image()
+    compiled(x)
+    for f in (pickle.loads(pickle.dumps(compiled)), copy.deepcopy(compiled), copy.copy(compiled)):
+        f.reset()
+        close((f(x), f.new_stream()(x)), (conv(x), conv(x)))
+        assert (f.kernels, f.signature, f.state) == (compiled.kernels, compiled.signature, {})
 
 
 def test_a_failed_save_leaves_nothing(compiled: padc.Model, tmp_path: Path) -> None:
