@@ -1,6 +1,7 @@
 """What every front end produces, and the few tools they share."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,6 +32,18 @@ def record_tf32(program: Program) -> None:
 def recorded_tf32(module: ir.Module) -> list[str]:
     attributes = module.operation.attributes
     return [kind.value for kind in attributes[TF32]] if TF32 in attributes else []
+
+
+class UnvouchedOpWarning(UserWarning):
+    """An op goes through IREE's lowering, whose numbers no test of padc's vouches for."""
+
+
+def warn_unvouched(op: str, place: str) -> None:
+    warnings.warn(
+        f"{place}: padc has no tested lowering of {op}, and uses IREE's: check the results",
+        UnvouchedOpWarning,
+        stacklevel=2,
+    )
 
 
 @contextlib.contextmanager

@@ -66,13 +66,17 @@ def build_dma_pad(source: ir.Value, padding: dma.Padding) -> dma.PadOp | dma.Unp
     return dma.PadOp(padded_type(source, padding), source, padding)
 
 
-def build_pad(source: ir.Value, padding: dma.Padding) -> ir.Value:
-    """Pad a static `source` by static amounts, with a `tensor.pad` if that can say it."""
-    low, high, result = static(padding.low), static(padding.high), padded_type(source, padding)
+def build_pad(source: ir.Value, padding: dma.Padding, result: ir.Type | None = None) -> ir.Value:
+    """Pad `source`, with a `tensor.pad` if that can say it. Dynamic sizes need a `result` type."""
+    low, high = static(padding.low), static(padding.high)
     if not any([*low, *high, *padding.interior]):
         return source
-    if padding.mode.reads_source or any(padding.interior) or min(low + high) < 0:
+    if padding.mode.sums:
         return build_dma_pad(source, padding).result
+    result = padded_type(source, padding) if result is None else result
+    may_crop = min(low + high) < 0  # So may a dynamic amount, whose stand-in is negative.
+    if padding.mode.reads_source or any(padding.interior) or may_crop:
+        return dma.PadOp(result, source, padding).result
     fill = edit.poison(result.element_type) if padding.fill is None else padding.fill
     pad = tensor.PadOp(result, source, [], [], low, high)
     with ir.InsertionPoint(pad.region.blocks.append(*[ir.IndexType.get()] * len(low))):

@@ -1,0 +1,286 @@
+"""Convolutions, their gradients and poolings. Each gives its accumulators, in at least f32.
+
+An image is [batch, channels, spatial axes..], and a filter [outputs, inputs, taps..].
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree.compiler.dialects import linalg
+
+from padc.dialects import dma
+from padc.frontends.primitives import arithmetic, reductions, views
+from padc.frontends.primitives.dtypes import FLOAT32, Unsupported, bounds, is_float
+from padc.frontends.primitives.loops import repeat
+from padc.frontends.primitives.products import accumulator_type, contract
+from padc.frontends.primitives.scalar import Number, Scalar
+from padc.frontends.primitives.tensor import (
+    Shape,
+    Size,
+    Tensor,
+    empty,
+    filled,
+    full,
+    is_empty,
+    is_static,
+    map_elements,
+    tabulate,
+    volume,
+)
+from padc.passes.support import maps
+
+# The loops: batch, group, output channel and input channel. The spatial ones follow.
+N, G, K, C = range(4)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along each spatial axis, tap r at position p reads index p * stride + r * dilation - low."""
+
+    taps: Sequence[int]
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    low: Shape
+
+    @property
+    def position_loops(self) -> range:
+        return range(C + 1, C + 1 + len(self.taps))
+
+    @property
+    def tap_loops(self) -> range:
+        return range(self.position_loops.stop, self.position_loops.stop + len(self.taps))
+
+    @property
+    def axes(self) -> list[maps.Terms]:
+        steps = zip(self.position_loops, self.stride, self.tap_loops, self.dilation)
+        return [{p: stride, r: dilation} for p, stride, r, dilation in steps]
+
+    def spans(self, positions: Shape) -> list[Size]:
+        """How many elements lie from the first tap at the first position to the very last tap."""
+        steps = zip(positions, self.stride, self.taps, self.dilation)
+        return [(p - 1) * stride + ((r - 1) * dilation + 1) for p, stride, r, dilation in steps]
+
+    def positions(self, extents: Shape, high: Shape, ceil_mode: bool = False) -> list[Size]:
+        """How many windows fit. `ceil_mode` adds a partial one, if it starts before the padding."""
+        counts, reaches = [], self.spans([1] * len(self.taps))
+        for extent, low, end, reach, stride in zip(extents, self.low, high, reaches, self.stride):
+            count = (extent + (low + end - reach + (stride - 1) * ceil_mode)) // stride + 1
+            if ceil_mode:
+                count = arithmetic.minimum(count, (extent + (low - 1)) // stride + 1)
+            counts.append(count)
+        return counts
+
+    def padded(self, x: Tensor, positions: Shape, fill: Scalar | Number) -> Tensor:
+        """`x`, with all the elements around it that the window reaches from `positions`."""
+        sizes = zip(self.spans(positions), self.low, x.shape[2:])
+        high = [arithmetic.maximum(span - low - extent, 0) for span, low, extent in sizes]
+        return views.pad(x, [0, 0, *self.low], [0, 0, *high], fill=fill)
+
+    def trimmed(self, extents: Shape) -> "Window":
+        """Without the last taps, if they meet only padding at every position."""
+        taps = [
+            min(count, (extent + low - 1) // dilation + 1)
+            if isinstance(extent, int) and isinstance(low, int)
+            else count
+            for count, extent, low, dilation in zip(self.taps, extents, self.low, self.dilation)
+        ]
+        return Window(taps, self.stride, self.dilation, self.low)
+
+
+def per_axis(values: Sequence[int], rank: int) -> list[int]:
+    """To torch, one number stands for all the axes."""
+    return list(values) * rank if len(values) == 1 else list(values)
+
+
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, positions: Shape
+) -> Tensor:
+    """y[n, g, k, p..] = sum of x[n, g, c, p * stride + r * dilation - low..] * w[g, k, c, r..]"""
+    require_channels(x, weight, weight.shape[1] * groups, groups)
+    padded = window.padded(x, positions, 0)
+    shape, dtype = [x.shape[0], weight.shape[0], *positions], accumulator_type(x.dtype)
+    is_named = groups == 1 and x.ndim == 4 and is_float(x.dtype) and x.dtype == weight.dtype
+    if not is_named or is_empty(shape) or is_empty(padded.shape):
+        return biased(slide(padded, weight, (K, C), window, groups, positions), bias)
+    if bias is None:
+        start = filled(shape, Scalar.of(0, dtype))
+    else:
+        output = empty(shape, dtype)
+        start = linalg.broadcast(
+            bias.astype(dtype).value, outs=[output], dimensions=[0, 2, 3]
+        ).result[0]
+    steps = {"strides": list(window.stride), "dilations": list(window.dilation)}
+    result = linalg.conv_2d_nchw_fchw(padded.value, weight.value, outs=[start], **steps)
+    return Tensor(result, dtype, shape)
+
+
+def transposed_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, extents: Shape
+) -> Tensor:
+    """The adjoint of `convolution`: a convolution of `x` spread out, with the taps reversed."""
+    require_channels(x, weight, weight.shape[0], groups)
+    rank, sizes = len(extents), x.shape[2:]
+    reach = [span - 1 for span in window.spans([1] * rank)]
+    spread = [(n - 1) * stride + 1 for n, stride in zip(sizes, window.stride)]
+    padded = views.pad(
+        x,
+        [0, 0, *(count - low for count, low in zip(reach, window.low))],
+        [0, 0, *(n + low - count for n, low, count in zip(extents, window.low, spread))],
+        interior=[0, 0, *(0 if n == 1 else stride - 1 for n, stride in zip(sizes, window.stride))],
+    )
+    dense = Window(window.taps, [1] * rank, window.dilation, [0] * rank)
+    return biased(slide(padded, reverse_taps(weight), (C, K), dense, groups, extents), bias)
+
+
+def require_channels(x: Tensor, weight: Tensor, channels: Size, groups: int) -> None:
+    if not is_static(weight.shape):
+        raise Unsupported(f"its weights, {weight}, must have static sizes")
+    disagree = x.ndim != weight.ndim or (is_static([x.shape[1]]) and x.shape[1] != channels)
+    if groups < 1 or disagree or weight.shape[0] % groups:
+        problem = f"weights of {list(weight.shape)} in {groups} group(s)"
+        raise Unsupported(f"cannot convolve an input of {x!r} with {problem}")
+
+
+def biased(accumulators: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return accumulators
+    by_channel = views.along(bias, 1, accumulators.ndim)
+    return map_elements(lambda total, b: total + b.astype(total.dtype), accumulators, by_channel)
+
+
+def grouped(x: Tensor, axis: int, groups: int) -> Tensor:
+    """Give the groups along `axis` an axis of their own."""
+    return views.reshape(x, views.replaced(x.shape, axis, groups, x.shape[axis] // groups))
+
+
+def slide(
+    padded: Tensor,
+    weight: Tensor,
+    channels: tuple[int, int],
+    window: Window,
+    groups: int,
+    positions: Shape,
+) -> Tensor:
+    """`channels` are the loops over the first two axes of `weight`."""
+    filters = grouped(weight, 0, groups)
+    extents = dict(zip([G, *channels], filters.shape)) | {N: padded.shape[0]}
+    is_depthwise = groups > 1 and extents[C] == extents[K] == 1
+    absent = [K, C] if is_depthwise else [G] if groups == 1 else []
+
+    def present(*loops: int) -> list[int]:
+        return [loop for loop in loops if loop not in absent]
+
+    def factor(x: Tensor, loops: list[int], spatial: Sequence[maps.Terms]) -> tuple:
+        shape = [*(extents[loop] for loop in loops), *x.shape[-len(spatial) :]]
+        return views.reshape(x, shape), [*maps.identity(loops), *spatial]
+
+    accumulators = contract(
+        factor(padded, present(N, G, C), window.axes),
+        factor(weight, present(G, *channels), maps.identity(window.tap_loops)),
+        [*(extents[loop] for loop in present(N, G, K)), *positions],
+        [*present(N, G, K), *window.position_loops],
+    )
+    return views.reshape(accumulators, [extents[N], groups * extents[K], *positions])
+
+
+def reverse_taps(weight: Tensor) -> Tensor:
+    if weight.known is not None or all(size == 1 for size in weight.shape[2:]):
+        return views.flip(weight, range(2, weight.ndim))
+    # A reflection by all but one element, with as many cropped behind it, is a reversal. So is its
+    # adjoint, which may crop, and which is a kernel of padc's.
+    low = [0, 0, *(size - 1 for size in weight.value.type.shape[2:])]
+    mirror = dma.Padding(low, [-n for n in low], dma.Mode.REFLECT)
+    return Tensor.of(dma.UnpadOp(weight.value.type, weight.value, mirror).result, weight.dtype)
+
+
+def weight_gradient(x: Tensor, gradient: Tensor, window: Window, groups: int) -> Tensor:
+    """w[g, k, c, r..] = sum of x[n, g, c, p * stride + r * dilation - low..] * dy[n, g, k, p..]"""
+    _, features, *positions = gradient.shape
+    padded, channels = window.padded(x, positions, 0), x.shape[1] // groups
+    accumulators = contract(
+        (grouped(padded, 1, groups), [*maps.identity([N, G, C]), *window.axes]),
+        (grouped(gradient, 1, groups), maps.identity([N, G, K, *window.position_loops])),
+        [groups, features // groups, channels, *window.taps],
+        [G, K, C, *window.tap_loops],
+    )
+    return views.reshape(accumulators, [features, channels, *window.taps])
+
+
+def pool(
+    x: Tensor, window: Window, positions: Shape, combine: reductions.Combine, start: Scalar
+) -> Tensor:
+    """Fold `combine` over each window, in the type of `start`, which is also the padding."""
+    shape, window = [*x.shape[:2], *positions], window.trimmed(x.shape[2:])
+    if is_empty(shape):
+        return full(shape, start)
+    padded = window.padded(x, positions, start.astype(x.dtype))
+    kept, taps = range(x.ndim), range(x.ndim, 2 * x.ndim - 2)
+    steps = zip(kept[2:], window.stride, taps, window.dilation)
+    axes = [*maps.identity(kept[:2]), *({p: stride, r: gap} for p, stride, r, gap in steps)]
+    # As in linalg's poolings, an operand that is never read gives the taps their extents.
+    extents = empty(window.taps, FLOAT32), maps.identity(taps)
+    op = maps.generic(
+        range(taps.stop),
+        [(padded.value, axes), extents],
+        (filled(shape, start), maps.identity(kept)),
+        lambda element, _, total: (
+            combine(Scalar(total, start.dtype), Scalar(element, x.dtype).astype(start.dtype)).value
+        ),
+    )
+    return Tensor(op.result, start.dtype, shape)
+
+
+def max_pool(x: Tensor, window: Window, positions: Shape) -> Tensor:
+    return pool(x, window, positions, arithmetic.maximum, Scalar.of(bounds(x.dtype)[0], x.dtype))
+
+
+def sum_pool(x: Tensor, window: Window, positions: Shape) -> Tensor:
+    return pool(x, window, positions, operator.add, Scalar.of(0, accumulator_type(x.dtype)))
+
+
+def taps_between(window: Window, positions: Shape, first: Shape, end: Shape) -> Tensor:
+    """For each position, how many taps lie from `first` to before `end`: an average's divisor."""
+
+    def count(at: list[Scalar]) -> Scalar:
+        total = Scalar.of(1)
+        for axis, position in enumerate(at):
+            origin, gap = position * window.stride[axis] - window.low[axis], window.dilation[axis]
+            before, through = (
+                arithmetic.clip((bound[axis] - origin + (gap - 1)) // gap, 0, window.taps[axis])
+                for bound in (first, end)
+            )
+            total = total * (through - before)
+        return total
+
+    counts = tabulate(positions, count)
+    is_uniform = counts.known is not None and len(set(counts.known.flat)) == 1
+    return full([], counts.read(*[0] * counts.ndim)) if is_uniform else counts
+
+
+def max_pool_places(x: Tensor, maxima: Tensor, window: Window) -> Tensor:
+    """Where in its image each of `maxima` first lies, as a row-major index of the spatial axes.
+
+    As in torch, a window that has NaNs gives the last of them.
+    """
+    extents, window = x.shape[2:], window.trimmed(x.shape[2:])
+
+    def place(at: list[Scalar], most: Scalar) -> Scalar:
+        def visit(tap: Scalar, found: Scalar) -> list[Scalar]:
+            number, is_inside, source = Scalar.of(0), Scalar.of(True), at[:2]
+            for axis, extent in enumerate(extents):
+                step = tap // volume(window.taps[axis + 1 :]) % window.taps[axis]
+                i = (
+                    at[2 + axis] * window.stride[axis]
+                    + step * window.dilation[axis]
+                    - window.low[axis]
+                )
+                number, is_inside = number * extent + i, is_inside & (i >= 0) & (i < extent)
+                source.append(arithmetic.clip(i, 0, extent - 1))
+            element = x.read(*source)
+            is_best = (arithmetic.equal(element, most) & (found < 0)) | arithmetic.isnan(element)
+            return [arithmetic.where(is_inside & is_best, number, found)]
+
+        return repeat(volume(window.taps), [Scalar.of(-1)], visit)[0]
+
+    return tabulate(maxima.shape, place, maxima)

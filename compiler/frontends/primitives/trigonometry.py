@@ -1,0 +1,122 @@
+"""The sine and its kin, whose arguments are reduced exactly however large they are.
+
+A float is m * 2^e with a whole m. Of the bits of 1 / 2π, those before the e-th add only whole turns
+to its product with that float, so the next 64 or 128 give the fraction of a turn. This is the
+reduction of Payne and Hanek, with no branch and no table in memory.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from padc.frontends.primitives.arithmetic import (
+    absolute,
+    equal,
+    fma,
+    in_f32,
+    round_even,
+    signbit,
+    where,
+)
+from padc.frontends.primitives.dtypes import FLOAT64, INT32, INT64, UINT64
+from padc.frontends.primitives.functions import polynomial
+from padc.frontends.primitives.scalar import Scalar
+from padc.frontends.primitives.tensor import elementwise
+
+WORDS = 19  # of 64 bits of 1 / 2π, which reach past the largest exponent of an f64
+
+
+@functools.cache
+def words_of_a_turn() -> list[int]:
+    """The bits of 1 / 2π after a word of zeros, from Machin's formula for π."""
+    one = 1 << 64 * (WORDS + 1)
+
+    def arccot(x: int) -> int:
+        return sum((-1) ** n * (one // x ** (2 * n + 1) // (2 * n + 1)) for n in range(16 * WORDS))
+
+    bits = (one << 64 * WORDS) // (8 * (4 * arccot(5) - arccot(239)))
+    return [bits >> 64 * word & 2**64 - 1 for word in range(WORDS, -1, -1)]
+
+
+def fraction_of_a_turn(size: Scalar) -> Scalar:
+    """That of an angle of at least 1/2, in units of 2^-64."""
+    limits = np.finfo(size.dtype)
+    bits = size.view(f"u{size.dtype.itemsize}").astype(UINT64)
+    mantissa = bits & (1 << limits.nmant) - 1 | 1 << limits.nmant
+    start = (bits >> limits.nmant) - (limits.maxexp - 1 + limits.nmant - 64)
+    words, shift = words_of_a_turn(), start & 63
+
+    def word(offset: int) -> Scalar:
+        chosen = Scalar.of(words[offset], UINT64)
+        for number in range(1, (limits.maxexp - limits.nmant + 63) // 64 + 1):
+            chosen = where(start >= 64 * number, np.uint64(words[number + offset]), chosen)
+        return chosen
+
+    def window(first: Scalar, second: Scalar) -> Scalar:
+        return first << shift | second >> 1 >> 63 - shift
+
+    second = word(1)
+    fraction = mantissa * window(word(0), second)
+    if size.dtype != FLOAT64:
+        return fraction
+    # The high half of the product with the next 64 bits, but for its last two places.
+    low, half = window(second, word(2)), 2**32 - 1
+    (a, b), (c, d) = ((x >> 32, x & half) for x in (mantissa, low))
+    return fraction + a * c + (a * d >> 32) + (b * c >> 32)
+
+
+def reduced(x: Scalar) -> tuple[Scalar, Scalar]:
+    """The nearest number of quarter turns, and the angle beyond them."""
+    size = absolute(x)
+    fraction = fraction_of_a_turn(size)
+    quarters = (fraction + (1 << 61) >> 62).astype(INT32)
+    angle = (fraction << 2).view(INT64).astype(x.dtype) * (math.pi / 2 * 2.0**-64)
+    angle = where(size < math.inf, where(signbit(x), -angle, angle), math.nan)
+    is_small = size < math.pi / 4
+    return where(is_small, 0, where(signbit(x), -quarters, quarters)), where(is_small, x, angle)
+
+
+def reduced_cheaply(x: Scalar) -> tuple[Scalar, Scalar]:
+    """`reduced` for an f32 in the range of f16, by π / 2 in two parts."""
+    quarters, head = round_even(x * (2 / math.pi)), float(np.float32(math.pi / 2))
+    angle = fma(quarters, head - math.pi / 2, fma(quarters, -head, x))
+    return where(absolute(x) < math.inf, quarters, 0).astype(INT32), angle
+
+
+def sine(quarters: Scalar, angle: Scalar) -> Scalar:
+    """Of `angle`, which is at most π / 4, plus so many quarter turns."""
+    terms, square = 9 if angle.dtype == FLOAT64 else 5, angle * angle
+    odd, even = (
+        polynomial(square, [(-1) ** n / math.factorial(2 * n + first) for n in range(terms)])
+        for first in (1, 0)
+    )
+    size = where(equal(quarters & 1, 0), angle * odd, even)
+    return where(equal(quarters & 2, 0), size, -size)
+
+
+def shifted_sine(x: Scalar, extra_quarters: int) -> Scalar:
+    reduce = reduced_cheaply if x.dtype == np.float16 else reduced
+
+    @in_f32
+    def of_wide(wide: Scalar) -> Scalar:
+        quarters, angle = reduce(wide)
+        return sine(quarters + extra_quarters, angle)
+
+    return of_wide(x)
+
+
+@elementwise
+def sin(x: Scalar) -> Scalar:
+    return shifted_sine(x, 0)
+
+
+@elementwise
+def cos(x: Scalar) -> Scalar:
+    return shifted_sine(x, 1)
+
+
+@in_f32
+def tan(x: Scalar) -> Scalar:
+    quarters, angle = reduced(x)
+    return sine(quarters, angle) / sine(quarters + 1, angle)
