@@ -21,6 +21,7 @@ BOOKKEEPING = (
     stream.TimepointAwaitOp,
     stream.TimepointJoinOp,
     util.GlobalLoadOp,
+    util.OptimizationBarrierOp,
     util.ReturnOp,
 )
 

@@ -1,7 +1,7 @@
 """The second entry point, which allocates nothing: its caller brings every buffer."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, hal
+from iree.compiler.dialects import flow, hal, util
 
 from padc.passes.support import edit
 from padc.runtime.signature import MAIN_INTO, Signature
@@ -37,6 +37,9 @@ def add_main_into(main: ir.OpView, signature: Signature) -> None:
             result = store(exported(end.operands[number], value.nbytes), storage)
             result = hal.tensor_transients(result, [], scratch)
             end.operands[number] = hal.tensor_export(view, result, result.type, [])
+    for reader in edit.find(function, util.OptimizationBarrierOp):
+        if not edit.is_used(reader):  # See `ownership`.
+            reader.move_before(end)
     for export in edit.find(function, hal.TensorExportOp):
         if not edit.is_used(export):
             edit.erase(export)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import padc
 from padc.check import TOLERANCES
-from padc.runtime.tensors import Layout
+from padc.runtime.tensors import Layout, to_numpy
 
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -58,12 +58,38 @@ def poisoned(layout, allocate=Layout.empty):
 
 
 def run(programs, target):
-    """The model of all `programs`, and the results of each."""
+    """The model of all `programs`, and the results of each. It must not change its weights."""
     inputs = [x for program in programs for x in program.inputs]
-    model = padc.compile(Batch(programs), inputs, target)
+    batch = Batch(programs)
+    weights = [weight.clone() for weight in batch.buffers()]
+    model = padc.compile(batch, inputs, target)
+    results, again = call(model, inputs), call(model, inputs)
+    assert all(map(same_bits, batch.buffers(), weights)), "a weight of the module has changed"
+    for first, second in zip(tree_leaves(results), tree_leaves(again)):
+        if not same_bits(first, second):  # Atomic sums may round in another order.
+            assert_near(second, first, msg=lambda text: f"a second call differs: {text}")
+    return model, results
+
+
+def call(model, inputs):
+    """The results of each program. The call may change only the inputs that torch changes."""
+    copies = [x.to(model.target, copy=True) for x in inputs]
     with mock.patch.object(Layout, "empty", poisoned):
-        results = model(*(x.to(target, copy=True) for x in inputs))
-    return model, [[y.cpu() for y in tree_leaves(ys) if y is not None] for ys in results]
+        results = model(*copies)
+    changed = [n for n, x in enumerate(inputs) if not same_bits(x, copies[n])]
+    assert set(changed) <= set(model.signature.mutated), f"the call changed the inputs {changed}"
+    return [[y.cpu() for y in tree_leaves(ys) if y is not None] for ys in results]
+
+
+def same_bits(x, y):
+    return to_numpy(x).tobytes() == to_numpy(y).tobytes()
+
+
+def assert_near(ours, theirs, **options):
+    tolerance = TOLERANCES.get(str(ours.dtype).removeprefix("torch."), 0)
+    torch.testing.assert_close(
+        widen(ours), widen(theirs), rtol=tolerance, atol=tolerance, equal_nan=True, **options
+    )
 
 
 def widen(x):
@@ -77,10 +103,7 @@ def layout(x):
 def compare(actual, program):
     """The values are those of torch in f64, and the types and layouts those of torch as it is."""
     for ours, theirs in zip(actual, program.eager(widen)):
-        tolerance = TOLERANCES.get(str(ours.dtype).removeprefix("torch."), 0)
-        torch.testing.assert_close(
-            widen(ours), widen(theirs), rtol=tolerance, atol=tolerance, equal_nan=True
-        )
+        assert_near(ours, theirs)
     ours, theirs = (
         [(y.dtype, program.fixed_layout and layout(y)) for y in ys]
         for ys in (actual, program.eager())
