@@ -1,7 +1,7 @@
 """From a model to a callable. The compiler is imported on first use: running needs none."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from padc.options import Options
@@ -17,6 +17,7 @@ def compile(
     target: str = "cpu",
     threads: int | None = None,
     *,
+    kwargs: Mapping[str, Any] | None = None,
     cpu: str = "host",
     tune: bool = False,
     dump_to: str | os.PathLike[str] | None = None,
@@ -24,15 +25,16 @@ def compile(
     """Compile `model` for the shapes, types and layouts of the example `inputs`.
 
     `model` is a torch module or exported program, the path of a `.mlir`, `.mlirbc`, `.pt2` or
-    `.onnx` file, or `file.py:function`. `cpu` is LLVM's name for the processor to build for.
-    `tune` times tilings on the device, and keeps the winners for later compiles. The IR after
-    each step and the kernels' assembly are written to the folder `dump_to`.
+    `.onnx` file, or `file.py:function`. `kwargs` has the examples that go by name. `cpu` is LLVM's
+    name for the processor to build for. `tune` times tilings on the device, and keeps the winners
+    for later compiles. The IR after each step and the kernels' assembly are written to the folder
+    `dump_to`.
     """
     from padc.build import Build
 
     require_threads(threads)
     options = Options(target, cpu, threads, tune, dump_to)
-    return Model(Build(model, inputs, options).compile(), threads)
+    return Model(Build(model, inputs, options, kwargs).compile(), threads)
 
 
 def compile_stock(

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,8 @@ from padc.frontends.program import Program, pass_on_interrupt, record_tf32, repo
 from padc.iree_compile import IreeError
 from padc.options import Options
 from padc.passes.support import edit
-from padc.runtime import files, forks
+from padc.runtime import arguments, files, forks
+from padc.runtime.signature import named
 from padc.targets.cpu import machine
 from padc.tuning.tuner import Tuner
 
@@ -30,15 +31,38 @@ COMPILING = forks.LongWork("compile")
 class Build:
     """The steps change the imported module, so nothing may follow `compile` or `lower`."""
 
-    def __init__(self, model: Any, inputs: Sequence[Any] | None, options: Options) -> None:
+    def __init__(
+        self,
+        model: Any,
+        inputs: Sequence[Any] | None,
+        options: Options,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         """What is wrong with `options` comes out here, before the long work."""
         targets.get(options.target, options.cpu)
         self.inputs, self.options = inputs, options
         self.steps = [INPUT, *pipeline.steps(options.target)]
         self.tuner = Tuner(options)
         self.source = frontends.read(model)
+        if kwargs is not None:
+            self.add_keywords(kwargs)
         if options.dump_to is not None:
             files.require_writable(files.make_folder(options.dump_to) / self.dump_name(INPUT))
+
+    def add_keywords(self, kwargs: Mapping[str, Any]) -> None:
+        if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+            raise Error(f"kwargs must map names to examples, but is {arguments.show(kwargs)}")
+        if not kwargs:
+            return
+        given = [] if self.inputs is None else self.inputs
+        given = given if isinstance(given, list | tuple) else [given]
+        if hasattr(self.source, "called_with"):
+            self.source, self.inputs = self.source.called_with(given, kwargs), None
+        elif hasattr(self.source, "input_names"):
+            bound = arguments.bind(named(self.source.input_names()), given, kwargs)
+            self.inputs = [bound[position] for position in sorted(bound)]
+        else:
+            raise Error("this model's inputs have no names: give its examples in order")
 
     @COMPILING.running()
     def compile(self) -> bytes:

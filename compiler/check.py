@@ -26,12 +26,14 @@ class Verdict:
     reference: str
     tolerance: float
     error: float  # the largest absolute difference
-    wrong: int  # how many elements are out of tolerance
+    wrong: int  # how many elements are out of tolerance, or else out of place
+    cause: str = ""  # of a mismatch that is not in the values of the first call's results
 
     def __str__(self) -> str:
         numbers = f"max error {self.error:.3g}, tolerance {self.tolerance:g}"
         if self.wrong:
-            return f"MISMATCH with {self.reference} in {self.wrong} element(s): {numbers}"
+            detail = self.cause or numbers
+            return f"MISMATCH with {self.reference} in {self.wrong} element(s): {detail}"
         return f"matches {self.reference}: {numbers}"
 
 

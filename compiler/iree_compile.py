@@ -1,12 +1,20 @@
 """Runs the `iree-compile` of IREE's wheel: some of its flags are global to a process."""
 
+import errno
+import os
 import re
+import shutil
+import tempfile
 from collections.abc import Sequence
 
 from iree.compiler import ir, tools
 
 from padc.errors import Error
 from padc.passes.support import edit
+from padc.runtime import files
+
+LEAST_FREE_BYTES = 1 << 20  # `iree-compile` removes its temporary files as it fails
+DISK_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 class IreeError(Error):
@@ -25,7 +33,20 @@ def run_iree(module: ir.Module, *flags: str, as_text: bool = False) -> bytes:
     try:
         return tools.compile_str(source, input_type="none", extra_args=flags)
     except tools.CompilerToolError as error:
+        require_disk_space(str(error))
         first = re.search(r"^.*\berror: .*$", str(error), re.MULTILINE | re.IGNORECASE)
         cause = first[0] if first else "iree-compile crashed"
         message = f"IREE cannot compile the model: {cause}"
         raise IreeError(message, source, ["--iree-input-type=none", *flags]) from error
+
+
+def require_disk_space(diagnostics: str) -> None:
+    """`iree-compile` links through temporary files, and may die without saying that one failed."""
+    with files.writing("a temporary file"):
+        folder = tempfile.gettempdir()
+        is_full = shutil.disk_usage(folder).free < LEAST_FREE_BYTES
+    if is_full or any(cause.lower() in diagnostics.lower() for cause in DISK_FULL):
+        raise Error(
+            "the disk is full, so iree-compile cannot write its files: make room, or set TMPDIR "
+            f"to another folder than {folder}"
+        )

@@ -69,7 +69,7 @@ def random_inputs(signature: Signature) -> list[np.ndarray]:
 
 def report(model: padc.Model, inputs: Sequence[Any], paths: Sequence[str] | None) -> None:
     """Run on copies of `inputs`, and save the results or print them."""
-    results = leaves(model(*[np.array(x) for x in inputs]))
+    results = leaves(model.call_flat([np.array(x) for x in inputs]))
     if paths is None:
         for number, result in enumerate(results):
             print(f"result {number}: {describe(result.dtype, result.shape)} = {preview(result)}")

@@ -1,7 +1,6 @@
-"""The boundary of an exported graph: layouts, mutated inputs and the nesting of results."""
+"""The boundary of an exported graph: its layouts and its mutated inputs."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,9 +10,11 @@ from torch.export.graph_signature import OutputKind
 
 from padc.errors import Error
 from padc.frontends.fx_layouts import EagerLayouts
-from padc.runtime.signature import Signature, Tree, Value
+from padc.runtime.signature import Signature, Value, flat_tree
 
 aten = torch.ops.aten
+
+ROOT = "model"  # the name of the user's module in what is exported
 
 
 def signature_of(
@@ -21,21 +22,20 @@ def signature_of(
 ) -> Signature:
     """Results take the layouts that they have before any op is decomposed, as in eager torch."""
     leaves = EagerLayouts(exported).values_of(outputs(exported, OutputKind.USER_OUTPUT))
-    for leaf in leaves:
-        if leaf is not None and not isinstance(leaf, torch.Tensor):
-            raise Error(f"the model must return tensors, but returns a {type(leaf).__name__}")
-    tree = tree_of(exported.call_spec.out_spec.unflatten(leaves), itertools.count())
-
     names = list(functional.graph_signature.user_inputs)
     mutated = []
     for spec in functional.graph_signature.output_specs:
         if spec.kind == OutputKind.USER_INPUT_MUTATION:
             mutated.append(names.index(spec.target))
         elif spec.kind != OutputKind.USER_OUTPUT:
-            raise Error(f"the model changes its own {spec.target!r} as it runs: call .eval() first")
+            raise training_error(str(spec.target).removeprefix(f"{ROOT}."))
     arguments = [value_of(x) for x in inputs]
-    results = [value_of(y) for y in leaves if y is not None] + [arguments[i] for i in mutated]
-    return Signature(tuple(arguments), tuple(results), tree, tuple(mutated))
+    results = [value_of(y) for y in leaves] + [arguments[i] for i in mutated]
+    return Signature(tuple(arguments), tuple(results), flat_tree(len(leaves)), tuple(mutated))
+
+
+def training_error(statistic: str) -> Error:
+    return Error(f"the model changes its own {statistic!r} as it runs: call .eval() first")
 
 
 def outputs(program: ExportedProgram, kind: OutputKind) -> list[Any]:
@@ -49,22 +49,6 @@ def value_of(tensor: torch.Tensor) -> Value:
     plain = tensor.is_contiguous() or 0 in tensor.stride()
     order = range(tensor.ndim) if plain else tensor.dim_order()
     return Value(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tuple(order))
-
-
-def tree_of(result: Any, numbers: Iterator[int]) -> Tree:
-    match result:
-        case None:
-            return None
-        case torch.Tensor():
-            return next(numbers)
-        case Mapping():
-            return {"dict": {str(key): tree_of(child, numbers) for key, child in result.items()}}
-        case list():
-            return {"list": [tree_of(child, numbers) for child in result]}
-        case tuple():
-            return {"tuple": [tree_of(child, numbers) for child in result]}
-    leaves = torch.utils._pytree.tree_leaves(result)
-    return tree_of(tuple(leaves), numbers)
 
 
 def use_physical_order(graph: fx.Graph, program: ExportedProgram, signature: Signature) -> None:
@@ -87,7 +71,7 @@ def use_physical_order(graph: fx.Graph, program: ExportedProgram, signature: Sig
     with graph.inserting_before(end):
         results = [
             node if value.row_major else permute(node, value.order)
-            for node, value in zip(filter(None, nodes), signature.results)
+            for node, value in zip(nodes, signature.results)
         ]
     end.args = (tuple(results),)
 

@@ -8,27 +8,20 @@ import torch
 from torch.export import ExportedProgram
 
 from padc import fingerprint
-from padc.frontends.torch import TorchSource, as_tensors, export, quietly, tf32_kinds
+from padc.frontends.torch import TorchSource, tf32_kinds
+from padc.frontends.torch_export import Exported
 
 # A custom op is only a name in the graph, and its owner may change what it decomposes into.
 OWN_NAMESPACES = ("aten", "prims", "padc")
 
 
 def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
-    """Of the exported graph, its weights and its inputs. None if those do not say everything."""
-    if any(isinstance(layer, torch.nn.LSTM) for layer in source.module.modules()):
-        return None  # Export traces each of its steps, which is too slow to do twice.
-    inputs = source.inputs if inputs is None else inputs
-    if not isinstance(inputs, list | tuple):
+    """Of the exported graph, its weights, its state and its inputs. None if there is more to it."""
+    if inputs is not None and not isinstance(inputs, list | tuple):
         inputs = [inputs]
-    try:
-        with quietly(), torch.no_grad():
-            exported = export(source.module, as_tensors(inputs, source.module))
-    except Exception:
-        return None  # The import will say what is wrong.
-    if not is_self_contained(exported):
-        return None
-    return fingerprint.digest(parts(exported, inputs))
+    exported = source.export(inputs)
+    source.keyed = exported, inputs
+    return fingerprint.digest(parts(exported)) if is_self_contained(exported.program) else None
 
 
 def is_self_contained(exported: ExportedProgram) -> bool:
@@ -53,9 +46,11 @@ def weights(exported: ExportedProgram) -> dict[str, Any]:
     return {**exported.state_dict, **exported.constants}
 
 
-def parts(exported: ExportedProgram, inputs: Sequence[Any]) -> Iterator[str | memoryview]:
+def parts(flat: Exported) -> Iterator[str | memoryview]:
     yield repr((torch.__version__, tf32_kinds(), torch.get_default_dtype()))
-    yield repr([type(x) for x in inputs])
+    yield repr([type(x) for x in flat.arguments.inputs])
+    yield repr((flat.arguments.parameters, flat.tree, flat.state))
+    exported = flat.program
     yield repr((exported.graph_signature, exported.call_spec))
     yield exported.graph_module.print_readable(False, include_stride=True, include_device=True)
     for name, weight in weights(exported).items():
