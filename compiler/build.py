@@ -40,7 +40,8 @@ class Build:
     ) -> None:
         """What is wrong with `options` comes out here, before the long work."""
         targets.get(options.target, options.cpu)
-        self.inputs, self.options = inputs, options
+        self.inputs = inputs if isinstance(inputs, list | tuple | None) else [inputs]
+        self.options = options
         self.steps = [INPUT, *pipeline.steps(options.target)]
         self.tuner = Tuner(options)
         self.source = frontends.read(model)
@@ -54,8 +55,7 @@ class Build:
             raise Error(f"kwargs must map names to examples, but is {arguments.show(kwargs)}")
         if not kwargs:
             return
-        given = [] if self.inputs is None else self.inputs
-        given = given if isinstance(given, list | tuple) else [given]
+        given = self.inputs or []
         if hasattr(self.source, "called_with"):
             self.source, self.inputs = self.source.called_with(given, kwargs), None
         elif hasattr(self.source, "input_names"):

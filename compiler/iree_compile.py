@@ -1,6 +1,5 @@
 """Runs the `iree-compile` of IREE's wheel: some of its flags are global to a process."""
 
-import errno
 import os
 import re
 import shutil
@@ -14,7 +13,8 @@ from padc.passes.support import edit
 from padc.runtime import files
 
 LEAST_FREE_BYTES = 1 << 20  # `iree-compile` removes its temporary files as it fails
-DISK_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+# The messages of ENOSPC, EDQUOT and EFBIG, and the status after SIGXFSZ.
+DISK_FULL = re.compile("No space left|quota exceeded|File too large|Error code: -25$", re.I | re.M)
 
 
 class IreeError(Error):
@@ -43,10 +43,10 @@ def run_iree(module: ir.Module, *flags: str, as_text: bool = False) -> bytes:
 def require_disk_space(diagnostics: str) -> None:
     """`iree-compile` links through temporary files, and may die without saying that one failed."""
     with files.writing("a temporary file"):
-        folder = tempfile.gettempdir()
-        is_full = shutil.disk_usage(folder).free < LEAST_FREE_BYTES
-    if is_full or any(cause.lower() in diagnostics.lower() for cause in DISK_FULL):
+        folder = os.environ.get("TMPDIR") or tempfile.gettempdir()  # which skips a full one
+        is_full = os.path.isdir(folder) and shutil.disk_usage(folder).free < LEAST_FREE_BYTES
+    if is_full or DISK_FULL.search(diagnostics):
         raise Error(
-            "the disk is full, so iree-compile cannot write its files: make room, or set TMPDIR "
-            f"to another folder than {folder}"
+            "iree-compile cannot write its files: the disk is full, or a file limit is reached. "
+            f"Make room, or set TMPDIR to a folder other than {folder}"
         )

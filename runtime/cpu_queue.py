@@ -5,6 +5,7 @@ thread enters the artifact's own `padc_walk`, which deals out the workgroups of 
 """
 
 import _ctypes
+import contextlib
 import ctypes
 import os
 import sys
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from padc.runtime import forks
+from padc.runtime import files, forks
 from padc.runtime.commands import Addresses, Command, Copy, Fill, Launch
 
 WALK = "padc_walk"
@@ -134,11 +135,13 @@ class CpuQueue:
 
     def load(self, code: bytes) -> dict[str, int]:
         """Load from memory, under a name that no other library has had."""
-        with tempfile.TemporaryDirectory() as folder, open(os.memfd_create("padc"), "wb") as file:
-            file.write(code)
-            file.flush()
-            link = Path(folder, "kernels.so")
-            link.symlink_to(f"/proc/self/fd/{file.fileno()}")
+        with contextlib.ExitStack() as stack:
+            with files.writing("a temporary file for the model's kernels"):
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "kernels.so")
+                file = stack.enter_context(open(os.memfd_create("padc"), "wb"))
+                file.write(code)
+                file.flush()
+                link.symlink_to(f"/proc/self/fd/{file.fileno()}")
             loaded = ctypes.CDLL(str(link))
         weakref.finalize(self, _ctypes.dlclose, loaded._handle).atexit = False
         query = loaded.iree_hal_executable_library_query

@@ -1,7 +1,6 @@
 """IREE's devices. Each is opened once, and shared by every model in the process."""
 
 import functools
-import os
 import re
 
 import iree.runtime as rt
@@ -63,7 +62,7 @@ def abandon() -> None:
     cuda.cache_clear()
 
 
-os.register_at_fork(after_in_child=abandon)
+forks.register(after_in_child=abandon)
 
 
 def reason(error: Exception) -> str:

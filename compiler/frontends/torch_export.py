@@ -126,6 +126,9 @@ class Exporter:
         copies = [x.clone() for x in inputs[count:]]  # which the module may write to
         placed = {path: x for group, x in zip(state, copies) for path in group}
         call = torch_calls.call(self.arguments, inputs[:count], placed, self.weights)
+        for (path, *_), old in zip(state, inputs[count:]):
+            if not torch_state.is_like(old, call.after[path]):  # as after `resize_` or `t_`
+                raise torch_state.refusal(path, old, call.after[path])
         torch_state.require_same_sharing(call, state)
         return call, [*call.results, *(call.after[group[0]] for group in state)]
 
@@ -150,7 +153,7 @@ class Exporter:
             if alike and not suspects:
                 return
         path = next((path for path in suspects if path in changes), changes[0])
-        raise torch_state.refusal(path, call)
+        raise torch_state.refusal(path, call.before[path], call.after[path])
 
     def trace_twice(
         self, state: Sequence[Group], counters: Sequence[Path]

@@ -17,8 +17,6 @@ OWN_NAMESPACES = ("aten", "prims", "padc")
 
 def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:
     """Of the exported graph, its weights, its state and its inputs. None if there is more to it."""
-    if inputs is not None and not isinstance(inputs, list | tuple):
-        inputs = [inputs]
     exported = source.export(inputs)
     source.keyed = exported, inputs
     return fingerprint.digest(parts(exported)) if is_self_contained(exported.program) else None

@@ -115,7 +115,7 @@ class Arguments:
         fixed: str = "",
     ) -> None:
         self.module, self.args, self.fixed = module, list(args), fixed
-        self.declared = inspect.signature(module.forward).parameters
+        self.declared = parameters_of(module)
         in_order = [name for name in self.declared if name in kwargs]
         self.kwargs = {name: kwargs[name] for name in [*in_order, *kwargs]}
         self.inputs: list[Any] = []
@@ -177,6 +177,13 @@ class Arguments:
 
     def tensors(self) -> list[torch.Tensor]:
         return as_tensors(self.inputs, self.module)
+
+
+def parameters_of(module: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(module.forward).parameters
+    except ValueError:  # Its `forward` is a builtin.
+        return {}
 
 
 def as_tensors(inputs: Sequence[Any], module: torch.nn.Module) -> list[torch.Tensor]:

@@ -38,8 +38,6 @@ def state_of(call: Call, real: Mapping[Path, Tensor]) -> list[Group]:
     used = call.read | {id(call.after[path]) for path in call.assigned}
     for path in call.assigned:
         fits = is_like(call.before[path], call.after[path])
-        if path in grouped and not fits:
-            raise refusal(path, call)
         if path not in grouped and fits and id(call.before[path]) in used:
             groups |= {other: [other] for other in with_repeats(path, real)}
     return list(map(tuple, groups.values()))
@@ -107,8 +105,8 @@ def unsettled(first: Call, second: Call) -> list[Path]:
     return [path for path in (*second.assigned, *second.written) if not is_settled(path)]
 
 
-def refusal(path: Path, call: Call) -> Error:
-    before, after = (describe(snapshot[path]) for snapshot in (call.before, call.after))
+def refusal(path: Path, old: Any, new: Any) -> Error:
+    before, after = describe(old), describe(new)
     return Error(
         f"padc cannot keep the model's {name_of(path)!r} from call to call: it is {before} before "
         f"a call, and {after} after it. State must be a tensor of one shape and type from the "

@@ -82,6 +82,31 @@ def test_whatever_changes_the_code_changes_the_key(monkeypatch):
     assert len(set(map(tuple, keys))) == len(keys)
 
 
+def test_the_key_covers_state_and_the_names_of_arguments():
+    class Total(nn.Module):
+        def __init__(self, first):
+            super().__init__()
+            self.total = torch.full([6], first)
+
+        def forward(self, x, **named):
+            self.total = self.total + x
+            return self.total * sum(named.values())
+
+    def key(first, **kwargs):
+        return tuple(Build(Total(first), [torch.ones(6)], Options(), kwargs).identity())
+
+    x = torch.ones(6)
+    assert key(0.0, a=x) == key(0.0, a=x + 1)
+    assert len({key(0.0, a=x), key(1.0, a=x), key(0.0, b=x), key(0.0, a=x, b=False)}) == 4
+
+
+def test_a_miss_exports_once(compiles, monkeypatch):
+    exports, real = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *given: exports.append(1) or real(*given))
+    padc.compile(layer(), torch.randn(1, 4, 6, 6))
+    assert (len(exports), len(compiles)) == (1, 1)
+
+
 def test_the_name_of_a_custom_op_is_no_key():
     with torch.library._scoped_library("padc_test", "DEF") as library:
         library.define("scale(Tensor x) -> Tensor")

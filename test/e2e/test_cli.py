@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from padc import check, pipeline
+from padc import check, ownership, pipeline
 from padc.tools import compile as padc_compile
 from padc.tools import run as padc_run
 
@@ -37,6 +37,28 @@ class Cancels(torch.nn.Module):
     '''Eager f32 loses x to rounding, as the exported graph and eager f64 do not.'''
     def forward(self, x):
         return x * 1 if torch.compiler.is_exporting() else x + 1e5 - 1e5
+
+class Transposed(torch.nn.Module):
+    def forward(self, x):
+        return x * 2 if torch.compiler.is_exporting() else (x * 2).t().contiguous().t()
+
+class Delay(torch.nn.Module):
+    def __init__(self, slips):
+        super().__init__()
+        self.frames, self.slips = [torch.zeros(3)] * 3, slips
+
+    def forward(self, x):
+        self.frames.append(-x if self.slips and torch.compiler.is_exporting() else x)
+        return self.frames.pop(0)
+
+def transposed():
+    return Transposed(), [torch.randn(2, 3)]
+
+def delay():
+    return Delay(slips=False), {"x": torch.randn(3)}
+
+def slipping_delay():
+    return Delay(slips=True), [torch.ones(3)]
 
 def differs():
     return Differs(), [torch.zeros(3)]
@@ -246,3 +268,36 @@ def test_ctrl_c_stops_the_compile_and_its_child() -> None:
     status = Path("/proc", Path("pid").read_text().strip(), "status")
     assert not status.exists() or "zombie" in status.read_text()
     assert Path("out").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("model", "status", "verdict"),
+    [
+        ("delay", 0, "matches torch: max error 0,"),
+        ("slipping_delay", 1, "in 3 element(s): max error 2 in call 4"),
+        ("transposed", 1, "result 0 has the strides [3, 1], not [1, 2]"),
+    ],
+)
+def test_check_sees_state_and_strides(model, status, verdict, capsys: Capture) -> None:
+    assert padc_run.main([f"models.py:{model}", "--check"]) == status
+    assert verdict in capsys.readouterr().out
+
+
+def test_check_sees_an_overwritten_input(monkeypatch, capsys: Capture) -> None:
+    Path("patch.mlir").write_text("""
+func.func @main(%x: tensor<8xf32>, %u: tensor<2xf32>) -> tensor<8xf32> {
+  %y = tensor.insert_slice %u into %x[1][2][3] : tensor<2xf32> into tensor<8xf32>
+  return %y : tensor<8xf32>
+}""")
+    monkeypatch.setattr(ownership, "protect_borrowed", lambda module: None)
+    assert padc_run.main(["patch.mlir", "--check"]) == 1
+    assert "in 2 element(s): input 0 is overwritten" in capsys.readouterr().out
+
+
+def test_files_that_cannot_grow_are_named_as_the_cause() -> None:
+    """A limit on the size of files stands in for a full disk."""
+    tool = Path(sys.executable).with_name("padc-compile")
+    command = ["sh", "-c", 'ulimit -f 1; exec "$0" sum.mlir -o -', tool]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "iree-compile cannot write its files: the disk is full" in done.stderr

@@ -130,6 +130,54 @@ def test_a_child_forked_during_a_compile_refuses_to_compile(folder):
         assert pool.submit(in_child, refused).result() == 0
 
 
+def test_compiles_in_several_threads_are_right_and_silent():
+    """In a new process, so that the threads also race to import the compiler."""
+    script = """
+import logging, sys, threading, warnings, torch, padc
+from concurrent.futures import ThreadPoolExecutor
+
+class Slow(torch.nn.Conv1d):
+    def forward(self, x):
+        if torch.compiler.is_exporting() and x.shape[2] == 9:
+            other = threading.Thread(target=logging.warning, args=["from another thread"])
+            other.start(), other.join()
+        return super().forward(x) if x.shape[2] > 6 or x.sum() > 0 else x
+
+def work(length):
+    try:
+        return padc.compile(shared, [inputs[..., :length].clone()])
+    except padc.Error as error:
+        return error
+
+def streams():
+    return sys.stderr, logging.root.manager.disable, logging.root.handlers[0].filters[:]
+
+logging.basicConfig(format="%(message)s")
+shared, inputs, before = Slow(2, 3, 3), torch.randn(1, 2, 9), streams()
+with ThreadPoolExecutor(4) as pool:
+    refusal, *models = pool.map(work, range(6, 10))
+assert "torch cannot export" in str(refusal), refusal
+for length, model in enumerate(models, 7):
+    torch.testing.assert_close(model(inputs[..., :length]), shared(inputs[..., :length]))
+filters = warnings.filters[:]
+with ThreadPoolExecutor(2) as pool:
+    list(pool.map(work, [5, 6]))
+assert (streams(), warnings.filters) == (before, filters)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "from another thread\n")
+
+
+def test_a_system_that_cannot_fork_loads_and_calls(folder):
+    script = """
+import os, concurrent.futures.thread, logging, random
+del os.register_at_fork
+import numpy, padc
+assert padc.load("double.vmfb")(numpy.ones(9, "f")).sum() == 18
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
+
+
 def test_results_outlive_their_model(folder):
     conv, double = padc.load(folder / "conv.vmfb"), padc.load(folder / "double.vmfb")
     x, w = torch.ones(1, 12, 12, 8), torch.ones(3, 3, 8, 16)

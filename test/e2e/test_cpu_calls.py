@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -36,6 +37,18 @@ def test_every_kind_of_command(saved, threads):
             model(x * scale, z), forward(x * scale, z), rtol=2e-4, atol=2e-4 * scale**2
         )
     assert model._sessions[0].cpu_queue.job.threads == (threads or torch.get_num_threads())
+
+
+def test_a_new_thread_follows_torchs_count(saved):
+    path, inputs = saved
+    model, before = padc.load(path), torch.get_num_threads()
+    torch.set_num_threads(wanted := os.cpu_count() + 1)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(model, *inputs).result()
+    finally:
+        torch.set_num_threads(before)
+    assert model._sessions[0].cpu_queue.job.threads == wanted
 
 
 def test_irees_own_workers_serve_a_process_without_openmp(saved, monkeypatch):

@@ -383,3 +383,11 @@ def test_code_may_read_the_weights_that_it_never_writes():
     module.off, module.gain = torch.tensor(False), nn.Parameter(torch.tensor(1.5))
     inputs = torch.randn(CALLS, 4)
     close(stream(padc.compile(module, [inputs[0]]), inputs), stream(module, inputs))
+
+
+@pytest.mark.slow
+def test_encodec_takes_its_padding_from_buffers():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.EncodecConfig(num_filters=4, hidden_size=8, num_lstm_layers=1)
+    module, x = transformers.EncodecModel(config).encoder.eval(), torch.randn(1, 1, 1001)
+    close(padc.compile(module, [x])(x), module(x))
