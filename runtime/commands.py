@@ -10,6 +10,9 @@ from typing import Any
 COMMANDS = "padc.commands"
 # The entry point that returns the buffers which IREE filled when it loaded the model.
 MAIN_CONSTANTS = "main_constants"
+# A comment in the PTX of a kernel whose blocks wait for each other, and so must all be resident.
+# Such a kernel also works on a grid of fewer blocks than it asks for.
+COOPERATIVE = "// padc.cooperative"
 
 # A buffer and a byte offset. The buffers are the arguments of `main_into`, then the constants.
 Place = tuple[int, int]

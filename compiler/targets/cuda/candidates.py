@@ -9,6 +9,7 @@ from padc.passes.support.kernel import Kernel, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import mma, wgmma
 from padc.targets.cuda.hopper import HOPPER, WARP, WARPGROUP
+from padc.targets.cuda.local_gpu import multiprocessors
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, ROW_BYTES
 from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 
@@ -252,7 +253,7 @@ def fma_tiles(kernel: Kernel, lanes: str, width: int, block: Sizes) -> Iterator[
     def worth(grid: Sizes) -> tuple[int, int]:
         """Few rounds of tiles first, and then small copies."""
         tile = tile_of(grid) | reductions[0]
-        rounds = ceil_div(trips(kernel, tile, kernel.parallel), HOPPER.multiprocessors)
+        rounds = ceil_div(trips(kernel, tile, kernel.parallel), multiprocessors())
         cells = sum(operand.cells(tile) for operand in (kernel.image, kernel.filter) if operand)
         return rounds * ceil_div(prod(grid.values()), WARPGROUP), rounds * cells
 

@@ -7,7 +7,7 @@ from padc.passes.support import index
 from padc.passes.support.index import Condition, Int
 from padc.targets.cuda import device, gather, tma
 from padc.targets.cuda.hopper import HOPPER, WARP
-from padc.targets.cuda.ring import Ring
+from padc.targets.cuda.ring import Filler, Ring
 from padc.targets.cuda.swizzle import Swizzle
 from padc.targets.windows import Window
 
@@ -49,6 +49,7 @@ class Copying:
         with self.barrier_setup:
             ring.initialize(1 if isinstance(box, tma.Box) else gather.THREADS)
         if isinstance(box, tma.Box):
+            ring.filler = Filler.TMA
             warp, at = self.descriptors, Int.of(self.descriptors * tma.DESCRIPTOR_BYTES)
             self.descriptors += 1
             with ir.InsertionPoint.at_block_begin(self.block), index.when(self.leads(warp)):
@@ -60,8 +61,7 @@ class Copying:
             with index.when(self.thread >= WARP):
                 ring.wait_until_free()
                 copy = gather.Gather(window, ring.slot(), swizzle)
-                ring.needs_fence = copy.start(self.thread - WARP, ring.full())
-            needed = (
-                HOPPER.gather_registers if ring.needs_fence else HOPPER.register_gather_registers
-            )
+                by_cp_async = copy.start(self.thread - WARP, ring.full())
+            ring.filler = Filler.CP_ASYNC if by_cp_async else Filler.STORES
+            needed = HOPPER.gather_registers if by_cp_async else HOPPER.register_gather_registers
             self.registers = max(self.registers, needed)

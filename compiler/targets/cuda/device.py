@@ -8,8 +8,10 @@ from iree.compiler.dialects import arith, llvm, memref, nvvm
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.targets import fp8
+from padc.targets.cuda.hopper import HOPPER
 
-GENERIC, GLOBAL, SHARED = 0, 1, 3  # address spaces
+GENERIC, GLOBAL, SHARED, CLUSTER_SHARED = 0, 1, 3, 7  # address spaces
+DYNAMIC_SHARED = "__dynamic_shared_memory__"  # IREE's name for a kernel's shared memory
 SUSPEND_TICKS = 10_000_000  # how long a waiting thread may sleep before it asks again
 
 
@@ -36,8 +38,24 @@ def shared_type(cells: int, element: ir.Type) -> ir.MemRefType:
 
 
 def shared_memory(size: int) -> ir.Value:
-    """All of a kernel's shared memory, as bytes. It starts at a multiple of 1024."""
-    return memref.alloc(shared_type(size, int_type(8)), [], [], alignment=1024)
+    """All of a kernel's shared memory, as bytes."""
+    return memref.alloc(shared_type(size, int_type(8)), [], [], alignment=HOPPER.l1_alignment)
+
+
+def align_shared_memory(module: ir.Operation) -> None:
+    """Restore the alignment of shared memory in kernels that IREE has translated to LLVM.
+
+    IREE replaces each allocation by one external array, which it aligns to 16 bytes.
+    """
+    for array in edit.find(module, llvm.GlobalOp):
+        if array.addr_space.value == SHARED and array.sym_name.value == DYNAMIC_SHARED:
+            array.alignment = ir.IntegerAttr.get(int_type(64), HOPPER.l1_alignment)
+
+
+def trap_if_misaligned(shared: ir.Value) -> None:
+    """For the plugin, which cannot run `align_shared_memory`. After that, LLVM drops the test."""
+    with index.when(Int.of(base_address(shared, 32)) % HOPPER.l1_alignment >= 1):
+        llvm.intr_trap()
 
 
 def as_cells(shared: ir.Value, element: ir.Type) -> ir.Value:
@@ -116,7 +134,7 @@ def prefetch(memory: ir.Value, cell: Int) -> None:
 
 
 def fence_shared_for_async() -> None:
-    """Make ordinary writes to shared memory visible to `wgmma` and TMA."""
+    """Order ordinary reads and writes of shared memory before those of `wgmma` and TMA."""
     nvvm.FenceProxyOp(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
 
 

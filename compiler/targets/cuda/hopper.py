@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from padc.runtime.cuda_driver import HOPPER_ISA
+
 WARP = 32
 WARPGROUP = 4 * WARP
 
 
 @dataclass(frozen=True)
 class Hopper:
-    multiprocessors: int = 132
     shared_bytes: int = 227 * 1024
     # After the tiles come the rings' barriers and the TMA descriptors that are being written.
     reserved_bytes: int = 1024
@@ -36,7 +37,8 @@ HOPPER = Hopper()
 
 # IREE has no entry for sm_90, so a module names its own target.
 DEVICE_TARGETS = f"""[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {{
-  iree_codegen.target_info = #iree_gpu.target<arch = "sm_90a", features = "+ptx86", wgp = <
+  iree_codegen.target_info = #iree_gpu.target<
+    arch = "{HOPPER_ISA.target}", features = "+ptx{HOPPER_ISA.version.replace(".", "")}", wgp = <
     compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
     subgroup = shuffle|arithmetic, dot = dp4xi8toi32, subgroup_size_choices = [32],
     max_workgroup_sizes = [1024, 1024, 1024], max_thread_count_per_workgroup = 1024,

@@ -22,7 +22,7 @@ from padc.targets.cuda.epilogue import Epilogue
 from padc.targets.cuda.hopper import DEVICE_TARGETS, HOPPER, WARP, WARPGROUP
 from padc.targets.cuda.mma import Mma
 from padc.targets.cuda.products import Fma, Product
-from padc.targets.cuda.ring import RING_BARRIER_BYTES, Ring
+from padc.targets.cuda.ring import RING_BARRIER_BYTES, Filler, Ring
 from padc.targets.cuda.wgmma import Wgmma
 from padc.targets.lowering import Lowering
 from padc.targets.memory import Buffer
@@ -84,6 +84,7 @@ class CudaLowering(Lowering):
         # After the tiles come the rings' barriers, then the drafts of the descriptors.
         end = self.kernel.attributes[L1_BYTES].value
         shared = device.shared_memory(end + HOPPER.reserved_bytes)
+        device.trap_if_misaligned(shared)
         for op in self.ring_ops:
             self.rings[op.result] = Ring(op, shared, end)
             end += RING_BARRIER_BYTES
@@ -139,7 +140,7 @@ class CudaLowering(Lowering):
 
     def wait_for_slot(self, ring: Ring) -> Buffer:
         ring.wait_until_full()
-        if ring.needs_fence and self.sums.ASYNCHRONOUS:
+        if ring.filler is Filler.CP_ASYNC and self.sums.ASYNCHRONOUS:
             device.fence_shared_for_async()
         return ring.slot()
 
@@ -148,7 +149,7 @@ class CudaLowering(Lowering):
             return ring.release_later()
         if self.in_flight:
             self.sums.wait(0)
-        ring.release(self.thread % WARP < 1)
+        ring.release(self.thread % WARP < 1, ordinary_reads=not self.sums.ASYNCHRONOUS)
 
     def settle(self, in_flight: int) -> None:
         """Wait for all but the latest products, and release the slots that they read."""

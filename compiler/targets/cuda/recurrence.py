@@ -1,9 +1,13 @@
 """A recurrence on Hopper: each warp owns a unit, and keeps that unit's weights in registers.
 
-The workers are all resident, and pass the state through main memory as 64-bit words that pair a
-cell with the number of its step. A word is written and read whole, so it needs no fence. Steps use
-two sets of words by turns. That is enough: a row's step t + 2 is written only by a worker that has
-read all of its step t + 1, which each worker wrote after it had read all of step t.
+Each worker is a block, and a cooperative launch makes them all resident. On a GPU that cannot hold
+so many, the grid is smaller: a block then does each step for several workers in turn, and reads
+their weights from L2.
+
+The workers pass the state through main memory as 64-bit words that pair a cell with the number of
+its step. A word is written and read whole, so it needs no fence. Steps use two sets of words by
+turns. That is enough: a row's step t + 2 is written only by a worker that has read all of its step
+t + 1, which each worker wrote after it had read all of step t.
 """
 
 from dataclasses import dataclass
@@ -11,22 +15,25 @@ from functools import reduce
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, gpu, hal, llvm, math, nvvm
+from iree.compiler.dialects import arith, gpu, hal, llvm, math, nvvm, scf
 
 from padc.errors import Error
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import ceil_div
 from padc.passes.support.recurrence import Gate, Product, Recurrence, State
+from padc.runtime.commands import COOPERATIVE
 from padc.targets import atomics, executable
 from padc.targets.atomics import Ordering
 from padc.targets.cuda import device, natives
-from padc.targets.cuda.hopper import DEVICE_TARGETS, HOPPER, WARP
+from padc.targets.cuda.hopper import DEVICE_TARGETS, WARP
+from padc.targets.cuda.local_gpu import multiprocessors
 from padc.targets.memory import Buffer
 from padc.targets.recurrence import RecurrenceLowering, lower_all
 
 SCOPE = "device"
-# After so many looks at a word, some 20 s, the kernel fails: a worker has found no room to start.
+# After so many looks at a word, some 20 s, the kernel fails: IREE, whose launches are not
+# cooperative, has found no room to start a worker.
 PATIENCE = 2**26
 
 
@@ -63,9 +70,9 @@ class CudaRecurrence(RecurrenceLowering):
         self.warps = limits.warps
         self.threads = self.warps * WARP
         # The units of each warp. No group is empty, so every worker holds the others back.
-        self.turns = ceil_div(found.units, self.warps * HOPPER.multiprocessors)
+        self.turns = ceil_div(found.units, self.warps * multiprocessors())
         self.groups = ceil_div(found.units, self.warps * self.turns)
-        band = ceil_div(found.rows, HOPPER.multiprocessors // self.groups)
+        band = ceil_div(found.rows, multiprocessors() // self.groups)
         # In shared memory a row has the factors of all products, each rounded up with zeros.
         self.starts, self.row_cells = {}, 0
         for product in found.products:
@@ -77,7 +84,7 @@ class CudaRecurrence(RecurrenceLowering):
         self.bands = ceil_div(found.rows, self.blocks * self.block_rows)
         self.workers = self.bands * self.groups
         registers = sum(p.gates * ceil_div(p.depth, WARP) for p in found.products)
-        self.resident = self.turns == 1 and registers <= limits.weight_registers
+        self.weights_fit = self.turns == 1 and registers <= limits.weight_registers
         self.flag_words = 2 * found.rows * found.units * (found.steps > 1)
 
     def attributes(self) -> dict[str, ir.Attribute]:
@@ -85,25 +92,58 @@ class CudaRecurrence(RecurrenceLowering):
         return {"translation_info": executable.no_pipeline(size)}
 
     def run(self, worker: Int) -> None:
-        found, self.thread = self.found, device.thread_number(self.threads)
+        self.thread = device.thread_number(self.threads)
         self.lane = self.thread % WARP
-        place = index.unravel(worker, {"band": self.bands, "group": self.groups})
-        self.first_unit = place["group"] * (self.warps * self.turns) + self.thread // WARP
         # Blocks take two slots by turns, so the one barrier of a block also frees the other slot.
         shape = [2, self.block_rows, self.row_cells]
         shared = device.shared_memory(2 * self.block_rows * self.row_cells * 4)
         self.staged = Buffer.dense(device.as_cells(shared, self.sum_type), shape)
+        if not self.flag_words:  # A single step waits for no other worker.
+            return self.run_one_worker(worker)
+        llvm.inline_asm(None, [], COOPERATIVE, "", has_side_effects=True)
+        grid = Int.of(nvvm.GridDimXOp().result)
+        index.either(
+            grid >= self.workers,
+            lambda: self.run_one_worker(worker),
+            lambda: self.run_several_workers(worker, grid),
+        )
+
+    def run_one_worker(self, worker: Int) -> None:
+        first_row = self.become(worker)
         self.held = {
             (product, c): self.load_weights(product, self.first_unit, Int.of(c))
-            for product in (found.products if self.resident else ())
+            for product in (self.found.products if self.weights_fit else ())
             for c in range(0, product.depth, WARP)
         }
 
         def visit(at: dict[str, Int]) -> None:
-            row = (place["band"] * self.blocks + at["block"]) * self.block_rows
+            row = first_row + at["block"] * self.block_rows
             self.block(at["step"], row, (at["step"] * self.blocks + at["block"]) % 2)
 
-        index.for_each({"step": range(found.steps), "block": range(self.blocks)}, visit)
+        index.for_each({"step": range(self.found.steps), "block": range(self.blocks)}, visit)
+
+    def run_several_workers(self, first: Int, stride: Int) -> None:
+        """Do each step for the workers `first`, `first + stride` and so on."""
+        self.held = {}
+
+        def visit(step: Int, worker: Int, block: Int) -> None:
+            self.block(step, self.become(worker) + block * self.block_rows, Int())
+            gpu.barrier()  # frees the one slot
+
+        def each_worker(at: dict[str, Int]) -> None:
+            loop = scf.ForOp(first.value, index.constant(self.workers), stride.value)
+            with ir.InsertionPoint(loop.body):
+                worker, blocks = Int.of(loop.induction_variable), {"block": range(self.blocks)}
+                index.for_each(blocks, lambda inner: visit(at["step"], worker, inner["block"]))
+                scf.yield_([])
+
+        index.for_each({"step": range(self.found.steps)}, each_worker)
+
+    def become(self, worker: Int) -> Int:
+        """Take on the units of `worker`, and give the first row of its band."""
+        place = index.unravel(worker, {"band": self.bands, "group": self.groups})
+        self.first_unit = place["group"] * (self.warps * self.turns) + self.thread // WARP
+        return place["band"] * (self.blocks * self.block_rows)
 
     def block(self, step: Int, first_row: Int, slot: Int) -> None:
         found, sharing = self.found, WARP // self.block_rows  # lanes that finish the same row
@@ -229,9 +269,7 @@ class CudaRecurrence(RecurrenceLowering):
         def add(first: Int, totals: list[ir.Value], count: int) -> list[ir.Value]:
             starts = [first + n * WARP for n in range(count)]
             loaded = [
-                self.held[product, c.offset]
-                if self.resident
-                else self.load_weights(product, unit, c)
+                self.held[product, c.offset] if self.held else self.load_weights(product, unit, c)
                 for c in starts
             ]
             for c, weights in zip(starts, loaded):
@@ -243,7 +281,7 @@ class CudaRecurrence(RecurrenceLowering):
 
         # A loop takes only whole runs of 32, so the tail's place is known at compile time.
         count = max(2 * self.limits.loads // product.gates, 1)
-        looped = 0 if self.resident else product.depth // (count * WARP) * count * WARP
+        looped = 0 if self.held else product.depth // (count * WARP) * count * WARP
         totals = [edit.zero(self.sum_type)] * (product.gates * rows)
         if looped:
             totals = index.loop(0, looped, count * WARP, totals, lambda c, t: add(c, t, count))

@@ -1,5 +1,7 @@
 """A ring of buffers in shared memory, with a pair of barriers for each slot."""
 
+from enum import Enum, auto
+
 from iree.compiler import ir
 from iree.compiler.dialects import arith, nvvm
 
@@ -17,6 +19,14 @@ BARRIER_BYTES = 8
 RING_BARRIER_BYTES = 2 * HOPPER.max_depth * BARRIER_BYTES
 
 
+class Filler(Enum):
+    """What writes a ring's slots, which decides where a proxy fence must stand."""
+
+    TMA = auto()  # in the async proxy: after ordinary reads of a slot, before it is released
+    CP_ASYNC = auto()  # in the generic proxy: after the wait for a slot, before `wgmma` reads it
+    STORES = auto()  # The threads that store have fenced already.
+
+
 class Ring:
     """Each thread keeps its own place in the ring, and with it the parity to wait for."""
 
@@ -29,7 +39,7 @@ class Ring:
         self.start, self.pitch = (op.attributes[n].value // itemsize for n in (OFFSET, SLOT_BYTES))
         self.place, self.parity = Variable(i32(0)), Variable(i32(0))
         self.held = Variable(i32(-1))  # a slot that is released once `wgmma` is done with it
-        self.needs_fence = False  # whether `cp.async` fills it, which `wgmma` does not see as is
+        self.filler: Filler | None = None  # known once the copying side has been lowered
 
     def number(self) -> Int:
         return Int() if self.depth == 1 else Int.of(self.place.get())
@@ -62,7 +72,10 @@ class Ring:
         self.place.set(arith.select(wraps, i32(0), following))
         self.parity.set(arith.xori(self.parity.get(), arith.extui(self.parity.kind, wraps)))
 
-    def release(self, leads_warp: Condition) -> None:
+    def release(self, leads_warp: Condition, ordinary_reads: bool) -> None:
+        """Give the slot back. This thread has read it with `ordinary_reads`, or with `wgmma`."""
+        if ordinary_reads and self.filler is Filler.TMA:
+            device.fence_shared_for_async()
         nvvm.SyncWarpOp(i32(-1))
         with index.when(leads_warp):
             self.barrier(self.number() + self.depth).arrive()

@@ -9,12 +9,13 @@ from padc.passes.support import edit, maps
 from padc.passes.support.kernel import MAP, REDUCE, Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda.hopper import HOPPER, WARP
+from padc.targets.cuda.local_gpu import multiprocessors
 from padc.targets.cuda.swizzle import CHUNK
 from padc.targets.search import even_split, trips
 
 BLOCK_CELLS = 64  # the most that a thread holds
 IN_FLIGHT = 16  # the loads of a reduction that a thread starts before it waits for one
-FULL = HOPPER.multiprocessors * 2048  # the threads that the GPU runs at once
+RESIDENT_THREADS = 2048  # of one multiprocessor
 LINE_THREADS = 128 // CHUNK  # whose vectors make up a cache line
 
 
@@ -22,6 +23,11 @@ def choose(kernel: Kernel) -> Tiling | None:
     """None for a kernel that needs shared memory."""
     chosen = {MAP: for_map, REDUCE: for_reduction}.get(kernel.kind)
     return chosen(kernel) if chosen else None if kernel.filter else for_window(kernel)
+
+
+def full_gpu() -> int:
+    """The threads that the GPU runs at once."""
+    return multiprocessors() * RESIDENT_THREADS
 
 
 def for_window(kernel: Kernel) -> Tiling:
@@ -67,7 +73,7 @@ def for_map(kernel: Kernel) -> Tiling:
         grow(outer[-1], most // width)  # Short rows follow each other in memory.
     # Each further vector shares the loads of a broadcast operand, and first those of the image.
     for loop in sorted(reversed(outer), key=image.has):
-        if loop not in block and trips(kernel, block, order) >= FULL:
+        if loop not in block and trips(kernel, block, order) >= full_gpu():
             grow(loop, max(4 * most // prod(block.values()), 1))
     return deal(kernel, lanes, width, block, order)
 
@@ -80,7 +86,7 @@ def for_reduction(kernel: Kernel) -> Tiling:
     width = gcd(most, kernel.extent(lanes))
     block = {lanes: width}
     if lanes in kept:
-        while width % 2 == 0 and trips(kernel, block, kept) < FULL // 16:
+        while width % 2 == 0 and trips(kernel, block, kept) < full_gpu() // 16:
             block[lanes] = width = width // 2
         if kept[1:2] == order[1:2] != [] and width == kernel.extent(lanes):
             block[order[1]] = gcd(kernel.extent(order[1]), most // width)
@@ -95,15 +101,15 @@ def for_reduction(kernel: Kernel) -> Tiling:
 
 
 def deal(
-    kernel: Kernel, lanes: str, width: int, block: Sizes, order: list[str], first: int = FULL
+    kernel: Kernel, lanes: str, width: int, block: Sizes, order: list[str], first: int | None = None
 ) -> Tiling:
     """A tile of one block for each thread, filled along `order`, with at most `first` in a row."""
-    share = ceil_div(trips(kernel, block, order), HOPPER.multiprocessors)
+    share = ceil_div(trips(kernel, block, order), multiprocessors())
     left = min(max(share, WARP), HOPPER.computing_threads)
     tile = {loop: kernel.extent(loop) for loop in kernel.reduced}
     for loop in order:
         step = block.get(loop, 1)
-        most = min(left, first) if loop == order[0] else left
+        most = min(left, first) if first and loop == order[0] else left
         threads = even_split(ceil_div(kernel.extent(loop), step), most)
         tile[loop], left = threads * step, left // threads
     return in_place(tile, lanes, block, width)

@@ -14,6 +14,7 @@ from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import gather, streaming
 from padc.targets.cuda.candidates import Candidate, candidates
 from padc.targets.cuda.hopper import HOPPER
+from padc.targets.cuda.local_gpu import multiprocessors
 from padc.targets.cuda.swizzle import CHUNK
 from padc.targets.search import round_up, trips
 
@@ -40,7 +41,7 @@ def scored(kernel: Kernel) -> Iterator[tuple[float, Tiling]]:
                 tile={loop: size for loop, size in candidate.tiling.tile.items() if size > 1},
                 resident=resident,
                 packed=kernel.constant_filter,
-                workers=HOPPER.multiprocessors,
+                workers=multiprocessors(),
                 in_place=(Name.SIDE, Name.OUTPUT),
                 accumulator=dma.Space.REGISTERS,
             )

@@ -180,8 +180,10 @@ def as_generic(pointer: ir.Value) -> ir.Value:
 
 def start(box: Box, descriptor: ir.Value, slot: Buffer, full: Barrier) -> None:
     full.arrive_expecting(box.size)
-    target = device.pointer(slot.memory, slot.offset, device.SHARED)
+    # A block's own shared memory has the same addresses in its cluster's. Naming the block's
+    # would take PTX 8.6.
+    target = device.pointer(slot.memory, slot.offset, device.CLUSTER_SHARED)
     coordinates = [axis.first.cast(32) for axis in box.axes]
     nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
-        target, as_generic(descriptor), coordinates, full.address, [], isCTAOnly=True
+        target, as_generic(descriptor), coordinates, full.address, []
     )
