@@ -48,7 +48,8 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
         main.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
         if offload:
             offload.link(module, dump_to)
-    if MAIN_INTO not in ir.SymbolTable(module.operation):
+    has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
+    if not (has_main_into or chosen.after_translation):
         return run_iree(module, *flags, "--compile-from=flow")
     # IREE's own code generation needs each pass verified, which takes as long as the passes do.
     verify = f"--verify={bool(edit.find(module.operation, flow.ExecutableOp))}".lower()
@@ -58,7 +59,9 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
     translated = run_iree(module, *flags, *phases, verify)
     with reporting(dma.new_context()):
         module = ir.Module.parse(translated)
-        if command_list.record(module) and chosen.cpu:
+        if chosen.after_translation:
+            chosen.after_translation(module.operation)
+        if has_main_into and command_list.record(module) and chosen.cpu:
             add_walk(module)
     return run_iree(module, *flags, "--compile-from=executable-targets", as_text=True)
 

@@ -119,7 +119,7 @@ class Build:
         if model is None:
             bytecode = edit.bytecode_of(self.program.module.operation)
             model = fingerprint.digest([bytecode, repr(self.program.signature)])
-        parts = [model, self.options.target, *target.iree_flags]
+        parts = [model, self.options.target, *target.iree_flags, target.local_device()]
         if target.cpu is not None:
             processor = machine.processor(target.cpu)
             parts += [processor.name, *sorted(processor.features), repr(machine.needs(target.cpu))]

@@ -71,6 +71,10 @@ class Target:
     streams: StreamOptions = StreamOptions()
     # Without it, a transposed convolution is always one kernel.
     phases: PhaseOptions | None = None
+    # Edits a module whose kernels IREE has translated to LLVM.
+    after_translation: Callable[[ir.Operation], None] | None = None
+    # Describes what the code depends on of the machine that compiles it, for the cache's key.
+    local_device: Callable[[], str] = str
 
 
 def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:

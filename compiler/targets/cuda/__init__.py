@@ -1,6 +1,6 @@
 """NVIDIA's Hopper GPUs (sm_90a): L1 is shared memory."""
 
-from padc.targets.cuda import recurrence, streaming, tiling
+from padc.targets.cuda import device, local_gpu, recurrence, streaming, tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
 from padc.targets.target import PhaseOptions, Recurrences, StreamOptions, Target, ranked
 
@@ -15,4 +15,6 @@ TARGET = Target(
     recurrences=Recurrences(recurrence.lower, f64=False, step_rows=8),
     streams=StreamOptions(stream_cells=1 << 16, threads=1 << 16, features=256),
     phases=PhaseOptions(least_cells=1 << 20, least_saved=1500),
+    after_translation=device.align_shared_memory,
+    local_device=lambda: f"{local_gpu.multiprocessors()} multiprocessors",
 )
