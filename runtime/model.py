@@ -12,7 +12,7 @@ import numpy as np
 
 from padc.errors import Error
 from padc.runtime import arguments, arrays, artifact, cpu_queue, devices, forks, overlap
-from padc.runtime.cuda_queue import Context
+from padc.runtime.cuda_session import CudaSession
 from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Mismatch, Signature, nest
 from padc.runtime.snitch.host import ClusterSession
@@ -161,7 +161,7 @@ class Model:
         if self.needs:
             self.needs.require("the model")
         if self.target == "cuda":
-            return Session(module, signature, devices.cuda(index), current=Context(index))
+            return CudaSession(module, signature, index)
         if self.target == "snitch":
             return ClusterSession(module, signature, devices.cpu(threads))
         if not (has_commands(module) and cpu_queue.is_usable(threads)):

@@ -12,8 +12,9 @@ from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from padc.errors import Error
+from padc.runtime import cuda_graphs
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
-from padc.runtime.cuda_queue import CudaQueue
+from padc.runtime.cuda_session import CudaSession
 from padc.runtime.records import Output
 from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import Signature, Value, describe
@@ -137,26 +138,25 @@ class InPlaceCall:
 
 def runner(session: Session, device: torch.device) -> Callable[[list[int]], None]:
     """What runs a call on the addresses of its inputs and results."""
-    if device.type != "cuda":
+    if not isinstance(session, CudaSession):
         return session.cpu_queue.__call__ if session.cpu_queue else session.call_into
 
     def run_and_wait(addresses: list[int]) -> None:
         # IREE has a stream of its own, and returns once that is done. Torch's must be done
         # first: it writes the inputs, and may still use the memory it gave the results.
-        torch.cuda.current_stream(device).synchronize()
         with session.current:
+            torch.cuda.current_stream(device).synchronize()
             session.call_into(addresses)
 
     def enqueue(addresses: list[int]) -> None:
         # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
         stored = scratch.empty()
-        queue([*addresses, stored.data_ptr()], torch._C._cuda_getCurrentRawStream(device.index))
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        session.enqueue([*addresses, stored.data_ptr()], stream)
 
     if not has_commands(session.module):
         return run_and_wait
     scratch = Layout(Value("uint8", (session.scratch_bytes,), (0,)), device)
-    with session.current:
-        queue = CudaQueue(*session.listing(), device.index)
     return enqueue
 
 
@@ -169,7 +169,10 @@ def lasting_buffers(values: Sequence[Value], device: torch.device) -> list[Tenso
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Write to `lasting_buffers`, which must then outlive a graph that captures the copy."""
     torch._foreach_copy_(targets, sources)
+    if stream := torch._C._cuda_getCurrentRawStream(targets[0].device.index):
+        cuda_graphs.hold_if_capturing(stream, targets)
 
 
 def oddity(x: Tensor) -> str | None:
