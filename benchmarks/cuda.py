@@ -22,7 +22,6 @@ COPY_BYTES = 1 << 30
 COMPILE = "torch.compile"
 # Rows share a profiler session, which is slow to start, until they reach either of these.
 SESSION_ROWS, SESSION_BYTES = 12, 4 << 30
-MOST_AWAITED = 32  # a longer run is timed while its later cases are still being compiled
 
 Runner = Callable[..., object]
 Ready = tuple[Row, dict[str, Call]]
@@ -62,13 +61,12 @@ def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
     suite = SUITES[report.suite]
     most_rows = 1 if COMPILE in report.peers else SESSION_ROWS  # `prepare` resets the compiler
     session: list[Ready] = []
-    with cuda_artifacts.compiling(report.suite, names) as artifacts:
+    with cuda_artifacts.compiling(report.suite, names, DEVICE) as artifacts:
         for name in names:
             session.append(prepare(name, suite, report.peers, artifacts[name]))
             held = sum(row.bytes for row, _ in session)
             if len(session) == most_rows or held >= SESSION_BYTES or name == names[-1]:
-                if len(names) <= MOST_AWAITED:
-                    wait(artifacts.values())  # compilers on every core disturb the wall times
+                wait(artifacts.values())  # The workers use every core, and the GPU.
                 measure(session)
                 yield from (row for row, _ in session)
                 session.clear()
@@ -127,7 +125,10 @@ def checked(
         if runtime != TORCH:
             with row.attempt(runtime):
                 poison(runner(*inputs))
-                expected.require_match(runner(*inputs))
+                results = runner(*inputs)
+                expected.require_match(results)
+                if runtime == PADC:
+                    expected.require_layouts(results)
     return [runtime for runtime in runners if runtime not in row.errors]
 
 

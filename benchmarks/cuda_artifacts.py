@@ -1,12 +1,12 @@
-"""Compile a suite's GPU-sized cases in worker processes, which do not touch the GPU."""
+"""Compile a suite's GPU-sized cases in worker processes, from modules and inputs on the GPU."""
 
+import gc
 import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,6 +15,8 @@ import padc
 from padc.benchmarks import workers, workloads
 from padc.benchmarks.networks import Case, Factory
 from padc.benchmarks.suites import SUITES
+
+LARGE_BYTES = 1 << 30  # Cases with more input take turns, or they would fill the GPU.
 
 
 @dataclass(frozen=True)
@@ -26,32 +28,45 @@ class Artifact:
 
 
 @contextmanager
-def compiling(suite: str, names: Sequence[str]) -> Iterator[dict[str, Future[Artifact]]]:
-    """Start compiling every case. The files last as long as the context."""
-    with tempfile.TemporaryDirectory() as folder:
-        pool = workers.pool(len(names))
-        try:
-            job = partial(workers.run, compile_case, suite)
-            yield {name: pool.submit(job, name, Path(folder)) for name in names}
-        finally:
-            pool.shutdown(cancel_futures=True)
+def compiling(
+    suite: str, names: Sequence[str], device: str
+) -> Iterator[dict[str, Future[Artifact]]]:
+    """Start compiling each case from tensors on `device`. The files last as long as the context."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        many, one = (workers.pool(jobs, sees_gpu=True) for jobs in (len(names), 1))
+        for pool in (many, one):
+            stack.callback(pool.shutdown, cancel_futures=True)
+
+        def submit(name: str) -> Future[Artifact]:
+            _, inputs = on_meta(SUITES[suite].cases[name])
+            pool = one if sum(x.nbytes for x in inputs) > LARGE_BYTES else many
+            return pool.submit(workers.run, compile_case, suite, name, Path(folder), device)
+
+        yield {name: submit(name) for name in names}
 
 
-def compile_case(suite: str, name: str, folder: Path) -> Artifact:
+def compile_case(suite: str, name: str, folder: Path, device: str) -> Artifact:
     torch.set_num_threads(1)
-    module, inputs = without_data(SUITES[suite].cases[name])
     artifact = Artifact(folder / f"{name}.vmfb", folder / f"{name}.pt")
+    module, inputs = without_data(SUITES[suite].cases[name], device)
     with redirect_stderr(io.StringIO()):  # progress bars would cross the table
         padc.compile(module, inputs, target="cuda").save(artifact.model)
     torch.save(module.state_dict(), artifact.weights)
+    del module, inputs
+    gc.collect()
+    torch.cuda.empty_cache()
     return artifact
 
 
-def without_data(factory: Factory) -> Case:
-    """The GPU-sized case with the cpu case's weights, and inputs that are never touched."""
+def on_meta(factory: Factory) -> Case:
     with torch.device("meta"):
-        module, inputs = workloads.build(factory, "cuda", place="meta")
+        return workloads.build(factory, "cuda", place="meta")
+
+
+def without_data(factory: Factory, device: str = "cpu") -> Case:
+    """The GPU-sized case on `device`, with the cpu case's weights and inputs that are not set."""
+    module, inputs = on_meta(factory)
     if module.state_dict():
         weights = workloads.build(factory, "cpu")[0].state_dict()
-        module.to_empty(device="cpu").load_state_dict(weights)
-    return module, [torch.empty_like(x, device="cpu") for x in inputs]
+        module.to_empty(device=device).load_state_dict(weights)
+    return module, [torch.empty_like(x, device=device) for x in inputs]

@@ -34,6 +34,13 @@ class Reference:
             if fault := self.fault(torch.as_tensor(mine), right):
                 raise Error(f"result {number} does not match torch: {fault}")
 
+    def require_layouts(self, outputs: object) -> None:
+        """Raise unless the tensors in `outputs` have torch's strides."""
+        for number, (mine, right) in enumerate(zip(tree_leaves(outputs), self.outputs)):
+            axes = zip(right.shape, mine.stride(), right.stride())
+            if any(size > 1 and given != wanted for size, given, wanted in axes):
+                raise Error(f"result {number} has strides {mine.stride()}, not {right.stride()}")
+
     def fault(self, mine: torch.Tensor, right: torch.Tensor) -> str | None:
         """The test of `torch.testing.assert_close`, a chunk at a time."""
         if mine.shape != right.shape:

@@ -1,4 +1,4 @@
-"""Worker processes that start quickly and cannot see the GPU. This module imports no torch."""
+"""Worker processes that start quickly. This module imports no torch."""
 
 import multiprocessing
 import os
@@ -26,16 +26,22 @@ PRELOADED = [
 def start_server() -> None:
     """Begin the imports, once for all workers, in the process that they will be forked from."""
     forkserver.set_forkserver_preload(PRELOADED)
-    # torch.export would otherwise open a CUDA context in every worker.
-    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+    # An import may ask whether there is a GPU. If CUDA answered, no worker could use it.
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         forkserver.ensure_running()
 
 
-def pool(jobs: int) -> ProcessPoolExecutor:
+def pool(jobs: int, sees_gpu: bool = False) -> ProcessPoolExecutor:
     """A worker for each job, as far as there are cores beside the caller's."""
     start_server()
     count = max(1, min(jobs, len(os.sched_getaffinity(0)) - 1))
-    return ProcessPoolExecutor(count, multiprocessing.get_context("forkserver"))
+    context = multiprocessing.get_context("forkserver")
+    return ProcessPoolExecutor(count, context, None if sees_gpu else hide_gpu)
+
+
+def hide_gpu() -> None:
+    """torch.export would otherwise open a CUDA context, even for a model on the host."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def run(function: Callable[..., T], *arguments: object) -> T:

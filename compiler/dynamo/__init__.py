@@ -17,10 +17,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.export import exported_program
 from torch.utils import _pytree as pytree
 
-from padc.dynamo import overlap
+from padc.dynamo import overlap, placement
 from padc.dynamo.specialise import Specialisations
 from padc.errors import Error
 from padc.frontends.decompositions import GRADIENTS
+from padc.frontends.fx_layouts import as_in_eager
 
 # Without this, dynamo hands over no graph for a model with a GRU, an LSTM or an RNN. A back end
 # has no hook that runs before tracing, and a plain assignment would hold for this thread alone.
@@ -35,14 +36,18 @@ FOR_TRAINING = GRADIENTS | get_decompositions(
 def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     if options:
         raise Error(f"the padc back end takes no mode or options, but got {options}")
+    if reason := placement.unusable_gpu(module.graph):
+        placement.warn("the graphs on this GPU", reason)
+        return module.forward
     return overlap.guarded(module, inputs, compile_graph)
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     trace = functools.partial(aot_autograd, fw_compiler=lambda graph, _: Specialisations(graph))
     if needs_decomposing(module.graph):
-        return trace(decompositions=FOR_TRAINING)(module, inputs)
-    with keeping_ops_whole():
+        with as_in_eager():
+            return trace(decompositions=FOR_TRAINING)(module, inputs)
+    with as_in_eager(), keeping_ops_whole():
         return trace()(module, inputs)
 
 

@@ -9,6 +9,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils import _pytree as pytree
 
 from padc.dynamo.partition import value, with_items
+from padc.errors import Error
+from padc.runtime import cuda_driver
 
 aten = torch.ops.aten
 
@@ -28,6 +30,19 @@ def warn(name: str, reason: str) -> None:
     if name not in warned:
         warned.add(name)
         warnings.warn(f"padc leaves {name} to torch: {reason}", stacklevel=1)
+
+
+def unusable_gpu(graph: fx.Graph) -> str | None:
+    """Why padc's kernels cannot run on a GPU that dynamo's `graph` uses, if there is one."""
+    values = pytree.tree_leaves([node.meta.get("example_value") for node in graph.nodes])
+    for index in {x.device.index or 0 for x in values if isinstance(x, torch.Tensor) and x.is_cuda}:
+        try:
+            need = cuda_driver.HOPPER_ISA.unmet_need(cuda_driver.gpu(index))
+        except Error as error:
+            return str(error)
+        if need:
+            return f"padc's kernels need {need}"
+    return None
 
 
 def objection(op: fx.Node) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from padc import api
@@ -33,10 +34,12 @@ def import_only(extract: Extract, device: torch.device) -> None:
 
 
 def examples(extract: Extract) -> list[torch.Tensor]:
-    return [
-        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        for x in map(value, extract.inputs)
-    ]
+    """They are fake, so they take no memory on the device."""
+    with FakeTensorMode():
+        return [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            for x in map(value, extract.inputs)
+        ]
 
 
 def blame(extract: Extract, device: torch.device, error: Error) -> Refusal:

@@ -9,7 +9,6 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from padc.errors import Error
-from padc.frontends.fx_layouts import EagerLayouts
 from padc.runtime.signature import Signature, Value, flat_tree
 
 aten = torch.ops.aten
@@ -21,7 +20,7 @@ def signature_of(
     exported: ExportedProgram, functional: ExportedProgram, inputs: Sequence[torch.Tensor]
 ) -> Signature:
     """Results take the layouts that they have before any op is decomposed, as in eager torch."""
-    leaves = EagerLayouts(exported).values_of(outputs(exported, OutputKind.USER_OUTPUT))
+    leaves = [node.meta["val"] for node in outputs(exported, OutputKind.USER_OUTPUT)]
     names = list(functional.graph_signature.user_inputs)
     mutated = []
     for spec in functional.graph_signature.output_specs:

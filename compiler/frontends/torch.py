@@ -26,6 +26,7 @@ from padc.frontends import (
     torch_export,
 )
 from padc.frontends.decompositions import DECOMPOSITIONS
+from padc.frontends.fx_layouts import as_in_eager
 from padc.frontends.program import Program, blaming, reporting
 from padc.frontends.torch_nesting import Arguments, as_tensors, flatten_results, is_array, is_number
 from padc.frontends.torch_quiet import quietly
@@ -83,12 +84,12 @@ class TorchSource:
         keyed, self.keyed = self.keyed, None
         if keyed and keyed[1] is inputs:
             return keyed[0]
-        with blaming("torch cannot export the model"), quietly():
+        with blaming("torch cannot export the model"), quietly(), as_in_eager():
             return torch_export.export(self.arguments(inputs))
 
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
         exported = self.export(inputs)
-        with blaming("torch cannot export the model"), quietly(), torch.no_grad():
+        with blaming("torch cannot export the model"), quietly(), as_in_eager(), torch.no_grad():
             functional = exported.program.run_decompositions(DECOMPOSITIONS)
             for program in (exported.program, functional):
                 fx_checks.require_valid(program.graph)

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 
 from padc.errors import Error
-from padc.runtime import Model, tensors
+from padc.runtime import Model, cuda_driver, tensors
 
 CALLS = 8  # in a sample
 # The cycles that the GPU idles while the host queues the calls, which may take longer than they do.
 HEAD_START = 2_000_000
-HOPPER = (9, 0)
 
 
 class CudaBench:
@@ -20,8 +19,9 @@ class CudaBench:
         if not torch.cuda.is_available():
             raise Error("cannot tune for cuda: this machine has no GPU that torch can use")
         self.device = torch.cuda.get_device_properties(torch.cuda.current_device())
-        if (self.device.major, self.device.minor) != HOPPER:
-            raise Error(f"cannot tune for cuda: the {self.device.name} is no Hopper GPU")
+        gpu = cuda_driver.gpu(torch.cuda.current_device())
+        if need := cuda_driver.HOPPER_ISA.unmet_need(gpu):
+            raise Error(f"cannot tune for cuda: padc's kernels need {need}")
 
     def name(self) -> str:
         return f"{self.device.name}, {self.device.multi_processor_count} multiprocessors"

@@ -174,6 +174,8 @@ def test_every_chunk_of_a_result_is_checked(monkeypatch):
         expected.require_match(x + 0.5 * (x == 9))
     with pytest.raises(padc.Error, match="1 of 10 elements differ, max error nan"):
         expected.require_match(x.where(x != 5, torch.nan))
+    with pytest.raises(padc.Error, match=r"has strides \(2,\), not \(1,\)"):
+        expected.require_layouts(x.repeat_interleave(2)[::2])
     with pytest.raises(padc.Error, match=r"shape is \[2, 5\], not \[10\]"):
         expected.require_match(x.view(2, 5))
 
@@ -242,7 +244,7 @@ def sessions(monkeypatch, tmp_path):
     sessions, modules = [], {}
 
     @contextlib.contextmanager
-    def compiling(suite, names):
+    def compiling(suite, names, device):
         futures = {name: Future() for name in names}
         for name, future in futures.items():
             modules[name], _ = cuda_artifacts.without_data(SUITES[suite].cases[name])
@@ -324,7 +326,7 @@ def test_the_profilers_trace_is_read():
 
 def test_a_worker_compiles_for_cuda_without_a_gpu():
     name = "nsnet2_frame"
-    with cuda_artifacts.compiling("models", [name]) as artifacts:
+    with cuda_artifacts.compiling("models", [name], "cpu") as artifacts:
         artifact = artifacts[name].result()
         assert padc.load(artifact.model).target == "cuda"
         module, _ = workloads.build(workloads.MODELS[name], "cuda", place="cpu")

@@ -1,8 +1,10 @@
 """The cuda target: what it compiles to, which needs no GPU, and each family of its tilings."""
 
+import re
 import shutil
 import subprocess
 from dataclasses import replace
+from itertools import pairwise
 from math import prod
 
 import pytest
@@ -57,6 +59,18 @@ def without_data(factory):
 def test_instructions(name, present, absent, tmp_path):
     ptx = ptx_of(*without_data(CONVS[name]), tmp_path)
     assert [text for text in present + absent if text in ptx] == present
+    assert ".version 8.3\n" in ptx
+    assert ".extern .shared .align 1024" in ptx
+    if TMA in present and WGMMA not in present:
+        assert_fenced_before_release(ptx)
+
+
+def assert_fenced_before_release(ptx):
+    """A proxy fence follows the reads of a slot, before the arrival that lets TMA write to it."""
+    steps = re.findall(r"ld\.shared|ldmatrix|fence\.proxy\.async|mbarrier\.arrive\.shared", ptx)
+    before_arrivals = {first for first, then in pairwise(steps) if then.startswith("mbarrier")}
+    assert "fence.proxy.async" in before_arrivals
+    assert not before_arrivals & {"ld.shared", "ldmatrix"}
 
 
 @pytest.mark.parametrize("name", ["audio", "odd_channels", "f64", "linear_one_row", "pad_reflect"])
