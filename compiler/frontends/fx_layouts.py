@@ -10,6 +10,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -35,20 +36,25 @@ def shared_format(*operands: Tensor) -> torch.memory_format:
 def convolution(x: Tensor, weight: Tensor, _: Any, *options: Any) -> Layout:
     if weight.ndim == 3:  # It runs as a 2-D one on a contiguous image.
         x = weight = weight.unsqueeze(2)
-    if x.is_cuda and x.dtype == torch.float64:
-        return torch.contiguous_format
-    # With 16 bits, the host's choice also depends on the processor. These follow the GPU's.
-    is_wide_3d = x.ndim == 5 and x.dtype.itemsize > 2
-    if x.is_cpu and is_wide_3d and not goes_to_onednn(x, weight, options[:6]):
-        return torch.contiguous_format
-    return shared_format(x, weight)
+    takes_channels_last = on_cudnn if x.is_cuda else on_the_host
+    is_kept = takes_channels_last(x, weight, options[:6])
+    return shared_format(x, weight) if is_kept else torch.contiguous_format
 
 
-def goes_to_onednn(x: Tensor, weight: Tensor, options: Sequence[Any]) -> bool:
+def on_cudnn(x: Tensor, weight: Tensor, options: Sequence[Any]) -> bool:
+    stride, _, _, _, output_padding, _ = options
+    has_large_padding = any(extra >= step for extra, step in zip(output_padding, cycle(stride)))
+    return x.dtype != torch.float64 and not has_large_padding
+
+
+def on_the_host(x: Tensor, weight: Tensor, options: Sequence[Any]) -> bool:
+    """In 3-D only oneDNN does. With 16 bits that depends on the processor, and it is assumed."""
+    if x.ndim < 5 or x.dtype.itemsize <= 2:
+        return True
     was_enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(True)
     try:
-        return "Mkldnn" in torch._C._select_conv_backend(x, weight, None, *options).name
+        return "Slow" not in torch._C._select_conv_backend(x, weight, None, *options).name
     finally:
         torch._C._set_mkldnn_enabled(was_enabled)
 
@@ -58,8 +64,10 @@ def kept_on_the_host(x: Tensor, *_: Any) -> Layout:
     return shared_format(x) if x.is_cpu else torch.contiguous_format
 
 
-def batch_norm(x: Tensor, *_: Any) -> Layout:
-    return shared_format(x) if x.is_cpu else None
+def batch_norm(x: Tensor, weight: Tensor | None, *_: Any) -> Layout:
+    """Where cuDNN cannot take it, the GPU's kernel keeps any layout, as the fake op does."""
+    suits_cudnn = weight is not None and weight.itemsize >= 4 and x.dtype != torch.bfloat16
+    return shared_format(x) if x.is_cpu or suits_cudnn else None
 
 
 def elementwise(x: Tensor, y: Tensor, **_: Any) -> Layout:
@@ -79,13 +87,15 @@ RULES: dict[Any, Callable[..., Layout]] = {
     **{getattr(aten, name).default: kept_on_the_host for name in PADS},
     **{op.default: lambda _, x, sizes: kept_on_the_host(x) for op in PAD_GRADIENTS},
     aten.channel_shuffle.default: kept_on_the_host,
+    aten.pixel_unshuffle.default: kept_on_the_host,
+    aten.glu_backward.default: lambda *_: torch.contiguous_format,
     aten.max_unpool2d.default: kept_on_the_host,
     aten.native_batch_norm.default: batch_norm,
     aten._native_batch_norm_legit.default: batch_norm,
     aten._native_batch_norm_legit.no_stats: batch_norm,
     aten._native_batch_norm_legit_functional.default: batch_norm,
     aten._native_batch_norm_legit_no_training.default: batch_norm,
-    aten.native_batch_norm_backward.default: lambda _, x, *rest: batch_norm(x),
+    aten.native_batch_norm_backward.default: lambda _, *operands: batch_norm(*operands),
     aten.copysign.Tensor: elementwise,
     aten.div.Tensor_mode: elementwise,
     aten.floor_divide.default: elementwise,
@@ -93,7 +103,13 @@ RULES: dict[Any, Callable[..., Layout]] = {
     aten.xlogy.Tensor: elementwise,
 }
 
-MAX_POOLS_1D = (F.max_pool1d, torch.max_pool1d, aten.max_pool1d.default)
+MAX_POOLS_1D = (F.max_pool1d, torch.max_pool1d, aten.max_pool1d)
+RESIZES = (
+    F.interpolate,
+    *(aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.upsample_trilinear3d),
+    *(getattr(aten, f"upsample_nearest{rank}d") for rank in (1, 2, 3)),
+    *(getattr(aten, f"_upsample_nearest_exact{rank}d") for rank in (1, 2, 3)),
+)
 
 _is_tracing = ContextVar("is_tracing", default=False)
 
@@ -158,7 +174,7 @@ def laid_out(result: Tensor | None, layout: Layout) -> Tensor | None:
 
 
 class EagerCalls(TorchFunctionMode):
-    """Corrects the two calls that no rule for a fake op can."""
+    """Corrects what no rule for a fake op can, by calls that are traced."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None
@@ -168,9 +184,21 @@ class EagerCalls(TorchFunctionMode):
         if is_view and not isinstance(args[1], torch.dtype) and not can_view(function, args):
             return args[0].reshape(*args[1:])
         result = function(*args, **(kwargs or {}))
-        # The host has a kernel for a 1-D pooling with no gradient, which fake tensors never take.
-        is_host_pool = function in MAX_POOLS_1D and result.is_cpu and not result.requires_grad
-        return result.contiguous() if is_host_pool else result
+        layout = decomposed_early(function, args, kwargs or {})
+        return result.contiguous(memory_format=layout) if layout else result
+
+
+def decomposed_early(
+    function: Any, args: tuple, kwargs: Mapping[str, Any]
+) -> torch.memory_format | None:
+    """The layout of a call that reaches fake tensors as other ops than it reaches real ones."""
+    op = getattr(function, "overloadpacket", function)
+    if op in RESIZES and args and kwargs.get("mode") != "area":
+        return shared_format(args[0])
+    if op in MAX_POOLS_1D and args and args[0].is_cpu:
+        needs_indices = args[0].requires_grad and torch.is_grad_enabled()
+        return None if needs_indices else torch.contiguous_format
+    return None
 
 
 def can_view(view: Callable[..., Any], args: tuple) -> bool:

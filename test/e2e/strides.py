@@ -1,14 +1,21 @@
 """Compares the strides that padc's tracing gives an op's results with those of eager torch."""
 
+import re
 from functools import partial
 
 import torch
 from layers import channels_last
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
+from torch.export._trace import _ignore_backend_decomps
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 from padc.frontends.fx_layouts import as_in_eager
+
+# Ops that are not dense, not aten's or random, and the transforms of several axes: on the GPU,
+# their fake forms guess another order for an input that is not contiguous.
+LEFT_OUT = r"jiterator|sparse|empty|normal$|native_dropout|fft\..*[2n]$"
 
 
 def order(y):
@@ -33,7 +40,9 @@ def fake(x, device):
 
 
 def traced(function, arguments, device):
-    with FakeTensorMode(allow_non_fake_inputs=True), as_in_eager():
+    """Under the modes that export traces with, which is far quicker than exporting."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with mode, enable_python_dispatcher(), _ignore_backend_decomps(), as_in_eager():
         fakes = pytree.tree_map_only(torch.Tensor, partial(fake, device=device), arguments)
         return orders(function(*fakes))
 
@@ -144,7 +153,7 @@ def opinfo_cases(share=slice(None)):
         return sum(size > 1 for size in first.shape) if isinstance(first, torch.Tensor) else 0
 
     for op in op_db[share]:
-        if torch.float32 in op.dtypes and not op.name.startswith(("jiterator", "sparse", "empty")):
+        if torch.float32 in op.dtypes and not re.match(LEFT_OUT, op.name):
             torch.manual_seed(0)
             samples = [s for s in op.sample_inputs("cpu", torch.float32) if axes(s) > 1]
             for sample in sorted(samples, key=axes)[-1:]:
