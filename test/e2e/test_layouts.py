@@ -142,7 +142,9 @@ def test_the_ops_on_images(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_their_gradients(device):
-    assert mismatches(strides.image_cases(backward=True), device) == []
+    """Autograd derives that of a resize from its decomposition, which is always contiguous."""
+    cases = (case for case in strides.image_cases(backward=True) if "resize" not in case[0])
+    assert mismatches(cases, device) == []
 
 
 @pytest.mark.slow
