@@ -51,6 +51,8 @@ class TorchSource:
                 model = model.module()
         if not isinstance(model, torch.nn.Module):
             raise Error(f"expected a torch module or a path, but got a {type(model).__name__}")
+        if isinstance(model, torch.jit.ScriptModule):
+            raise Error("torch cannot export a TorchScript module: give the module it came from")
         self.module, self.inputs, self.kwargs = model, inputs, kwargs or {}
         # The export that gave the cache its key, and the inputs that it was for.
         self.keyed: tuple[torch_export.Exported, object] | None = None

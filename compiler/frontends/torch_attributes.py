@@ -7,11 +7,16 @@ is not installed as a package, it also reaches class attributes, closures and th
 import collections
 import contextlib
 import enum
+import functools
+import itertools
 import numbers
+import pickle
+import random
 import sys
 import sysconfig
+import zlib
 from collections.abc import Iterator, MutableSequence
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +32,15 @@ VALUES = (
     *(torch.dtype, torch.device),
 )
 SEQUENCES = (list, tuple, collections.deque)
+# A snapshot sees that one of these has moved on, but does not wind it back.
+GENERATORS = (itertools.count, random.Random, np.random.Generator, np.random.RandomState)
+WRAPPERS = {
+    MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
 FOREIGN_PACKAGES = sys.stdlib_module_names | {"numpy", "padc", "torch"}
 INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 CLASS = "__class__"
@@ -51,7 +65,7 @@ class Snapshot:
             self.leaves[path] = value
         else:
             self.leaves[path] = type(value)
-            if not isinstance(value, tuple):
+            if not isinstance(value, tuple | MethodType):
                 self.holders[id(value)] = value, path, held
             if isinstance(value, type | FunctionType):
                 self.outside.add(path)
@@ -121,10 +135,16 @@ def contents(holder: Any) -> dict[Any, Any] | None:
         return {"members": frozenset(holder)}
     if isinstance(holder, np.ndarray):
         return {"elements": holder.tobytes()} if holder.dtype.kind in "biufc" else None
+    if isinstance(holder, GENERATORS):
+        return {"position": position_of(holder)}
     if isinstance(holder, (*VALUES, torch.Tensor)):
         return None
     if isinstance(holder, FunctionType):
-        return variables_of(holder) if is_local(holder.__code__.co_filename) else None
+        own = variables_of(holder) if is_local(holder.__code__.co_filename) else {}
+        return own | {"__wrapped__": getattr(holder, "__wrapped__", None)}
+    for kind, names in WRAPPERS.items():
+        if isinstance(holder, kind):
+            return {name: getattr(holder, name) for name in names}
     if isinstance(holder, type):
         file = getattr(sys.modules.get(holder.__module__), "__file__", None) or "a script"
         if is_foreign(holder) or not is_local(file):
@@ -132,9 +152,25 @@ def contents(holder: Any) -> dict[Any, Any] | None:
         own = {name: x for name, x in vars(holder).items() if not name.startswith("__")}
         return own | dict(enumerate(holder.__bases__))
     is_plain = isinstance(holder, torch.nn.Module | SimpleNamespace) or not is_foreign(type(holder))
-    if is_plain and hasattr(holder, "__dict__"):
-        return {**vars(holder), CLASS: type(holder)}
-    return None
+    if not is_plain:
+        return None
+    slots = {
+        name: getattr(holder, name) for name in slots_of(type(holder)) if hasattr(holder, name)
+    }
+    return {**getattr(holder, "__dict__", {}), **slots, CLASS: type(holder)}
+
+
+def position_of(generator: Any) -> str:
+    if isinstance(generator, itertools.count | random.SystemRandom):
+        return repr(generator)
+    return hex(zlib.crc32(pickle.dumps(generator)))
+
+
+@functools.lru_cache(maxsize=256)
+def slots_of(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    return [name for name in slots if not name.startswith("__")]
 
 
 def is_foreign(kind: type) -> bool:
@@ -146,13 +182,13 @@ def is_local(file: str) -> bool:
 
 
 def variables_of(function: FunctionType) -> dict[str, Any]:
-    """The globals that `function` names, and the variables of its closure."""
+    """The globals that `function` names, the variables of its closure, and its defaults."""
     code, known = function.__code__, function.__globals__
     found = {name: known[name] for name in code.co_names if name in known}
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # It is not bound yet.
             found[name] = cell.cell_contents
-    return found
+    return found | {"__defaults__": function.__defaults__}
 
 
 def assign(holder: Any, key: Any, value: Any) -> None:
@@ -162,10 +198,14 @@ def assign(holder: Any, key: Any, value: Any) -> None:
         cells = dict(zip(holder.__code__.co_freevars, holder.__closure__ or ()))
         if key in cells:
             cells[key].cell_contents = value
+        elif key == "__defaults__":
+            holder.__defaults__ = value
         else:
             holder.__globals__[key] = value
     elif isinstance(holder, type):
         setattr(holder, key, value)
+    elif key in slots_of(type(holder)):
+        object.__setattr__(holder, key, value)
     else:
         vars(holder)[key] = value
 
@@ -179,10 +219,10 @@ def refill(holder: Any, held: dict[Any, Any]) -> None:
     elif isinstance(holder, MutableSequence):
         holder.clear()
         holder.extend(held.values())
-    else:
+    elif not isinstance(holder, GENERATORS):
         now = contents(holder) or {}
         for key in now.keys() - held.keys():
-            if isinstance(holder, type):
+            if isinstance(holder, type) or key in slots_of(type(holder)):
                 delattr(holder, key)
             elif not isinstance(holder, FunctionType):
                 (holder if isinstance(holder, dict) else vars(holder)).pop(key)
@@ -207,5 +247,5 @@ def put(holder: Any, path: Path, value: Any) -> Any:
 
 def name_of(path: Path) -> str:
     """As `state_dict` would name it, such as `blocks.0.history`."""
-    hidden = ("_modules", "_buffers", "_parameters", CLASS)
+    hidden = ("_modules", "_buffers", "_parameters", CLASS, "__self__", "__wrapped__")
     return ".".join(str(key) for key in path if key not in hidden)

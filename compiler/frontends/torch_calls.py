@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -30,6 +29,7 @@ class Call:
     after: Snapshot
     written: list[Path]  # the tensors of `before` that changed in place
     read: set[int]  # the identities of the tensors that an op took or the module returned
+    strays: list[Tensor]  # those that an op took from a place which no snapshot reaches
 
     @cached_property
     def assigned(self) -> list[Path]:
@@ -59,11 +59,11 @@ def call(
     with ReadingConstants(known) if weights else contextlib.nullcontext(), watcher:
         returned = run(module, args, kwargs)
     require_arguments_kept(list(containers.values()), returned)
-    watcher.require_no_stray_write(list(held.values()))
+    strays = watcher.strays(list(held.values()))
     results, tree = torch_nesting.flatten_results(returned)
     written = [path for path, tensor in held.items() if version_of(tensor) != versions[path]]
     read = {*watcher.operands, *map(id, results)}
-    return Call(results, tree, before, Snapshot(module), written, read)
+    return Call(results, tree, before, Snapshot(module), written, read, strays)
 
 
 def run(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -119,7 +119,7 @@ class Watcher(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         for tensor, elements in reversed(self.saved):
-            if version_of(tensor) != self.operands[id(tensor)][1]:
+            if self.is_written(tensor):
                 with for_real():
                     tensor.detach().copy_(elements)
 
@@ -141,16 +141,23 @@ class Watcher(TorchFunctionMode):
                     self.saved.append((operand, operand.detach().clone()))
         return operand
 
-    def require_no_stray_write(self, held: Sequence[Tensor]) -> None:
-        """A real tensor was there before the call, so it is state, and must be one of `held`."""
+    def strays(self, held: Sequence[Tensor]) -> list[Tensor]:
+        """The real operands that are not among `held`, once it is clear that none was written."""
         places = set(map(id, held))
-        for tensor, version in self.operands.values():
-            is_stray = not isinstance(tensor, FakeTensor) and id(tensor) not in places
-            if is_stray and version_of(tensor) != version:
-                raise Error(
-                    f"the model writes to a tensor ({show(tensor)}) that is not among its "
-                    "attributes: register it as a buffer, to have it kept from call to call"
-                )
+        strays = [tensor for tensor, _ in self.saved if id(tensor) not in places]
+        for tensor in filter(self.is_written, strays):
+            raise stray_error(tensor)
+        return strays
+
+    def is_written(self, operand: Tensor) -> bool:
+        return version_of(operand) != self.operands[id(operand)][1]
+
+
+def stray_error(tensor: Tensor) -> Error:
+    return Error(
+        f"the model changes a tensor ({show(tensor)}) that is not among its attributes: "
+        "register it as a buffer, to have it kept from call to call"
+    )
 
 
 @contextlib.contextmanager

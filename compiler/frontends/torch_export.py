@@ -112,7 +112,8 @@ class Exporter:
                 names = ", ".join(repr(name_of(group[0])) for group in state)
                 error.__notes__ = [f"each call changes {names}, so no value of that is known"]
                 raise
-        if changes := torch_state.other_changes(call):
+        changes = torch_state.other_changes(call)
+        if changes or call.strays:
             self.require_repeatable(call, changes, state)
         kept = (Kept.of(name_of(path), tensors.to_numpy(self.real[path])) for path, *_ in state)
         return Exported(program, self.arguments, self.inputs(state), call.tree, tuple(kept))
@@ -152,6 +153,8 @@ class Exporter:
                 suspects = others if alike else suspects
             if alike and not suspects:
                 return
+        if not changes:
+            raise torch_calls.stray_error(call.strays[0])
         path = next((path for path in suspects if path in changes), changes[0])
         raise torch_state.refusal(path, call.before[path], call.after[path])
 
@@ -210,8 +213,8 @@ def trace(
 
 
 def count_writes(held: torch_attributes.Snapshot) -> None:
-    """Replace each inference tensor by a copy that has a version. Parameters are left alone."""
+    """Replace each inference tensor by a copy that has a version."""
     copies: dict[int, Any] = {}
     for path, tensor in held.tensors().items():
-        if not isinstance(tensor, torch.nn.Parameter) and tensor.is_inference():
+        if not torch.nn.parameter.is_lazy(tensor) and tensor.is_inference():
             torch_attributes.put(held.module, path, copy.deepcopy(tensor, copies))

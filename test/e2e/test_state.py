@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import pickle
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +100,29 @@ def in_a_closure():
     return Net(forward)
 
 
+class Filter:
+    __slots__ = ("last",)
+
+    def __init__(self):
+        self.last = ones()
+
+    def step(self, x):
+        self.last = 0.5 * self.last + x
+        return self.last
+
+
+def in_a_class():
+    class Shared(nn.Module):
+        kept = [ones()]
+
+        @torch.no_grad()
+        def forward(self, x, memo={"h": ones()}):  # noqa: B006, B008
+            self.kept[0], memo["h"] = self.kept[0] + memo["h"], x
+            return self.kept[0]
+
+    return Shared()
+
+
 def keeping():
     shared, halves = ones(), torch.ones(2, 4)
     with torch.inference_mode():
@@ -121,6 +145,8 @@ def keeping():
         "halves": net(lambda m, x: m.a.add_(x) + m.b.mul_(2), a=halves[0], b=halves[1]),
         "ring": Net(in_a_ring, ring=torch.ones(3, 4), place=torch.tensor([0])),
         "count": Net(lambda m, x: x * m.count.add_(1), count=torch.tensor(0)),
+        "method": net(lambda m, x: m.step(x), step=Filter().step),
+        "class": in_a_class(),
         "closure": in_a_closure(),
         "inference": net(torch.inference_mode()(lambda m, x: m.h.add_(x) * 1), h=warmed),
     }
@@ -244,6 +270,18 @@ def test_under_torch_compile():
     close(stream(torch.compile(make(), backend="padc"), inputs), stream(make(), inputs))
 
 
+def test_a_model_made_and_compiled_in_inference_mode():
+    with torch.inference_mode():
+        module = nn.Sequential(nn.Linear(4, 4), Net(lambda m, x: m.h.add_(x) * 1, h=ones()))
+        inputs = torch.randn(CALLS, 4)
+        close(stream(padc.compile(module, [inputs[0]]), inputs), stream(module, inputs))
+
+
+def test_a_count_that_is_an_iterator_is_refused():
+    with pytest.raises(padc.Error, match=r"'count\(0\)' before a call, and 'count\(1\)' after"):
+        padc.compile(net(lambda m, x: x * next(m.steps), steps=itertools.count()), [ones()])
+
+
 def cached_table(m, x):
     if m.table is None:
         m.table = torch.arange(4).sin() * m.weight + torch.tensor([1.0, 2, 3, 4])
@@ -261,6 +299,7 @@ def test_changes_that_have_no_effect_are_no_state():
             "stash": net(assigns("last", lambda m, x: x.exp()), last=None),
             "new attribute": net(assigns("shape", lambda m, x: x.shape)),
             "count of calls": net(assigns("calls", lambda m, x: m.calls + 1), calls=0),
+            "table out of reach": net(lambda m, x: x * m.get(0), get=[torch.randn(4)].__getitem__),
             "hook": layer,
             "weight norm": normed,
         }
@@ -311,6 +350,11 @@ def writes_out_of_reach():
     return net(lambda m, x: hidden.__self__[0].add_(x))
 
 
+def replaces_out_of_reach():
+    hidden = [ones()].pop
+    return net(lambda m, x: (hidden.__self__.append(y := hidden() + x), y)[1])
+
+
 def step(m, x):
     return m.step + 1
 
@@ -345,6 +389,11 @@ UNKEPT = {
     ),
     "alias": (lambda: net(aliasing, a=ones(), b=ones()), "'a', which shares memory with 'b'"),
     "hidden": (writes_out_of_reach, r"\(float32\[4\]\) that is not among its attributes"),
+    "hidden and replaced": (replaces_out_of_reach, "not among its attributes"),
+    "reshaped": (
+        lambda: Net(lambda m, x: m.h.unsqueeze_(0) + x, h=ones()),
+        r"float32\[4\] before a call, and float32\[1, 4\] after it",
+    ),
     "branch": (
         lambda: Net(lambda m, x: (x if m.n > 2 else -x) * m.n.add_(1), n=torch.tensor(0)),
         "torch cannot export the model.*each call changes 'n'",
