@@ -7,7 +7,7 @@ from dataclasses import replace
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow
 
-from padc import alignment, command_list, entry_points, ownership, targets
+from padc import alignment, command_list, entry_points, ownership, sliced_gathers, targets
 from padc.dialects import dma
 from padc.frontends.program import Program, recorded_tf32, reporting
 from padc.iree_compile import run_iree
@@ -74,6 +74,7 @@ def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:
     for dispatch in edit.find(formed.operation, flow.DispatchOp):
         if kernel_of(dispatch).by == "padc":
             alignment.align_buffers(dispatch)
+    sliced_gathers.read_whole_tensors(formed)
     ownership.protect_borrowed(formed)
     return formed
 

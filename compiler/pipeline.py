@@ -19,6 +19,7 @@ from padc.passes.pack_constants import pack_constants
 from padc.passes.plan_l1 import plan_l1
 from padc.passes.promote_pads_to_l1 import promote_pads_to_l1
 from padc.passes.specialize import specialize
+from padc.passes.split_long_sums import split_long_sums
 from padc.passes.split_phases import split_phases
 from padc.passes.tile_for_l1 import tile_for_l1
 from padc.targets.choose_tiles import choose_tiles
@@ -40,6 +41,7 @@ PASSES: dict[str, Pass] = {
     "select-for-snitch": select_for_snitch,
     "form-kernels": form_kernels,
     "form-elementwise-kernels": form_elementwise_kernels,
+    "split-long-sums": split_long_sums,
     "choose-tiles": choose_tiles,
     "tile-for-l1": tile_for_l1,
     "pack-constants": pack_constants,
@@ -83,6 +85,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "pack-constants": {},
         "promote-pads-to-l1": {},
         # The host code holds only what stock IREE compiles.
+        "split-long-sums": {},
         "expand-pads": {},
         # Kernels on buffers: every tile has its place in L1, and every copy its side.
         "bufferize": {},

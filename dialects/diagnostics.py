@@ -40,7 +40,8 @@ def source_line(location: ir.Location) -> str:
     if isinstance(location, ir.FileLineColLoc):
         return f"{location.filename}:{location.start_line}:{location.start_col}"
     if isinstance(location, ir.NameLoc):
-        return source_line(location.child_loc)
+        is_only_named = location.child_loc == ir.Location.unknown(location.context)
+        return location.name_str if is_only_named else source_line(location.child_loc)
     if isinstance(location, ir.CallSiteLoc):
         return source_line(location.callee)
     if isinstance(location, ir.FusedLoc) and location.locations:

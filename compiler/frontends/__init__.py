@@ -9,10 +9,11 @@ from types import ModuleType
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from iree.compiler import ir
 
 from padc import limits
 from padc.errors import Error
-from padc.frontends import gathers, signs
+from padc.frontends import safe_indices, safe_math
 from padc.frontends.mlir import MlirSource
 from padc.frontends.program import Program, reporting
 
@@ -58,9 +59,14 @@ def import_model(model: Any, inputs: Sequence[Any] | None = None) -> Program:
     program = read(model).to_program(inputs)
     with reporting(program.module.context):
         limits.require_small(program.module.operation)
-        gathers.bound_indices(program.module.operation)
-        signs.split_off(program.module.operation)
+        make_safe(program.module)
     return program
+
+
+def make_safe(module: ir.Module) -> None:
+    """What every route does to linalg on tensors, before padc's passes see it."""
+    safe_indices.bound(module.operation)
+    safe_math.rewrite(module.operation)
 
 
 def existing(name: str) -> Path:

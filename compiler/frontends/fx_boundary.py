@@ -43,11 +43,11 @@ def outputs(program: ExportedProgram, kind: OutputKind) -> list[Any]:
 
 
 def value_of(tensor: torch.Tensor) -> Value:
-    if not all(isinstance(size, int) for size in tensor.shape):
-        raise Error(f"a result's shape depends on the data: {list(tensor.shape)}")
-    plain = tensor.is_contiguous() or 0 in tensor.stride()
+    """A size that depends on the data is left open."""
+    shape = tuple(size if isinstance(size, int) else None for size in tensor.shape)
+    plain = None in shape or tensor.is_contiguous() or 0 in tensor.stride()
     order = range(tensor.ndim) if plain else tensor.dim_order()
-    return Value(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tuple(order))
+    return Value(str(tensor.dtype).removeprefix("torch."), shape, tuple(order))
 
 
 def use_physical_order(graph: fx.Graph, program: ExportedProgram, signature: Signature) -> None:

@@ -1,4 +1,4 @@
-"""Normalisations, reductions and resizing, rewritten during export. Sums are in at least f32."""
+"""Normalisations and resizing, rewritten during export into forms that fuse well."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from padc.errors import Error
 aten = torch.ops.aten
 
 NEAREST = aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec
-# Torch's own decompositions. IREE lowers only some sizes of these ops.
+# Torch's own decompositions, which take any sizes.
 BY_GATHERS = get_decompositions([*NEAREST, aten.upsample_bilinear2d.vec])
 
 
@@ -44,7 +44,6 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    """IREE's own sums in f64, which it cannot compile for cuda."""
     if not x.numel():
         return NotImplemented
     y = standardised(widened(x).reshape(len(x), groups, -1), [2], eps).reshape(x.shape)
@@ -62,7 +61,6 @@ def instance_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Any:
-    """IREE's own aborts without a weight."""
     if running_mean is None or running_var is None:
         return group_norm(x, x.shape[1], weight, bias, eps)
     if use_input_stats:
@@ -81,40 +79,10 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    """IREE's own sums in the type of `x`."""
-    if not is_narrow(x):
+    if not x.numel():
         return NotImplemented
     y = standardised(widened(x), list(range(-len(shape), 0)), eps)
     return affine(y, weight, bias, shape).to(x.dtype)
-
-
-def is_narrow(x: torch.Tensor) -> bool:
-    return x.dtype in (torch.float16, torch.bfloat16) and x.numel() > 0
-
-
-def in_f32(
-    op: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any, **options: Any
-) -> Any:
-    """IREE's sums, means and norms are in the type of their result."""
-    if not is_narrow(x) or options.pop("dtype", None) not in (None, x.dtype):
-        return NotImplemented
-    return op(x.float(), *arguments, **options).to(x.dtype)
-
-
-def variance(
-    x: torch.Tensor,
-    dim: Sequence[int] | None = None,
-    *,
-    correction: float | None = None,
-    keepdim: bool = False,
-) -> Any:
-    """IREE's own sums in f64."""
-    axes = list(dim or range(x.ndim))
-    count = prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    if not (x.is_floating_point() and x.numel() and x.ndim and count > 0):
-        return NotImplemented
-    centred = widened(x) - widened(x).mean(axes, keepdim=True)
-    return ((centred * centred).sum(axes, keepdim=keepdim) / count).to(x.dtype)
 
 
 def whole_factors(
@@ -172,15 +140,10 @@ def bilinear(
     return gathered(mix(rows, down[:, None, None].expand(shape)).to(x.dtype), x, factors)
 
 
-SUMS = aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim, aten.cumsum.default
-NORMS = aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim
-
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.group_norm.default: group_norm,
     aten.instance_norm.default: instance_norm,
     aten.layer_norm.default: layer_norm,
-    aten.var.correction: variance,
     aten.upsample_bilinear2d.vec: bilinear,
     **{op: partial(nearest, op) for op in NEAREST},
-    **{op: partial(in_f32, op) for op in SUMS + NORMS},
 }

@@ -13,9 +13,16 @@ from padc.frontends.fx_checks import show
 
 aten = torch.ops.aten
 
-CELLS = {aten.gru.input: "gru", aten.rnn_tanh.input: "tanh", aten.rnn_relu.input: "relu"}
-FUNCTIONS: dict[Any, Any] = dict(zip((torch.gru, torch.rnn_tanh, torch.rnn_relu), CELLS))
-UNROLLED = get_decompositions([*CELLS, aten.lstm.input])
+CELLS = {
+    aten.gru.input: "gru",
+    aten.rnn_tanh.input: "tanh",
+    aten.rnn_relu.input: "relu",
+    aten.lstm.input: "lstm",
+}
+FUNCTIONS: dict[Any, Any] = dict(
+    zip((torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.lstm), CELLS)
+)
+UNROLLED = get_decompositions(list(CELLS))
 
 
 @torch.library.custom_op("padc::recurrence", mutates_args=())
@@ -55,6 +62,36 @@ def empty_states(
     return state.new_empty(state.shape), state.new_empty([len(x), rows, units])
 
 
+@torch.library.custom_op("padc::lstm", mutates_args=())
+def lstm_layer(
+    x: torch.Tensor,
+    state: torch.Tensor,
+    memory: torch.Tensor,
+    weights: torch.Tensor,
+    backwards: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The last state and memory, and all the states. `x` is the input's share of the gates."""
+    states = state.new_empty([len(x), *state.shape])
+    for now in range(len(x))[:: -1 if backwards else 1]:
+        state, memory = lstm_step(x[now] + F.linear(state, weights), memory)
+        states[now] = state
+    return state, memory, states
+
+
+@lstm_layer.register_fake
+def empty_lstm_states(
+    x: torch.Tensor, state: torch.Tensor, memory: torch.Tensor, weights: torch.Tensor, _: bool
+) -> tuple[torch.Tensor, ...]:
+    last = lstm_step(x[0] + F.linear(state, weights), memory)
+    return *(y.new_empty(y.shape) for y in last), state.new_empty([len(x), *state.shape])
+
+
+def lstm_step(gates: torch.Tensor, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    enter, keep, new, leave = gates.chunk(4, 1)
+    memory = keep.sigmoid() * memory + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * memory.tanh(), memory
+
+
 class AsLoops(TorchFunctionMode):
     """Rewrites each layer as it is called. Export would run its frames one by one, and slowly."""
 
@@ -68,31 +105,39 @@ class AsLoops(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def is_loop(x: torch.Tensor, *options: Any) -> bool:
-    """A single frame needs none."""
+def is_loop(x: torch.Tensor, initial: Any, *options: Any) -> bool:
+    """A single frame needs none. An LSTM that projects its state is left to torch."""
+    if isinstance(initial, Sequence) and initial[0].shape != initial[1].shape:
+        return False
     *_, dropout, train, _, batch_first = options
     return x.shape[batch_first] > 1 and x.numel() > 0 and not (train and dropout)
 
 
-def layers(op: Any, x: torch.Tensor, initial: torch.Tensor, *options: Any) -> Any:
-    if not is_loop(x, *options):
-        return UNROLLED[op](x, initial, *options)
+def layers(op: Any, x: torch.Tensor, initial: Any, *options: Any) -> Any:
+    """An LSTM's `initial` is a pair, of its states and its memories."""
+    starts = initial if isinstance(initial, Sequence) else [initial]
+    if not is_loop(x, initial, *options):
+        # Torch's own decomposition may leave an axis too many on an LSTM's last states.
+        states, *lasts = UNROLLED[op](x, initial, *options)
+        return states, *(last.reshape(start.shape) for last, start in zip(lasts, starts))
     parameters, biased, count, _, _, bidirectional, batch_first = options
     x, size = x.transpose(0, 1) if batch_first else x, 4 if biased else 2
-    finals: list[torch.Tensor] = []
+    finals: list[list[torch.Tensor]] = []
     for _ in range(count):
         sequences = []
         for backwards in (False, True)[: 1 + bidirectional]:
             own: Sequence[Any] = [*parameters[len(finals) * size :][:size], None, None]
-            gates = input_products(x, own[0], own[2])
-            last, states = recurrence(
-                gates, initial[len(finals)], own[1], own[3], CELLS[op], backwards
-            )
+            first = [start[len(finals)] for start in starts]
+            if CELLS[op] == "lstm":
+                gates = input_products(x, own[0], own[2] + own[3] if biased else None)
+                *last, states = lstm_layer(gates, first[0], first[1], own[1], backwards)
+            else:
+                gates = input_products(x, own[0], own[2])
+                *last, states = recurrence(gates, first[0], own[1], own[3], CELLS[op], backwards)
             finals.append(last)
             sequences.append(states)
         x = torch.cat(sequences, 2) if bidirectional else sequences[0]
-    stacked = torch.stack(finals) if len(finals) > 1 else finals[0].unsqueeze(0)
-    return x.transpose(0, 1) if batch_first else x, stacked
+    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals))
 
 
 def input_products(x: torch.Tensor, weights: torch.Tensor, bias: Any) -> torch.Tensor:
@@ -102,24 +147,14 @@ def input_products(x: torch.Tensor, weights: torch.Tensor, bias: Any) -> torch.T
     return F.linear(x, weights, bias)
 
 
-def lstm(x: torch.Tensor, initial: Sequence[torch.Tensor], *options: Any) -> Any:
-    """Torch's own decomposition may leave an axis too many on the last states."""
-    states, *finals = UNROLLED[aten.lstm.input](x, initial, *options)
-    return states, *(last.reshape(first.shape) for last, first in zip(finals, initial))
-
-
 def lstm_cell(
     x: torch.Tensor, state: Sequence[torch.Tensor], *parameters: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     own: Sequence[Any] = [*parameters, None, None]
-    sums = F.linear(x, own[0], own[2]) + F.linear(state[0], own[1], own[3])
-    enter, keep, new, leave = sums.chunk(4, 1)
-    memory = keep.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
-    return leave.sigmoid() * memory.tanh(), memory
+    return lstm_step(F.linear(x, own[0], own[2]) + F.linear(state[0], own[1], own[3]), state[1])
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.lstm.input: lstm,
     aten.lstm_cell.default: lstm_cell,
     **{op: partial(layers, op) for op in CELLS},
     aten.gru_cell.default: torch.export.default_decompositions()[aten.gru_cell.default],

@@ -1,6 +1,5 @@
 """Makes a graph's weights constants, and does at compile time all that depends on them alone."""
 
-import operator
 from typing import Any
 
 import torch
@@ -31,14 +30,14 @@ def freeze(program: ExportedProgram) -> fx.GraphModule:
     for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(check)
     for node in graph.nodes:
-        if "device" in node.kwargs:  # The target decides, and IREE lowers some ops only for "cpu".
+        if "device" in node.kwargs:  # The target decides, and constants are folded on the host.
             node.update_kwarg("device", torch.device("cpu"))
     fx_scales.defer_scales(graph)
     fold_constants(graph, known)
     for norm in graph.find_nodes(
         op="call_function", target=aten._native_batch_norm_legit_no_training.default
     ):
-        rewrite_batch_norm(norm, known)
+        fold_batch_norm(norm, known)
 
     for number, (node, value) in enumerate(reversed(known.items())):
         if node.users:
@@ -88,23 +87,18 @@ def elements(node: fx.Node) -> int:
     return sum(leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
-def rewrite_batch_norm(norm: fx.Node, known: Known) -> None:
-    """Fold an eval-mode batch norm into the convolution before it, or make it importable."""
-    if norm in known:
-        return
-    graph = norm.graph
+def fold_batch_norm(norm: fx.Node, known: Known) -> None:
+    """Fold an eval-mode batch norm into the convolution before it, if there is one."""
     source: Any
-    source, *statistics, momentum, epsilon = norm.args
-    if not fold_into_convolution(source, statistics, epsilon, known):
-        with graph.inserting_before(norm):
-            arguments = source, *statistics, False, momentum, epsilon, False
-            source = graph.call_function(aten.batch_norm.default, arguments)
-        source.meta = {"val": norm.meta["val"][0], "stack_trace": norm.stack_trace}
-    for item in list(norm.users):
-        if item.target is operator.getitem and item.args[1] == 0:
+    source, *statistics, _, epsilon = norm.args
+    gives_statistics = any(item.args[1] != 0 and item.users for item in norm.users)
+    if norm in known or gives_statistics:
+        return
+    if fold_into_convolution(source, statistics, epsilon, known):
+        for item in list(norm.users):
             item.replace_all_uses_with(source)
-        graph.erase_node(item)
-    graph.erase_node(norm)
+            norm.graph.erase_node(item)
+        norm.graph.erase_node(norm)
 
 
 def fold_into_convolution(conv: Any, statistics: list[Any], epsilon: Any, known: Known) -> bool:

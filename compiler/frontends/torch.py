@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from iree.compiler.extras.fx_importer import FxImporter
 from torch.export import ExportedProgram
 from torch.export.pt2_archive import is_pt2_package
 from torch.export.pt2_archive._package import load_pt2
@@ -22,16 +21,15 @@ from padc.frontends import (
     fx_checks,
     fx_weights,
     torch_attributes,
-    torch_dialect,
     torch_export,
 )
+from padc.frontends.aten.importer import import_graph
 from padc.frontends.decompositions import DECOMPOSITIONS
 from padc.frontends.fx_layouts import as_in_eager
 from padc.frontends.program import Program, blaming, reporting
 from padc.frontends.torch_nesting import Arguments, as_tensors, flatten_results, is_array, is_number
 from padc.frontends.torch_quiet import quietly
 from padc.runtime import tensors
-from padc.runtime.signature import MAIN
 
 
 class TorchSource:
@@ -99,12 +97,9 @@ class TorchSource:
             torch_export.require_same_types(exported, signature)
             graph_module = fx_weights.freeze(functional)
         fx_boundary.use_physical_order(graph_module.graph, functional, signature)
-        with reporting(dma.new_context()) as context:
-            importer = FxImporter(context=context)
-            with blaming("cannot import the model"):
-                importer.import_graph_module(graph_module, func_name=MAIN)
-            torch_dialect.lower(importer.module)
-        return Program(importer.module, signature, tf32_kinds())
+        with reporting(dma.new_context()):
+            module = import_graph(graph_module)
+        return Program(module, signature, tf32_kinds())
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
         with self.running() as function:

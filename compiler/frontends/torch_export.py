@@ -17,6 +17,7 @@ from torch.export.graph_signature import OutputKind
 
 from padc.errors import Error
 from padc.frontends import fx_boundary, fx_checks, torch_attributes, torch_calls, torch_state
+from padc.frontends.fx_composites import Traceable
 from padc.frontends.fx_recurrences import AsLoops
 from padc.frontends.torch_attributes import Path, name_of
 from padc.frontends.torch_calls import Call
@@ -208,7 +209,7 @@ def trace(
         count_writes(held)
         # It would take two inputs that share memory to do so in every call.
         distinct = tuple(x.new_empty_strided(x.shape, x.stride()) for x in examples)
-        with fx_checks.NamingFailedCalls(), AsLoops():
+        with fx_checks.NamingFailedCalls(), AsLoops(), Traceable():
             return torch.export.export(flat, distinct)
 
 

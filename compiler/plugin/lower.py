@@ -6,7 +6,7 @@ from iree.compiler.dialects import flow, util
 from padc import backend, pipeline
 from padc.dialects import dma
 from padc.dialects.diagnostics import listen_to_remarks, source_line
-from padc.frontends import mlir, signs, torch_dialect
+from padc.frontends import make_safe, mlir, torch_dialect
 from padc.options import Options
 from padc.passes.support import edit
 from padc.targets.cpu import machine
@@ -44,7 +44,7 @@ def to_linalg(module: ir.Module) -> None:
     for prefixes, name in INPUT_PIPELINES.items():
         if edit.find_named(module.operation, *prefixes):
             edit.run_upstream(module.operation, name)
-    signs.split_off(module.operation)
+    make_safe(module)
 
 
 def forget_device(module: ir.Module) -> None:

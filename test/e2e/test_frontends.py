@@ -175,7 +175,10 @@ def test_the_last_states_of_a_batched_lstm_have_their_shape() -> None:
 
 
 def test_global_average_is_a_pooling() -> None:
-    assert "linalg.pooling_nchw_sum" in op_names(nn.AdaptiveAvgPool2d(1), [torch.zeros(1, 2, 7, 7)])
+    lowered = padc.api.lower(
+        nn.AdaptiveAvgPool2d(1), [torch.zeros(1, 2, 7, 7)], until="form-kernels"
+    )
+    assert "flow.dispatch @padc_pool" in str(lowered.module)
     uneven, x = nn.AdaptiveAvgPool2d(3), torch.randn(1, 2, 7, 7)
     close(padc.compile(uneven, [x])(x), uneven(x))
 

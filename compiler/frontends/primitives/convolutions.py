@@ -6,6 +6,8 @@ An image is [batch, channels, spatial axes..], and a filter [outputs, inputs, ta
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import Any
 
 from iree.compiler.dialects import linalg
 
@@ -13,7 +15,7 @@ from padc.dialects import dma
 from padc.frontends.primitives import arithmetic, reductions, views
 from padc.frontends.primitives.dtypes import FLOAT32, Unsupported, bounds, is_float
 from padc.frontends.primitives.loops import repeat
-from padc.frontends.primitives.products import accumulator_type, contract
+from padc.frontends.primitives.products import accumulator_type, contract, parts_for
 from padc.frontends.primitives.scalar import Number, Scalar
 from padc.frontends.primitives.tensor import (
     Shape,
@@ -32,6 +34,8 @@ from padc.passes.support import maps
 
 # The loops: batch, group, output channel and input channel. The spatial ones follow.
 N, G, K, C = range(4)
+
+LONGEST_WINDOW = 2048  # the most elements that a pooling adds up one by one
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,12 @@ def transposed_convolution(
 ) -> Tensor:
     """The adjoint of `convolution`: a convolution of `x` spread out, with the taps reversed."""
     require_channels(x, weight, weight.shape[0], groups)
+    padded, dense = spread_out(x, window, extents)
+    return biased(slide(padded, reverse_taps(weight), (C, K), dense, groups, extents), bias)
+
+
+def spread_out(x: Tensor, window: Window, extents: Shape) -> tuple[Tensor, Window]:
+    """`x` with zeros between and around its elements, and the window of the adjoint over that."""
     rank, sizes = len(extents), x.shape[2:]
     reach = [span - 1 for span in window.spans([1] * rank)]
     spread = [(n - 1) * stride + 1 for n, stride in zip(sizes, window.stride)]
@@ -129,8 +139,7 @@ def transposed_convolution(
         [0, 0, *(n + low - count for n, low, count in zip(extents, window.low, spread))],
         interior=[0, 0, *(0 if n == 1 else stride - 1 for n, stride in zip(sizes, window.stride))],
     )
-    dense = Window(window.taps, [1] * rank, window.dilation, [0] * rank)
-    return biased(slide(padded, reverse_taps(weight), (C, K), dense, groups, extents), bias)
+    return padded, Window(window.taps, [1] * rank, window.dilation, [0] * rank)
 
 
 def require_channels(x: Tensor, weight: Tensor, channels: Size, groups: int) -> None:
@@ -194,10 +203,51 @@ def reverse_taps(weight: Tensor) -> Tensor:
     return Tensor.of(dma.UnpadOp(weight.value.type, weight.value, mirror).result, weight.dtype)
 
 
+def gradients(
+    gradient: Tensor, x: Tensor, weight: Tensor, window: Window, groups: int, transposed: bool
+) -> list[Tensor]:
+    """For the data, the weights and the bias. A convolution's adjoint is its data gradient."""
+    adjoint = convolution if transposed else transposed_convolution
+    large, small = (gradient, x) if transposed else (x, gradient)
+    return [
+        adjoint(gradient, weight, None, window, groups, x.shape[2:]),
+        weight_gradient(large, small, window, groups),
+        bias_gradient(gradient),
+    ]
+
+
+def bias_gradient(gradient: Tensor) -> Tensor:
+    """A sum pooling whose one window holds the whole batch."""
+    image = views.unsqueeze(views.swapaxes(gradient, 0, 1), 0)
+    taps: Any = image.shape[2:]
+    ones = [1] * len(taps)
+    totals = sum_pool(image, Window(taps, ones, ones, [0] * len(taps)), ones)
+    return views.reshape(totals, [gradient.shape[1]])
+
+
 def weight_gradient(x: Tensor, gradient: Tensor, window: Window, groups: int) -> Tensor:
     """w[g, k, c, r..] = sum of x[n, g, c, p * stride + r * dilation - low..] * dy[n, g, k, p..]"""
-    _, features, *positions = gradient.shape
-    padded, channels = window.padded(x, positions, 0), x.shape[1] // groups
+    return weight_products(window.padded(x, gradient.shape[2:], 0), gradient, window, groups)
+
+
+def weight_products(padded: Tensor, gradient: Tensor, window: Window, groups: int) -> Tensor:
+    """`weight_gradient` of a padded image. A sum of too many terms is taken in halves."""
+    batch, features, *positions = gradient.shape
+    if parts_for(volume([batch, *positions]), padded.dtype) > 1:
+        axis = next(axis for axis, n in enumerate(gradient.shape) if axis != 1 and n != 1)
+        half, halves = gradient.shape[axis] // 2, []
+        for start, count in ((0, half), (half, gradient.shape[axis] - half)):
+            stride, reach = (
+                (window.stride[axis - 2], window.spans([count] * len(positions))[axis - 2])
+                if axis
+                else (1, count)
+            )
+            image = views.narrow(padded, axis, start * stride, reach)
+            halves.append(
+                weight_products(image, views.narrow(gradient, axis, start, count), window, groups)
+            )
+        return halves[0] + halves[1]
+    channels = padded.shape[1] // groups
     accumulators = contract(
         (grouped(padded, 1, groups), [*maps.identity([N, G, C]), *window.axes]),
         (grouped(gradient, 1, groups), maps.identity([N, G, K, *window.position_loops])),
@@ -212,7 +262,7 @@ def pool(
 ) -> Tensor:
     """Fold `combine` over each window, in the type of `start`, which is also the padding."""
     shape, window = [*x.shape[:2], *positions], window.trimmed(x.shape[2:])
-    if is_empty(shape):
+    if is_empty(shape) or is_empty(x.shape):
         return full(shape, start)
     padded = window.padded(x, positions, start.astype(x.dtype))
     kept, taps = range(x.ndim), range(x.ndim, 2 * x.ndim - 2)
@@ -236,7 +286,19 @@ def max_pool(x: Tensor, window: Window, positions: Shape) -> Tensor:
 
 
 def sum_pool(x: Tensor, window: Window, positions: Shape) -> Tensor:
-    return pool(x, window, positions, operator.add, Scalar.of(0, accumulator_type(x.dtype)))
+    """Large windows that lie side by side are a reduction, which adds up in stages."""
+    dtype, taps = accumulator_type(x.dtype), window.trimmed(x.shape[2:]).taps
+    axes = zip(positions, taps, window.stride, window.dilation)
+    are_adjacent = all(gap == 1 and (count == 1 or stride == n) for count, n, stride, gap in axes)
+    if prod(taps) <= LONGEST_WINDOW or not are_adjacent:
+        return pool(x, window, positions, operator.add, Scalar.of(0, dtype))
+    pairs = list(zip(positions, taps))
+    high = [
+        count * n - low - extent for (count, n), low, extent in zip(pairs, window.low, x.shape[2:])
+    ]
+    covered = views.pad(x, [0, 0, *window.low], [0, 0, *high])
+    windows = views.reshape(covered, [*x.shape[:2], *(size for pair in pairs for size in pair)])
+    return reductions.sum(windows.astype(dtype), range(3, windows.ndim, 2))
 
 
 def taps_between(window: Window, positions: Shape, first: Shape, end: Shape) -> Tensor:

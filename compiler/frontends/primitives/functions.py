@@ -82,6 +82,12 @@ def softplus(x: Scalar) -> Scalar:
 
 
 @in_f32
+def logaddexp(a: Scalar, b: Scalar) -> Scalar:
+    gap = where(equal(a, b), 0, absolute(a - b))  # Equal infinities have no difference.
+    return maximum(a, b) + log1p(exp(-gap))
+
+
+@in_f32
 def gelu(x: Scalar) -> Scalar:
     return x * ((erf(x * math.sqrt(0.5)) + 1) * 0.5)
 
@@ -183,7 +189,7 @@ def real_power(x: Scalar, y: Scalar) -> Scalar:
         return sqrt(x) if y.is_number(0.5) else rsqrt(x)
     size = absolute(x)
     # The logarithm's rounding grows in the result, so a whole exponent needs f64 to be exact.
-    precise = x.dtype if y.known is not None and (y.known % 1).all() else FLOAT64
+    precise = x.dtype if y.known is not None and (y.known != np.floor(y.known)).all() else FLOAT64
     result = exp(y.astype(precise) * log(size.astype(precise))).astype(x.dtype)
     result = where(equal(y, 0) | equal(x, 1) | (equal(size, 1) & ~isnan(y)), 1, result)
     is_whole, is_odd = equal(floor(y), y), equal(y * 0.5 - floor(y * 0.5), 0.5)

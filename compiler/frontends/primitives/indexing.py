@@ -101,14 +101,14 @@ def scatter(
         row, is_inside = Scalar.of(0), Scalar.of(True)
         for i, extent in zip(map(wrapped, chosen, leading), leading):
             row, is_inside = row * extent + i, is_inside & (i >= 0) & (i < extent)
-        return arithmetic.where(is_inside, row, rows)  # a spare row
+        return arithmetic.where(is_inside, row, -1)  # `safe_indices` drops it
 
     dtype = INT32 if x.dtype == BOOL else x.dtype if combine is None else wide(x.dtype)
-    table = views.pad(views.reshape(x.astype(dtype), [rows, columns]), [0, 0], [1, 0])
+    table = views.reshape(x.astype(dtype), [rows, columns])
     targets = views.reshape(map_elements(row_of, *indices), [count])
     updates = views.broadcast_to(updates.astype(dtype), [*common, *rest])
     table = scatter_rows(table, targets, views.reshape(updates, [count, columns]), combine)
-    return views.reshape(views.narrow(table, 0, 0, rows), x.shape).astype(x.dtype)
+    return views.reshape(table, x.shape).astype(x.dtype)
 
 
 def scatter_rows(

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from iree.compiler.dialects import linalg
 
-from padc.frontends.primitives import views
-from padc.frontends.primitives.dtypes import INT32, Unsupported, is_float, wide
+from padc.frontends.primitives import reductions, views
+from padc.frontends.primitives.dtypes import FLOAT32, FLOAT64, INT32, Unsupported, is_float, wide
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import (
     Shape,
+    Size,
     Tensor,
     broadcast_shapes,
     filled,
@@ -18,6 +19,10 @@ from padc.frontends.primitives.tensor import (
     volume,
 )
 from padc.passes.support import maps
+
+# The most terms that one f32 accumulator takes, from operands of f32 and of fewer bits. At worst,
+# its rounding errors then add up to the tolerance of those types.
+LONGEST_SUM, LONGEST_SUM_OF_NARROW = 1 << 14, 1 << 18
 
 # An operand, and for each of its axes the loops that run along it.
 Factor = tuple[Tensor, Sequence[maps.Terms]]
@@ -81,9 +86,30 @@ def matmul_accumulators(a: Tensor, b: Tensor) -> Tensor:
     return views.reshape(plain_product(a, b), [*batch, rows, columns])
 
 
+def parts_for(terms: Size, dtype: np.dtype) -> int:
+    """Into how many parts a sum of products is split, to keep the accuracy of its operands."""
+    if not isinstance(terms, int) or not is_float(dtype) or dtype == FLOAT64:
+        return 1
+    longest = LONGEST_SUM if dtype == FLOAT32 else LONGEST_SUM_OF_NARROW
+    return -(-terms // (longest // 4)) if terms > longest else 1
+
+
+def in_parts(x: Tensor, axis: int, count: int) -> Tensor:
+    """`x` as `count` equal parts of `axis`, along a new first axis. Zeros fill up the last."""
+    axis = views.axis_of(x, axis)
+    length = (x.shape[axis] + (count - 1)) // count
+    x = views.pad(
+        x, [0] * x.ndim, views.replaced([0] * x.ndim, axis, count * length - x.shape[axis])
+    )
+    return views.moveaxis(views.reshape(x, views.replaced(x.shape, axis, count, length)), axis, 0)
+
+
 def plain_product(a: Tensor, b: Tensor) -> Tensor:
     """Of two matrices, or two batches of them."""
     shape, dtype = [*a.shape[:-1], b.shape[-1]], accumulator_type(a.dtype)
+    if (count := parts_for(a.shape[-1], a.dtype)) > 1:
+        a, b = in_parts(a, -1, count), in_parts(b, -2, count)
+        return reductions.sum(matmul_accumulators(a, b), [0])
     is_named = is_float(a.dtype) and a.dtype == b.dtype and a.ndim == 2
     if is_named and not is_empty(a.shape) and not is_empty(b.shape):
         start = filled(shape, Scalar.of(0, dtype))

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from padc.frontends.primitives import arithmetic, functions, views
 from padc.frontends.primitives.dtypes import BOOL, INT32, INT64, bounds, is_float, wide
 from padc.frontends.primitives.loops import in_passes
@@ -11,6 +13,7 @@ from padc.frontends.primitives.scalar import Number, Scalar
 from padc.frontends.primitives.tensor import (
     Size,
     Tensor,
+    constant,
     filled,
     full,
     is_empty,
@@ -42,6 +45,8 @@ def reduce(x: Tensor, axes: Axes, keepdims: bool, combine: Combine, start: Numbe
         return full(final, start, x.dtype)
     if all(x.shape[axis] == 1 for axis in reduced):
         return views.reshape(x, final)
+    if x.known is not None:
+        return views.reshape(constant(reduce_constant(x.known, reduced, combine)), final)
     op = maps.generic(
         range(x.ndim),
         [(x.value, maps.identity(range(x.ndim)))],
@@ -49,6 +54,16 @@ def reduce(x: Tensor, axes: Axes, keepdims: bool, combine: Combine, start: Numbe
         lambda element, total: combine(Scalar(element, x.dtype), Scalar(total, x.dtype)).value,
     )
     return views.reshape(Tensor(op.result, x.dtype, shape), final)
+
+
+def reduce_constant(elements: np.ndarray, axes: Sequence[int], combine: Combine) -> np.ndarray:
+    """Combine the two halves of each axis until one element is left."""
+    for axis in axes:
+        while half := elements.shape[axis] // 2:
+            first, second, odd = np.split(elements, [half, 2 * half], axis)
+            pairs: Any = combine(Scalar(first), Scalar(second)).known
+            elements = np.concatenate([pairs, odd], axis)
+    return elements
 
 
 def widened(x: Tensor) -> Tensor:

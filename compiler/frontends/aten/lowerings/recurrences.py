@@ -1,0 +1,58 @@
+"""The loops over time that `fx_recurrences` puts in the place of torch's recurrent layers."""
+
+import torch
+
+from padc.frontends import fx_recurrences, recurrences  # noqa: F401 (the first defines the ops)
+from padc.frontends.aten.table import Expected, lowers
+from padc.frontends.primitives import control, products, reductions, views
+from padc.frontends.primitives.functions import sigmoid, tanh
+from padc.frontends.primitives.scalar import Scalar
+from padc.frontends.primitives.tensor import Size, Tensor, map_elements
+
+# A longer LSTM is a loop on the host, which compiles at once but has no list of commands.
+UNROLLED_FRAMES = 256
+
+
+@lowers(torch.ops.padc.recurrence)
+def recurrence(
+    _: Expected,
+    x: Tensor,
+    state: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    cell: str,
+    backwards: bool,
+) -> list[Tensor]:
+    given = None if bias is None else bias.value
+    cells = recurrences.CELLS[cell]
+    return list(
+        map(
+            Tensor.of,
+            recurrences.loop(x.value, state.value, weights.value, given, cells, backwards),
+        )
+    )
+
+
+@lowers(torch.ops.padc.lstm)
+def lstm(
+    _: Expected, x: Tensor, state: Tensor, memory: Tensor, weights: Tensor, backwards: bool
+) -> list[Tensor]:
+    """The gates and the memory stay in at least f32."""
+    transposed = views.swapaxes(weights, 0, 1)
+
+    def next_memory(old: Scalar, enter: Scalar, keep: Scalar, new: Scalar) -> Scalar:
+        return sigmoid(keep) * old + sigmoid(enter) * tanh(new)
+
+    def step(now: Size, carried: list[Tensor]) -> control.Results:
+        recalled = products.matmul_accumulators(carried[0], transposed)
+        totals = recalled + reductions.widened(views.squeeze(views.narrow(x, 0, now, 1), 0))
+        *gates, leave = views.split(totals, 1, [state.shape[1]] * 4)
+        kept = map_elements(next_memory, carried[1], *gates)
+        output = map_elements(
+            lambda gate, c: (sigmoid(gate) * tanh(c)).astype(x.dtype), leave, kept
+        )
+        return [output, kept], [output]
+
+    initial = [state, reductions.widened(memory)]
+    last, states = control.scan(x.shape[0], initial, step, backwards, UNROLLED_FRAMES)
+    return [*last, *states]

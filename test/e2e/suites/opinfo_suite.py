@@ -1,0 +1,196 @@
+"""Torch's OpInfo samples through `padc.compile`, in f32, f16 and bf16. It needs `expecttest`.
+
+A case is OP:TYPE:NUMBER, for a seeded few samples of each op. One whose number starts with "large"
+has inputs big enough for padc's own kernels, with odd sizes and strides, NaN and infinities.
+A result is wrong if it misses torch both in its own type and in f64, if its strides are not
+eager's, or if the call changes an input that torch leaves alone.
+"""
+
+import functools
+import random
+import re
+import warnings
+
+import harness  # first: it sets the environment
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
+from torch.utils import _pytree as pytree
+
+import padc
+from padc.check import TOLERANCES
+from padc.frontends.program import UnvouchedOpWarning
+from padc.runtime.tensors import to_numpy
+
+TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# Ops whose results are random or unwritten, or that are not for the cpu or for dense tensors.
+NO_REFERENCE = re.compile(
+    "dropout|rrelu|fractional|jiterator|empty|rand|normal$|normal\\.|bernoulli|multinomial|cauchy"
+    "|exponential$|geometric|uniform|lowrank|sparse|triton|resize_"
+)
+# The ops that are no part of `nn.functional` or of the common tensor ops. `--all` adds them.
+SPECIALISED = re.compile(
+    r"^(linalg|special|masked|signal)\.(?!vector_norm|cross|vecdot)|cholesky|^lu|qr|svd|solve|pinverse"
+    r"|logdet|matrix_exp|gamma[c_.]|^igamma|histogram|_segment|hash_tensor|norm\.nuc|chalf"
+)
+LARGE = """add div.floor_rounding pow remainder fmod atan2 maximum exp log log1p expm1 rsqrt sigmoid
+tanh erf sin round sign nan_to_num nn.functional.gelu nn.functional.silu nn.functional.softplus
+nn.functional.mish nn.functional.elu nn.functional.hardswish nn.functional.relu6 nn.functional.relu
+nn.functional.logsigmoid sum mean var std amax amin prod logsumexp softmax log_softmax argmax any
+linalg.vector_norm cumsum"""
+SAMPLES = {"f32": 4, "f16": 1, "bf16": 1}  # of each op
+GROUP = 24  # cases in one compile
+
+
+class Calls(torch.nn.Module):
+    """Calls each case's op on its sample, whose tensors are the module's inputs."""
+
+    def __init__(self, cases):
+        super().__init__()
+        self.ops = [op for op, _ in cases]
+        self.leaves, self.tree = pytree.tree_flatten(
+            [(s.input, s.args, s.kwargs) for _, s in cases]
+        )
+
+    def inputs(self, convert):
+        return [convert(x.detach()) for x in self.leaves if torch.is_tensor(x)]
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        leaves = [next(given) if torch.is_tensor(x) else x for x in self.leaves]
+        calls = zip(self.ops, pytree.tree_unflatten(leaves, self.tree))
+        return [pytree.tree_leaves(op(x, *args, **kwargs)) for op, (x, args, kwargs) in calls]
+
+
+def widen(x):
+    return x.to(
+        torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype,
+        copy=True,
+    )
+
+
+def arrays(results, like):
+    return [to_numpy(torch.as_tensor(y).to(z.dtype)) for y, z in zip(results, like, strict=True)]
+
+
+def judge(case, actual, inputs, copy):
+    """The row of one case, whose `inputs` have been through the compiled model."""
+    alone = Calls([case])
+    given = alone.inputs(copy)
+    (expected,) = alone(*given)
+    kinds = [str(x.dtype).removeprefix("torch.") for x in [*given, *expected]]
+    tolerance = max(TOLERANCES.get(kind, 0) for kind in [*kinds, "float32"])
+    ours = arrays(actual, actual)
+    why = harness.difference(ours, arrays(expected, expected), tolerance, tolerance / 10)
+    if why:
+        try:
+            exact = arrays(alone(*alone.inputs(widen))[0], expected)
+            why = harness.difference(ours, exact, tolerance, tolerance) and why
+        except RuntimeError:
+            why = harness.difference(ours, arrays(expected, expected), tolerance, tolerance)
+    if changed := harness.difference(
+        arrays(inputs, inputs), arrays(given, given), tolerance, tolerance
+    ):
+        why = why or f"an input changed: {changed}"
+    for y, right in zip(actual, expected):
+        is_dense = torch._prims_common.is_non_overlapping_and_dense_or_false(right)
+        if is_dense and layout(y) != layout(right):
+            why = why or f"the strides are {y.stride()}, and eager's are {right.stride()}"
+    return harness.verdict(why)
+
+
+def layout(x):
+    return [stride for stride, size in zip(x.stride(), x.shape) if size > 1 and x.numel()]
+
+
+def check(cases, args):
+    torch.backends.cudnn.allow_tf32 = False
+    copy = functools.partial(
+        torch.Tensor.to, device="cpu" if args.compile_only else args.target, copy=True
+    )
+    module = Calls(cases)
+    inputs = module.inputs(copy)
+    with warnings.catch_warnings():
+        # The op of a warning is known only once its case is alone.
+        warnings.simplefilter("error" if len(cases) > 1 else "ignore", UnvouchedOpWarning)
+        compiled = padc.compile(module, inputs, args.target, threads=1)
+    if args.compile_only:
+        return [{"status": "compiled"}] * len(cases)
+    rows, rest = [], iter(inputs)
+    for case, actual in zip(cases, compiled(*inputs)):
+        actual = list(map(torch.as_tensor, actual))
+        rows.append(judge(case, actual, [next(rest) for _ in Calls([case]).inputs(id)], copy))
+    return rows
+
+
+def large_tensor(dtype, shape=(7, 101, 131), plants=3):
+    x = (3 * torch.randn(shape)).permute(1, 2, 0)
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0, 2.5, 100, -100, 1e-6, 1e4])
+    for value in special.repeat(plants):
+        x[tuple(random.randrange(size) for size in x.shape)] = value
+    return x.to(dtype)
+
+
+def large_samples(op, dtype):
+    if isinstance(op, BinaryUfuncInfo):
+        x, y = large_tensor(dtype), large_tensor(dtype).contiguous()
+        kwargs = op.sample_kwargs("cpu", dtype, x)[0]
+        return [SampleInput(x, other, **kwargs) for other in (y, y[:, :1].clone())]
+    if isinstance(op, UnaryUfuncInfo) or op.name.startswith("nn."):
+        return [SampleInput(large_tensor(dtype))]
+    shapes = (1155, 13, 7), (13, 7, 1155)
+    return [
+        SampleInput(large_tensor(dtype, shape, 1), dim=dim) for shape, dim in zip(shapes, (2, 1))
+    ]
+
+
+def is_random(sample):
+    drops = "attn_mask" in sample.kwargs and sample.kwargs.get("training") and sample.args[9]
+    return bool(sample.kwargs.get("dropout_p") or drops)
+
+
+def cases_of(op, args):
+    for name, dtype in TYPES.items():
+        if dtype not in op.supported_dtypes("cpu") or name not in args.types:
+            continue
+        seed = f"{args.seed} {op.full_name} {name}"
+        random.seed(seed)
+        torch.manual_seed(random.getrandbits(32))
+        samples = [
+            pair for pair in enumerate(op.sample_inputs("cpu", dtype)) if not is_random(pair[1])
+        ]
+        chosen = random.Random(seed).sample(samples, min(SAMPLES[name] * args.scale, len(samples)))
+        if op.full_name in LARGE.split():
+            chosen += [(f"large{n}", sample) for n, sample in enumerate(large_samples(op, dtype))]
+        yield from ((f"{op.full_name}:{name}:{number}", (op, sample)) for number, sample in chosen)
+
+
+def groups(args):
+    ops = [op for op in op_db if not NO_REFERENCE.search(op.full_name)]
+    ops = [op for op in ops if args.all or not SPECIALISED.search(op.full_name)]
+    ops = [op for op in ops if re.search(args.only.partition(":")[0], op.full_name)]
+    if args.sample:
+        ops = random.Random(args.seed).sample(ops, args.sample)
+    done, group = harness.read_results(args.results), []
+    for op in ops:
+        for name, case in cases_of(op, args):
+            is_done = done.get(name, {}).get("status") in ("right", "compiled")
+            if re.search(args.only.partition(":")[2], name) and not is_done:
+                group.append((name, case))
+        if len(group) >= GROUP:
+            yield group
+            group = []
+    yield group
+
+
+if __name__ == "__main__":
+    parser = harness.parser(__doc__)
+    parser.add_argument(
+        "--all", action="store_true", help="linear algebra and special functions too"
+    )
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--scale", type=int, default=1, help="times as many samples of each op")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    padc.api.lower(torch.nn.ReLU(), [torch.ones(2)])  # The first export is slow, so do it once.
+    harness.main(lambda cases: check(cases, args), groups(args), args)

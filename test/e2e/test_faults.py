@@ -1,0 +1,121 @@
+"""Small programs, each of which stands for a kind, against eager torch over several calls."""
+
+import copy
+
+import pytest
+import torch
+from batches import TARGETS, layout
+from faults import CASES, call
+from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
+
+import padc
+from padc.check import TOLERANCES
+
+on_each_target = pytest.mark.parametrize("target", TARGETS)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def close(actual, expected):
+    tolerance = TOLERANCES.get(str(expected.dtype).removeprefix("torch."), 0)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def check(module, inputs, target, compile=padc.compile):
+    """The results, their strides, the inputs and the weights are eager's after each call."""
+    module, reference = module.to(target), copy.deepcopy(module).to(target)
+    ours, theirs = ([x.to(target, copy=True) for x in inputs] for _ in range(2))
+    compiled = compile(module, ours, target)
+    for _ in range(3):
+        with torch.no_grad():
+            pairs = zip(tree_leaves(compiled(*ours)), tree_leaves(reference(*theirs)), strict=True)
+        for actual, expected in pairs:
+            close(actual, expected)
+            is_dense = torch._prims_common.is_non_overlapping_and_dense_or_false(expected)
+            assert not is_dense or layout(actual) == layout(expected)
+        torch.testing.assert_close(ours, theirs, equal_nan=True)
+        torch.testing.assert_close(list(module.parameters()), list(reference.parameters()))
+    return compiled
+
+
+@on_each_target
+@pytest.mark.parametrize("name", CASES)
+def test_a_program_gives_what_eager_torch_does(name, target):
+    check(*CASES[name](), target)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:padc leaves")
+@on_each_target
+@pytest.mark.parametrize("name", CASES)
+def test_so_it_does_under_torch_compile(name, target):
+    torch.compiler.reset()
+    check(*CASES[name](), target, lambda module, *_: torch.compile(module, backend="padc"))
+
+
+@on_each_target
+def test_a_sum_stays_accurate_at_any_length(target):
+    """Equal terms are the worst case: each addition rounds the same way."""
+
+    def sums(x):
+        image = x[: 2 * 499**2].view(2, 1, 499, 499)
+        options = [1], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, True]
+        gradients = torch.ops.aten.convolution_backward(
+            image, image, x[:1].view(1, 1, 1, 1), *options
+        )
+        pooled = F.adaptive_avg_pool1d(x[None], 1), F.avg_pool1d(x[None], 999_983)
+        return x[:60_000].sum(), x @ x, x.cumsum(0)[-1], x.norm(), *pooled, *gradients[1:]
+
+    x = torch.full((1_000_003,), 0.1)
+    module, inputs = call(sums, x.to(target))
+    for actual, exact in zip(padc.compile(module, inputs, target)(*inputs), sums(x.double())):
+        close(actual.cpu(), exact.float())
+
+
+@on_each_target
+def test_an_update_with_a_bad_index_is_dropped(target):
+    def scatters(x, i):
+        return x.index_put((i,), x[:4] + 1), x.index_add(0, i, x[:4]), x.scatter(0, i[:, None], 9.0)
+
+    x, bad = torch.randn(5, 3), torch.tensor([1, 5, 2**40, -(2**40)])
+    module, inputs = call(scatters, x.to(target), bad.to(target))
+    expected = [x.clone() for _ in range(3)]
+    expected[0][1], expected[1][1], expected[2][1, 0] = x[0] + 1, x[1] + x[0], 9
+    close(torch.stack(padc.compile(module, inputs, target)(*inputs)).cpu(), torch.stack(expected))
+
+
+@on_each_target
+def test_sizes_may_depend_on_the_data(target):
+    def select(x):
+        kept = x[x[:, 0] > 0]
+        return kept * 2, kept.sum(0), torch.cat([kept, x])[1:], (x > 1).nonzero()
+
+    module, inputs = call(select, torch.randn(9, 4, device=target))
+    compiled = padc.compile(module, inputs, target)
+    for x in (inputs[0], -inputs[0], -inputs[0].abs()):
+        torch.testing.assert_close(compiled(x), select(x))
+
+
+@pytest.mark.parametrize(
+    "draw", [torch.randn_like, torch.bernoulli, lambda x: F.dropout(x, 0.5, training=True)]
+)
+def test_a_random_op_is_refused(draw):
+    with pytest.raises(padc.Error, match="cannot compile aten.*: it draws random numbers"):
+        padc.compile(*call(draw, torch.rand(4)))
+
+
+def test_a_refusal_names_the_op_and_its_line_and_prints_nothing(capfd):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return torch.linalg.eigvalsh(x)
+
+    line = Model.forward.__code__.co_firstlineno + 1
+    with pytest.raises(
+        padc.Error, match=rf"test_faults.py:{line}: cannot compile aten.linalg_eigvalsh"
+    ):
+        padc.compile(Model(), [torch.eye(3)])
+    assert capfd.readouterr() == ("", "")
