@@ -83,7 +83,7 @@ def in_memory(x: Tensor) -> ir.Value:
     """IREE would compute what it fuses into a scatter on the stack, however large that is."""
     held = util.optimization_barrier([x.value.type], [x.value])
     sizes = [size.index for size in x.shape if isinstance(size, Scalar)]
-    return flow.TensorTieShapeOp(held.type, held, sizes).result if sizes else held
+    return flow.TensorTieShapeOp(held, sizes).result if sizes else held
 
 
 def bounded(op: tensor.ExtractOp, axes: list[int]) -> ir.Value:
