@@ -27,7 +27,8 @@ def inputs_of(
         and not len(signature.inputs) < len(args) <= len(parameters)
     ):
         signature.require_count(len(args))
-    given, found = bind(parameters, args, kwargs), []
+    given = bind(parameters, args, kwargs)
+    found: list[tuple[str, Any]] = []
     for position, parameter in enumerate(parameters):
         if position in given:
             found += gather(parameter.tree, given[position], label(parameters, position))

@@ -79,26 +79,35 @@ class Model:
         artifact.write(path, bytes(self._module.stashed_flatbuffer_blob))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != self._flat_count:
-            return self._bind_and_call(args, kwargs)
-        return self.call_flat(args)
+        is_flat = len(args) == self._flat_count and not kwargs
+        inputs = args if is_flat else self._inputs_of(args, kwargs)
+        device, state, tree = torch_device(inputs), self._state, self.signature.tree
+        call = self._calls.get(device) or self._calls.setdefault(device, self._prepare(device))
+        try:
+            results = call(inputs) if state is None else state.advance(call, inputs, device)
+        except Mismatch as error:
+            if is_flat:
+                raise
+            place, _ = arguments.inputs_of(self.signature, args, kwargs)[error.number]
+            raise Error(f"{place}: {str(error).partition(': ')[2]}") from None
+        return results[0] if tree == 0 else nest(tree, results)
 
     def call_flat(self, inputs: Sequence[Any]) -> Any:
         """Call with the tensors of `signature.inputs`, however the model's arguments nest them."""
-        signature = self.signature
-        if len(inputs) != len(signature.inputs):
-            signature.require_count(len(inputs))
-        device = torch_device(inputs)
-        call = self._calls.get(device) or self._calls.setdefault(device, self._prepare(device))
-        results = self._state.advance(call, inputs, device) if self._state else call(inputs)
-        return results[0] if signature.tree == 0 else nest(signature.tree, results)
+        self.signature.require_count(len(inputs))
+        if len(inputs) == self._flat_count:
+            return self(*inputs)
+        given = [(p, nest(p.tree, inputs)) for p in self.signature.parameters]
+        args = [argument for parameter, argument in given if not parameter.keyword_only]
+        return self(*args, **{p.name: argument for p, argument in given if p.keyword_only})
 
-    def _bind_and_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        found = arguments.inputs_of(self.signature, args, kwargs)
-        try:
-            return self.call_flat([given for _, given in found])
-        except Mismatch as error:
-            raise Error(f"{found[error.number][0]}: {str(error).partition(': ')[2]}") from None
+    def _inputs_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """A call that only gives some of the flat inputs by name needs no general binding."""
+        rest = self.signature.parameters[len(args) : self._flat_count]
+        inputs = [*args, *[kwargs[p.name] for p in rest if p.name in kwargs]]
+        if len(inputs) == len(args) + len(kwargs) == self._flat_count:
+            return inputs
+        return [given for _, given in arguments.inputs_of(self.signature, args, kwargs)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = bytes(self._module.stashed_flatbuffer_blob)

@@ -40,8 +40,9 @@ def named_tuple(
 
 @functools.cache
 def tuple_class(name: str, fields: tuple[str, ...], absent: tuple[str, ...]) -> Any:
-    kind: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
-    kind.__reduce__ = lambda self: (named_tuple, (name, fields, absent, tuple(self)))
-    for field in absent:
-        setattr(kind, field, None)
-    return kind
+    def reduce(self: tuple[Any, ...]) -> tuple[Any, ...]:
+        return named_tuple, (name, fields, absent, tuple(self))
+
+    make: Any = collections.namedtuple
+    members = {**dict.fromkeys(absent), "__slots__": (), "__reduce__": reduce}
+    return type(name, (make(name, fields, rename=True),), members)

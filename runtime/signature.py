@@ -206,8 +206,8 @@ def nest(tree: Tree, results: Sequence[Any]) -> Any:
             return tuple(nest(child, results) for child in children)
         case {"list": children}:
             return [nest(child, results) for child in children]
-        case {"dict": _}:
-            return {key: nest(child, results) for key, child in items(tree)}
+        case {"dict": _} as keyed:
+            return {key: nest(child, results) for key, child in items(keyed)}
         case {"output": fields, "absent": absent}:
             return Output({key: nest(child, results) for key, child in fields.items()}, absent)
         case {"namedtuple": fields, "name": name, "absent": absent}:
@@ -218,7 +218,7 @@ def nest(tree: Tree, results: Sequence[Any]) -> Any:
     return None
 
 
-def items(tree: dict[str, Any]) -> Iterable[tuple[Any, Tree]]:
+def items(tree: Any) -> Iterable[tuple[Any, Tree]]:
     """The children of a container, each with its key or position."""
     children = next(iter(tree.values()))
     if isinstance(children, list):

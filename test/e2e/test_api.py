@@ -63,6 +63,14 @@ def test_torch_in_torch_out_with_the_layout_of_torch(conv: nn.Module, compiled: 
     assert compiled(x).stride() == conv(x).stride()
 
 
+def test_an_input_goes_by_its_name_too(conv: nn.Module, compiled: padc.Model) -> None:
+    close(compiled(input=(x := image())), conv(x))
+    with pytest.raises(padc.Error, match=r"^input: expected float32\[2, 3, 6, 5\], but got a str"):
+        compiled(input="image")
+    with pytest.raises(padc.Error, match="unexpected argument 'x': the model takes input"):
+        compiled(x=x)
+
+
 def test_numpy_in_numpy_out(conv: nn.Module, compiled: padc.Model) -> None:
     x = image()
     y = compiled(x.numpy())
