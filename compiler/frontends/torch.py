@@ -27,7 +27,14 @@ from padc.frontends.aten.importer import import_graph
 from padc.frontends.decompositions import DECOMPOSITIONS
 from padc.frontends.fx_layouts import as_in_eager
 from padc.frontends.program import Program, blaming, reporting
-from padc.frontends.torch_nesting import Arguments, as_tensors, flatten_results, is_array, is_number
+from padc.frontends.torch_nesting import (
+    Arguments,
+    as_tensors,
+    flatten_results,
+    is_array,
+    is_number,
+    parts_of,
+)
 from padc.frontends.torch_quiet import quietly
 from padc.runtime import tensors
 
@@ -44,7 +51,8 @@ class TorchSource:
         self.fixed = ""  # the kinds of number among the examples that are constants
         if isinstance(model, ExportedProgram):
             inputs, kwargs = model.example_inputs or (None, None)
-            self.fixed = torch_export.FIXED_KINDS[-1]  # They are built into its graph.
+            if any(map(is_number, parts_of((inputs, kwargs)))):  # They are built into its graph.
+                self.fixed = torch_export.FIXED_KINDS[-1]
             with blaming("cannot read the exported program"), quietly():
                 model = model.module()
         if not isinstance(model, torch.nn.Module):

@@ -296,6 +296,21 @@ def test_what_cannot_be_compiled(arguments: tuple[Any, ...], message: str) -> No
         padc.compile(*arguments)
 
 
+def test_host_inputs_go_to_torchs_current_gpu(monkeypatch):
+    """The device is never opened, so this needs no GPU."""
+
+    def refuse(self, index):
+        raise padc.Error(f"GPU {index}")
+
+    f = padc.compile(nn.ReLU(), [image()], "cuda")
+    monkeypatch.setattr(padc.Model, "_open", refuse)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    for index, x in enumerate([image(), image().numpy(), image()], 1):
+        monkeypatch.setattr(torch.cuda, "current_device", lambda index=index: index)
+        with pytest.raises(padc.Error, match=f"GPU {index}"):
+            f(x)
+
+
 @pytest.mark.gpu
 def test_cuda_calls() -> None:
     layer = nn.Conv2d(64, 64, 3, padding=1).half().requires_grad_(False)

@@ -197,7 +197,9 @@ func.func private @case{number}(%x: {ROW}, %four: tensor<4xf32>, %n: index) -> {
     numbers, newline = range(len(cases)), "\n"
     kinds = ", ".join([ROW] * 2 * len(cases))
     count = (
-        "arith.constant 3 : i32" if cases is STRAIGHT else "tensor.extract %count[] : tensor<i32>"
+        "arith.constant 3 : i32"
+        if cases.keys() <= STRAIGHT.keys()
+        else "tensor.extract %count[] : tensor<i32>"
     )
     path.write_text(f"""{"".join(functions)}
 func.func @main({"".join(f"%x{n}: {ROW}, " for n in numbers)} %four: tensor<4xf32>,
@@ -225,9 +227,12 @@ def call_main(model, inputs):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("cases", [STRAIGHT, BRANCHING], ids=["straight", "branching"])
 def test_mlir_that_is_computed_in_place(cases, target, tmp_path):
+    is_straight = cases is STRAIGHT
+    if target == "cuda":  # IREE cannot generate this one for a GPU.
+        cases = {name: case for name, case in cases.items() if name != "a sort"}
     xs, weights = np.random.default_rng(0).integers(0, 99, (2, len(cases), 64)).astype("f")
     model = padc.compile(write_module(tmp_path / "m.mlir", cases, weights), target=target)
-    assert has_commands(model._module) == (cases is STRAIGHT)
+    assert has_commands(model._module) == is_straight
     inputs = [*xs, FOUR, np.array(3, np.int32)]
     expected = {}
     for (name, (_, function)), x, weight in zip(cases.items(), xs, weights):
