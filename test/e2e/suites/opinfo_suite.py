@@ -6,7 +6,6 @@ A result is wrong if it misses torch both in its own type and in f64, if its str
 eager's, or if the call changes an input that torch leaves alone.
 """
 
-import functools
 import random
 import re
 import warnings
@@ -19,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 import padc
 from padc.check import TOLERANCES
+from padc.errors import InternalError
 from padc.frontends.program import UnvouchedOpWarning
 from padc.runtime.tensors import to_numpy
 
@@ -104,21 +104,44 @@ def layout(x):
 
 
 def check(cases, args):
-    torch.backends.cudnn.allow_tf32 = False
-    copy = functools.partial(
-        torch.Tensor.to, device="cpu" if args.compile_only else args.target, copy=True
-    )
-    module = Calls(cases)
+    """If the group is refused, importing each case alone finds the causes without compiling."""
+    try:
+        return check_together(cases, args)
+    except (padc.Error, UnvouchedOpWarning) as error:
+        if isinstance(error, InternalError):
+            raise
+        rows = [refusal(case, args) for case in cases]
+        if not any(rows):
+            raise
+    rest = [case for case, row in zip(cases, rows) if not row]
+    others = iter(check_together(rest, args) if rest else [])
+    return [row or next(others) for row in rows]
+
+
+def refusal(case, args):
+    module = Calls([case])
+    try:
+        padc.api.lower(module, module.inputs(copier(args)), args.target, until="input")
+    except UnvouchedOpWarning as warning:
+        with warnings.catch_warnings(action="ignore"):
+            return {**check_together([case], args)[0], "why": str(warning)}
+    except Exception as error:
+        return harness.failure(error)
+    return None
+
+
+def copier(args):
+    return lambda x: x.to("cpu" if args.compile_only else args.target, copy=True)
+
+
+def check_together(cases, args):
+    module, copy = Calls(cases), copier(args)
     inputs = module.inputs(copy)
-    with warnings.catch_warnings():
-        # The op of a warning is known only once its case is alone.
-        warnings.simplefilter("error" if len(cases) > 1 else "ignore", UnvouchedOpWarning)
-        compiled = padc.compile(module, inputs, args.target, threads=1)
+    compiled = padc.compile(module, inputs, args.target, threads=1)
     if args.compile_only:
         return [{"status": "compiled"}] * len(cases)
     rows, rest = [], iter(inputs)
     for case, actual in zip(cases, compiled(*inputs)):
-        actual = list(map(torch.as_tensor, actual))
         rows.append(judge(case, actual, [next(rest) for _ in Calls([case]).inputs(id)], copy))
     return rows
 
@@ -192,5 +215,7 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=int, default=1, help="times as many samples of each op")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", UnvouchedOpWarning)
+    torch._C._set_cudnn_allow_tf32(False)  # Importing OpInfo has frozen `torch.backends`.
     padc.api.lower(torch.nn.ReLU(), [torch.ones(2)])  # The first export is slow, so do it once.
     harness.main(lambda cases: check(cases, args), groups(args), args)
