@@ -10,7 +10,7 @@ from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Size, Tensor, map_elements
 
 # A longer LSTM is a loop on the host, which compiles at once but has no list of commands.
-UNROLLED_FRAMES = 256
+UNROLLED_FRAMES = 512
 
 
 @lowers(torch.ops.padc.recurrence)
