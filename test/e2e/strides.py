@@ -72,7 +72,8 @@ def gradients(function):
     def both(*operands):
         operands = [x.detach().requires_grad_() for x in operands]
         y = function(*operands)
-        return y, torch.autograd.grad(y, operands, torch.ones_like(y))
+        with torch.autograd.set_multithreading_enabled(False):  # as under AOTAutograd
+            return y, torch.autograd.grad(y, operands, torch.ones_like(y))
 
     return both
 

@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 
 import padc
 from padc.dynamo import placement
-from padc.runtime import cuda_driver, cuda_graphs, cuda_queue
+from padc.runtime import cuda_driver, cuda_graphs, cuda_queue, devices
 from padc.runtime.cuda_driver import HOPPER_ISA, Gpu, Isa
 from padc.targets.cuda import local_gpu
 
@@ -169,19 +169,17 @@ def test_a_graph_keeps_its_model_loaded_and_then_lets_it_go(artifact, case):
 
 
 @pytest.mark.gpu
-def test_a_dropped_model_gives_its_memory_back(tmp_path):
-    layer, x = nn.Linear(2048, 4096, dtype=torch.half), torch.ones(8, 2048).half().cuda()
-    padc.compile(layer, [x.cpu()], "cuda").save(tmp_path / "large.vmfb")
-    model = padc.load(tmp_path / "large.vmfb")
-    model(x)
-    weights = cuda_driver.c_void_p(model._sessions[0].queue.addresses.constants[0])
+def test_a_dropped_model_gives_its_memory_back(artifact, case):
+    def bytes_in_use():
+        statistics = devices.cuda(0).allocator.statistics
+        return statistics["device_bytes_allocated"] - statistics["device_bytes_freed"]
 
-    def is_allocated():
-        return cuda_driver.library().cuMemGetAddressRange_v2(None, None, weights) == 0
-
-    assert is_allocated()
+    gc.collect()
+    model = padc.load(artifact)
+    model(case[1][0].cuda())
+    loaded = bytes_in_use()
     del model
-    assert not is_allocated()
+    assert loaded - bytes_in_use() >= case[0].layer.weight.nbytes
 
 
 @pytest.mark.gpu
