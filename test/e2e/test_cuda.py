@@ -86,6 +86,32 @@ def test_a_row_of_a_patch_is_copied_in_chunks(name, tmp_path):
     assert "st.shared.v4" not in ptx  # as a copy through registers would need
 
 
+def with_weights_as_inputs(shape=(6, 64, 15, 17), features=136):
+    """As `torch.compile` has them, with a residual."""
+
+    def layer(x, w, b, z):
+        return F.conv2d(x, w, b, padding=1).relu() + z
+
+    torch.manual_seed(0)
+    x, z = torch.randn(shape), torch.randn(shape[0], features, *shape[2:])
+    w, b = torch.randn(features, shape[1], 3, 3) / 24, torch.randn(features)
+    return Call(layer), [(channels_last(t) if t.ndim > 1 else t).half() for t in (x, w, b, z)]
+
+
+def test_results_are_stored_in_vectors_even_if_the_filter_is_an_input(tmp_path):
+    ptx = ptx_of(*with_weights_as_inputs(features=128), tmp_path)
+    assert WGMMA in ptx
+    assert "st.global.v4" in ptx
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("features", [32, 50, 136, 512])
+def test_a_filter_that_is_an_input(features):
+    module, inputs = with_weights_as_inputs(features=features)
+    model = padc.compile(module, inputs, "cuda")
+    assert_matches(model(*(x.cuda() for x in inputs)), module, inputs)
+
+
 STRIDED_AUDIO = conv((3, 80, 1001), 320, 4, stride=2, padding=1, last=False)
 
 

@@ -126,7 +126,10 @@ def wgmma_taps(kernel: Kernel, tile: dict[str, int]) -> Iterator[Candidate]:
     per_tap *= count / (wgmma.ROWS * wgmma.DEPTH_BYTES)
     most_taps = 16 if kernel.image.itemsize > 1 else 1
     along_k = kernel.output.stride("k") == 1
-    run = 32 if along_k and kernel.constant_filter and columns % INTERLEAVED_ROWS == 0 else 8
+    if kernel.constant_filter:
+        run = 32 if along_k and columns % INTERLEAVED_ROWS == 0 else 8
+    else:
+        run = 16 if wgmma.gains_by_shuffles(columns, along_k, kernel.output.itemsize) else 8
     for first in range(len(kernel.taps) + 1):
         halo = kernel.taps[first:]
         whole = {tap: kernel.extent(tap) for tap in halo}

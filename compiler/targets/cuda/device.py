@@ -8,7 +8,7 @@ from iree.compiler.dialects import arith, llvm, memref, nvvm
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.targets import fp8
-from padc.targets.cuda.hopper import HOPPER
+from padc.targets.cuda.hopper import HOPPER, QUAD, WARP
 
 GENERIC, GLOBAL, SHARED, CLUSTER_SHARED = 0, 1, 3, 7  # address spaces
 DYNAMIC_SHARED = "__dynamic_shared_memory__"  # IREE's name for a kernel's shared memory
@@ -142,3 +142,16 @@ def uniform(value: Int) -> Int:
     """`value`, which all lanes of a warp share, in a form that shows them to."""
     shared = nvvm.ShflOp(i32(-1), value.cast(32), i32(0), i32(31), nvvm.ShflKind.idx).result
     return Int.of(arith.index_castui(ir.IndexType.get(), shared))
+
+
+def transposed_in_quad(cells: list[ir.Value], thread: Int) -> list[ir.Value]:
+    """Thread t's cell j becomes thread j's cell t."""
+    cells = list(cells)
+    for bit in (1, 2):
+        keeps_low = index.as_value(thread % (2 * bit) < bit)
+        for low in (number for number in range(QUAD) if not number & bit):
+            sent = arith.select(keeps_low, cells[low + bit], cells[low])
+            got = nvvm.ShflOp(i32(-1), sent, i32(bit), i32(WARP - 1), nvvm.ShflKind.bfly).result
+            cells[low] = arith.select(keeps_low, cells[low], got)
+            cells[low + bit] = arith.select(keeps_low, got, cells[low + bit])
+    return cells

@@ -6,6 +6,7 @@ from padc.runtime.cuda_driver import HOPPER_ISA
 
 WARP = 32
 WARPGROUP = 4 * WARP
+QUAD = 4  # the threads that share a row of a tensor core's accumulator
 
 
 @dataclass(frozen=True)

@@ -75,9 +75,9 @@ class CudaLowering(Lowering):
 
     def start(self, scratch: ir.Value | None) -> None:
         self.thread = device.thread_number(self.threads)
-        loops = list(maps.Structured.read(self.epilogue_op).loops)
+        epilogue = maps.Structured.read(self.epilogue_op)
         zero = edit.zero(self.epilogue_op.inputs[0].type.element_type)
-        self.sums = PRODUCTS[self.tiling.product](self.tiling, loops, zero, self.thread)
+        self.sums = PRODUCTS[self.tiling.product](self.tiling, epilogue, zero, self.thread)
         self.finishing = Epilogue(self.epilogue_op, self.sums, products_per_tile(self.kernel))
         if scratch is None:
             return

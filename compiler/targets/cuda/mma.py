@@ -19,8 +19,7 @@ from padc.passes.support.kernel import Name, ceil_div, is_reduction
 from padc.passes.support.tiling import Tiling
 from padc.targets.blocks import Generic
 from padc.targets.cuda import device
-from padc.targets.cuda.device import i32
-from padc.targets.cuda.hopper import HOPPER, WARP
+from padc.targets.cuda.hopper import HOPPER, QUAD, WARP
 from padc.targets.cuda.products import Piece, Product, cell_of
 from padc.targets.cuda.swizzle import ROW_BYTES, Swizzle
 from padc.targets.memory import Buffer, Lanes
@@ -28,7 +27,6 @@ from padc.targets.windows import Operand
 
 ROWS, COLUMNS, DEPTH = 16, 8, 16  # the pixels, output channels and terms of one instruction
 WARPS = HOPPER.computing_threads // WARP
-QUAD = 4  # the threads that share a row
 
 
 class Mma(Product):
@@ -123,7 +121,7 @@ class Mma(Product):
             firsts = [self.first_sum(block, number) + 2 * half for number in run]
             even, odd = ([self.sums[first + e].get() for first in firsts] for e in (0, 1))
             if len(run) == QUAD:
-                even, odd = (transposed_in_quad(cells, self.thread) for cells in (even, odd))
+                even, odd = (device.transposed_in_quad(cells, self.thread) for cells in (even, odd))
             cells = [cell for pair in zip(even, odd) for cell in pair]
             yield vector.from_elements(ir.VectorType.get([len(cells)], cells[0].type), cells)
 
@@ -172,16 +170,3 @@ def instruction(a: list[ir.Value], b: list[ir.Value], sums: list[ir.Value]) -> l
         multiplicandBPtxType=kind,
     ).result
     return [llvm.extractvalue(f32, result, [number]) for number in range(4)]
-
-
-def transposed_in_quad(cells: list[ir.Value], thread: Int) -> list[ir.Value]:
-    """Thread t's cell j becomes thread j's cell t."""
-    cells = list(cells)
-    for bit in (1, 2):
-        keeps_low = index.as_value(thread % (2 * bit) < bit)
-        for low in (number for number in range(QUAD) if not number & bit):
-            sent = arith.select(keeps_low, cells[low + bit], cells[low])
-            got = nvvm.ShflOp(i32(-1), sent, i32(bit), i32(WARP - 1), nvvm.ShflKind.bfly).result
-            cells[low] = arith.select(keeps_low, cells[low], got)
-            cells[low + bit] = arith.select(keeps_low, got, cells[low + bit])
-    return cells

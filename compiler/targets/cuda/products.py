@@ -10,6 +10,7 @@ from iree.compiler import ir
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import is_reduction
+from padc.passes.support.maps import Structured
 from padc.passes.support.tiling import Tiling
 from padc.targets import blocks
 from padc.targets.blocks import Generic
@@ -36,9 +37,11 @@ class Product(ABC):
     # Whether `multiply` returns while the tiles are still being read.
     ASYNCHRONOUS = False
 
-    def __init__(self, tiling: Tiling, loops: list[str], initial: ir.Value, thread: Int) -> None:
+    def __init__(
+        self, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
+    ) -> None:
         self.tiling, self.thread = tiling, thread
-        self.loops = [loop for loop in loops if not is_reduction(loop)]
+        self.loops = [loop for loop in epilogue.loops if not is_reduction(loop)]
         self.sums = [Variable(value) for value in self.initial(initial)]
 
     @staticmethod

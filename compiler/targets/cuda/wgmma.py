@@ -11,6 +11,7 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import Name, ceil_div
+from padc.passes.support.maps import Structured, loops_in
 from padc.passes.support.tiling import Tiling
 from padc.targets.blocks import Generic
 from padc.targets.cuda import device
@@ -56,14 +57,31 @@ def interleaves(tiling: Tiling) -> bool:
     return tiling.packed and tiling.size("k") % INTERLEAVED_ROWS == 0
 
 
+def gains_by_shuffles(columns: int, along_k: bool, output_itemsize: int) -> bool:
+    """Whether a quad should exchange accumulators, so that each thread stores 8 adjacent channels.
+
+    It is for a filter that is not packed, and so not interleaved. Otherwise a quad's store of
+    16-bit results would fill only half of a sector.
+    """
+    return along_k and output_itemsize <= 2 and columns % INTERLEAVED_ROWS == 0
+
+
 class Wgmma(Product):
     """Each warpgroup multiplies its share of the pixels by all output channels of the tile."""
 
     ASYNCHRONOUS = True
 
-    def __init__(self, tiling: Tiling, loops: list[str], initial: ir.Value, thread: Int) -> None:
-        super().__init__(tiling, loops, initial, thread)
+    def __init__(
+        self, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
+    ) -> None:
+        super().__init__(tiling, epilogue, initial, thread)
         self.warpgroup = device.uniform(thread // WARPGROUP)
+        output, axes = epilogue.output
+        along_k, itemsize = (
+            loops_in(axes)[-1:] == ["k"],
+            edit.element_bytes(output.type.element_type),
+        )
+        self.shuffles = not tiling.packed and gains_by_shuffles(self.columns, along_k, itemsize)
 
     @staticmethod
     def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
@@ -127,7 +145,7 @@ class Wgmma(Product):
 
     @property
     def width(self) -> int:
-        return 8 if interleaves(self.tiling) else 2
+        return 8 if interleaves(self.tiling) or self.shuffles else 2
 
     def order(self) -> Iterator[tuple[int, int, int]]:
         """Each piece as its first column, its block of 64 pixels, and which of its two rows."""
@@ -159,6 +177,9 @@ class Wgmma(Product):
                 start // 2 + 4 * j + 2 * half + e for j in range(self.width // 2) for e in (0, 1)
             ]
             cells = [pinned(llvm.extractvalue(f32, sums[block], [number])) for number in numbers]
+            if self.shuffles:
+                for e in (0, 1):
+                    cells[e::2] = device.transposed_in_quad(cells[e::2], self.thread)
             kind = ir.VectorType.get([self.width], f32)
             yield vector.from_elements(kind, cells) if "k" in self.loops else cells[0]
 
