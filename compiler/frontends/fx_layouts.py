@@ -36,19 +36,19 @@ def shared_format(*operands: Tensor) -> torch.memory_format:
 def convolution(x: Tensor, weight: Tensor, _: Any, *options: Any) -> Layout:
     if weight.ndim == 3:  # It runs as a 2-D one on a contiguous image.
         x = weight = weight.unsqueeze(2)
-    takes_channels_last = on_cudnn if x.is_cuda else on_the_host
-    is_kept = takes_channels_last(x, weight, options[:6])
-    return shared_format(x, weight) if is_kept else torch.contiguous_format
+    keeps = gpu_keeps_channels_last if x.is_cuda else host_keeps_channels_last
+    return shared_format(x, weight) if keeps(x, weight, options[:6]) else torch.contiguous_format
 
 
-def on_cudnn(x: Tensor, weight: Tensor, options: Sequence[Any]) -> bool:
+def gpu_keeps_channels_last(x: Tensor, weight: Tensor, options: Sequence[Any]) -> bool:
+    """Only cuDNN does, and not in f64. It takes no output padding as large as the stride."""
     stride, _, _, _, output_padding, _ = options
     has_large_padding = any(extra >= step for extra, step in zip(output_padding, cycle(stride)))
     return x.dtype != torch.float64 and not has_large_padding
 
 
-def on_the_host(x: Tensor, weight: Tensor, options: Sequence[Any]) -> bool:
-    """In 3-D only oneDNN does. With 16 bits that depends on the processor, and it is assumed."""
+def host_keeps_channels_last(x: Tensor, weight: Tensor, options: Sequence[Any]) -> bool:
+    """In 3-D only oneDNN does. Whether it takes 16 bits depends on the processor: assume so."""
     if x.ndim < 5 or x.dtype.itemsize <= 2:
         return True
     was_enabled = torch._C._get_mkldnn_enabled()
@@ -68,6 +68,11 @@ def batch_norm(x: Tensor, weight: Tensor | None, *_: Any) -> Layout:
     """Where cuDNN cannot take it, the GPU's kernel keeps any layout, as the fake op does."""
     suits_cudnn = weight is not None and weight.itemsize >= 4 and x.dtype != torch.bfloat16
     return shared_format(x) if x.is_cpu or suits_cudnn else None
+
+
+def batch_norm_gradient(_: Tensor, x: Tensor, *rest: Any) -> Layout:
+    *_statistics, is_training, _epsilon, _wanted = rest
+    return shared_format(x) if x.is_cpu or is_training else torch.contiguous_format
 
 
 def elementwise(x: Tensor, y: Tensor, **_: Any) -> Layout:
@@ -95,7 +100,7 @@ RULES: dict[Any, Callable[..., Layout]] = {
     aten._native_batch_norm_legit.no_stats: batch_norm,
     aten._native_batch_norm_legit_functional.default: batch_norm,
     aten._native_batch_norm_legit_no_training.default: batch_norm,
-    aten.native_batch_norm_backward.default: lambda _, *operands: batch_norm(*operands),
+    aten.native_batch_norm_backward.default: batch_norm_gradient,
     aten.copysign.Tensor: elementwise,
     aten.div.Tensor_mode: elementwise,
     aten.floor_divide.default: elementwise,

@@ -8,6 +8,7 @@ import torch
 
 from padc.errors import Error
 from padc.runtime import Model, cuda_driver, tensors
+from padc.targets.cuda.local_gpu import multiprocessors
 
 CALLS = 8  # in a sample
 # The cycles that the GPU idles while the host queues the calls, which may take longer than they do.
@@ -24,7 +25,7 @@ class CudaBench:
             raise Error(f"cannot tune for cuda: padc's kernels need {need}")
 
     def name(self) -> str:
-        return f"{self.device.name}, {self.device.multi_processor_count} multiprocessors"
+        return f"{self.device.name}, {multiprocessors()} multiprocessors"
 
     def place(self, inputs: Sequence[np.ndarray]) -> list[list[Any]]:
         """Enough copies that a call finds none of its own in L2, unless they are small."""

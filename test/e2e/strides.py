@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 
 from padc.frontends.fx_layouts import as_in_eager
 
-# Ops that are not dense, not aten's or random, and the transforms of several axes: on the GPU,
-# their fake forms guess another order for an input that is not contiguous.
-LEFT_OUT = r"jiterator|sparse|empty|normal$|native_dropout|fft\..*[2n]$"
+# Ops that are not dense, not aten's or random. On the GPU, an input that is not contiguous also
+# gives another order to the transforms of several axes, and to the batch norms that bypass cuDNN.
+LEFT_OUT = r"jiterator|sparse|empty|normal$|_?native_(dropout|batch_norm)|fft\..*[2n]$"
 
 
 def order(y):

@@ -71,7 +71,7 @@ def test_kernels_are_sized_for_the_local_hopper(gpu, count, monkeypatch):
     monkeypatch.setattr(cuda_driver, "is_initialized", lambda: True)
     monkeypatch.setattr(cuda_driver, "current_index", lambda: 0)
     monkeypatch.setattr(cuda_driver, "gpu", lambda index: gpu)
-    monkeypatch.setattr(local_gpu, "detected", local_gpu.of_current_gpu)
+    monkeypatch.setattr(local_gpu, "detected", local_gpu.detected.__wrapped__)
     program = padc.api.lower(*build(conv((64, 64, 56, 56), 64, 1)), "cuda", until="choose-tiles")
     assert f"workers = {count}" in str(program.module)
 
@@ -82,6 +82,13 @@ def test_the_environment_names_the_multiprocessors_of_another_machine(monkeypatc
     monkeypatch.setenv("PADC_MULTIPROCESSORS", "many")
     with pytest.raises(padc.Error, match="must be a number from 1 to 1024, but is 'many'"):
         local_gpu.multiprocessors()
+
+
+def test_only_a_recurrence_is_launched_cooperatively(tmp_path):
+    model = padc.compile(nn.GRU(8, 16), [torch.randn(5, 2, 8)], "cuda", dump_to=tmp_path)
+    (path,) = tmp_path.glob("*.ptx")
+    assert len(model.kernels) > 1
+    assert cuda_queue.cooperative_kernels(path.read_text()) == {"padc_recurrence_0"}
 
 
 def run_script(script, *arguments):
@@ -95,8 +102,7 @@ def run_script(script, *arguments):
 def test_counting_the_multiprocessors_leaves_cuda_unused():
     script = """
         from padc.targets.cuda import local_gpu
-        local_gpu.DEFAULT = 0
-        print(local_gpu.multiprocessors(), local_gpu.cuda_driver.is_initialized())
+        print(local_gpu.detected(), local_gpu.cuda_driver.is_initialized())
     """
     count = torch.cuda.get_device_properties().multi_processor_count
     assert run_script(script) == [str(count), "False"]

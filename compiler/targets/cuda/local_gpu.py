@@ -16,7 +16,7 @@ def multiprocessors() -> int:
     """The number in the environment, or else that of this machine's Hopper GPU if it has one."""
     text = os.environ.get(VARIABLE)
     if not text:
-        return detected()
+        return detected() or DEFAULT
     if not (text.isdecimal() and 1 <= int(text) <= 1024):
         raise Error(f"{VARIABLE} must be a number from 1 to 1024, but is {text!r}")
     return int(text)
@@ -24,21 +24,13 @@ def multiprocessors() -> int:
 
 @functools.cache
 def detected() -> int:
+    """The multiprocessors of this machine's Hopper GPU, or 0 if it has none."""
     try:
         if cuda_driver.is_initialized():
-            return of_current_gpu()
+            return cuda_driver.hopper_multiprocessors()
     except Error:
-        return DEFAULT
+        return 0
     # Another process asks, so that this one can still fork a child that uses the GPU.
-    command = [sys.executable, "-P", "-m", __name__]
-    answer = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-    return int(answer) if answer.isdecimal() else DEFAULT
-
-
-def of_current_gpu() -> int:
-    found = cuda_driver.gpu(cuda_driver.current_index())
-    return DEFAULT if cuda_driver.HOPPER_ISA.unmet_need(found) else found.multiprocessors
-
-
-if __name__ == "__main__":
-    print(of_current_gpu())
+    script = f"import {cuda_driver.__name__} as driver; print(driver.hopper_multiprocessors())"
+    answer = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    return int(answer.stdout) if answer.stdout.strip().isdecimal() else 0
