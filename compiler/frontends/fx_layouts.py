@@ -147,7 +147,7 @@ def wrap_fake_dispatch() -> None:
             return dispatch(mode, op, types, args, kwargs or {})
         # The process's cache of results would hide the ops that a composite one calls.
         run = FakeTensorMode._dispatch_impl if is_composite(op) else dispatch
-        results = run(mode, op, types, args, kwargs or {})
+        results: Any = run(mode, op, types, args, kwargs or {})
         if op not in RULES:
             return results
         with mode:
