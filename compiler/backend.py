@@ -5,9 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, util
+from iree.compiler.dialects import arith, flow
 
-from padc import alignment, command_list, entry_points, ownership, sliced_gathers, targets
+from padc import (
+    alignment,
+    command_list,
+    entry_points,
+    host_loops,
+    ownership,
+    sliced_gathers,
+    targets,
+)
 from padc.dialects import dma
 from padc.frontends.program import Program, recorded_tf32, reporting
 from padc.iree_compile import run_iree
@@ -71,20 +79,13 @@ def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:
     with reporting(module.context):
         inline_fp8(module)
     formed = ir.Module.parse(run_iree(module, *flags, "--compile-to=flow", "--emit-mlir-bytecode"))
-    drop_barriers(formed)
     for dispatch in edit.find(formed.operation, flow.DispatchOp):
         if kernel_of(dispatch).by == "padc":
             alignment.align_buffers(dispatch)
     sliced_gathers.read_whole_tensors(formed)
     ownership.protect_borrowed(formed)
+    host_loops.mend(formed)
     return formed
-
-
-def drop_barriers(module: ir.Module) -> None:
-    """Having kept tensors from being fused or hoisted, they would only split a call's commands."""
-    for barrier in edit.find(module.operation, util.OptimizationBarrierOp, host_only=True):
-        if [isinstance(kind, ir.RankedTensorType) for kind in barrier.results.types] == [True]:
-            edit.replace(barrier, barrier.operands[0])
 
 
 def inline_fp8(module: ir.Module) -> None:
