@@ -10,7 +10,7 @@ from torch import nn
 
 import padc
 from padc.benchmarks.workloads import NsNet2
-from padc.frontends.onnx import drop_defaulted_inputs
+from padc.frontends.onnx import true_inputs
 from padc.frontends.program import blaming
 
 # Where training loops keep the weights in a checkpoint.
@@ -68,7 +68,9 @@ def compile_onnx(path: Path, target: str) -> padc.Model:
     """The file's own graph. Its first input is the features, and any others are the state."""
     with blaming(f"cannot read {path}"):
         onnx.checker.check_model(model := onnx.load(path))
-    drop_defaulted_inputs(model.graph)
+    inputs = true_inputs(model.graph)
+    model.graph.ClearField("input")
+    model.graph.input.extend(inputs)
     with blaming(f"cannot stream {path}"):
         if len(model.graph.input) == 1:
             model = expose_state(model)

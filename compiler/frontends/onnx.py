@@ -1,23 +1,26 @@
-"""The front end for ONNX files."""
+"""The front end for ONNX files. The ops are lowered in `onnx_ops`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
-from iree.compiler import ir
-from iree.compiler.extras import onnx_importer
 
 from padc.dialects import dma
-from padc.frontends import entry, sizes, torch_dialect
-from padc.frontends.onnx_gru import unroll_grus
+from padc.errors import Error
+from padc.frontends import entry, sizes
+from padc.frontends.onnx_ops import narrow_types, table
+from padc.frontends.onnx_ops.graph import Scope, opsets_of
+from padc.frontends.onnx_ops.operands import dtype_of
+from padc.frontends.primitives import function
+from padc.frontends.primitives.dtypes import Unsupported
+from padc.frontends.primitives.tensor import Tensor
 from padc.frontends.program import Program, blaming, reporting
-from padc.runtime.signature import Signature, Value
-
-OLDEST_OPSET = 17  # IREE imports the older forms of few ops
+from padc.runtime.signature import Signature, Tree, Value, named
 
 
 class OnnxSource:
@@ -26,71 +29,97 @@ class OnnxSource:
     def __init__(self, path: Path) -> None:
         self.path = path
         with blaming(f"cannot read {path}"):
-            onnx.checker.check_model(path)
+            self.model = onnx.load(path)
+        if not self.model.graph.output:
+            raise Error(f"cannot read {path}: it holds no graph with results")
+
+    @cached_property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        return true_inputs(self.model.graph)
+
+    def input_names(self) -> list[str]:
+        return [info.name for info in self.inputs]
 
     def examples(self) -> None:
         return None
 
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
-        with blaming(f"cannot import {self.path}"):
-            model = onnx.load(self.path)
-            drop_defaulted_inputs(model.graph)
-            if inputs is not None:
-                fix_sizes(model.graph, inputs)
-            if any(not o.domain and o.version < OLDEST_OPSET for o in model.opset_import):
-                model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
-            model = unroll_grus(onnx.shape_inference.infer_shapes(model, data_prop=True))
-        with reporting(dma.new_context()):
-            module = ir.Module.create()
-            with blaming(f"cannot import {self.path}"):
-                graph = onnx_importer.ModelInfo(model).main_graph
-                onnx_importer.NodeImporter.define_function(graph, module.operation).import_all()
-            torch_dialect.lower(module)
-            sizes.add_checks(module)
-            signature = entry.signature_of(entry.choose(module))
-        arguments = with_signs(signature.inputs, model.graph.input)
-        results = with_signs(signature.results, model.graph.output)
-        return Program(module, replace(signature, inputs=arguments, results=results))
+        with blaming(f"cannot import {self.path}"), reporting(dma.new_context()):
+            try:
+                return self.lower(self.arguments(inputs))
+            except Unsupported as error:
+                raise Error(f"cannot compile {self.path}: {error}") from error
+
+    def arguments(self, examples: Sequence[Any] | None) -> tuple[Value, ...]:
+        """The inputs as the file declares them, with any open sizes taken from `examples`."""
+        if examples is None:
+            return tuple(map(value_of, self.inputs))
+        declared = tuple(map(value_of, self.inputs, [*examples, *[None] * len(self.inputs)]))
+        entry.require_shapes(Signature(declared, (), None), examples)
+        return tuple(replace(value, shape=np.shape(x)) for value, x in zip(declared, examples))
+
+    def lower(self, arguments: tuple[Value, ...]) -> Program:
+        graph, results = self.model.graph, list[table.Value]()
+
+        def body(*stored: Tensor) -> list[Tensor]:
+            inputs = [narrow_types.from_storage(x, v.dtype) for x, v in zip(stored, arguments)]
+            results.extend(Scope(self.model, opsets_of(self.model)).run_graph(graph, inputs))
+            return list(map(narrow_types.to_storage, tensors_in(results)))
+
+        stored = [(narrow_types.storage_type(value.dtype), value.shape) for value in arguments]
+        module = function.define(stored, body)
+        sizes.add_checks(module)
+        signature = entry.signature_of(entry.choose(module))
+        # MLIR's integers have no sign, so the types are the tensors' own.
+        typed = zip(signature.results, tensors_in(results))
+        signature = Signature(
+            arguments,
+            tuple(replace(value, dtype=x.dtype.name) for value, x in typed),
+            tree_of(results),
+            parameters=named(self.input_names()),
+        )
+        return Program(module, signature)
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
         with blaming("ONNX Runtime cannot run the model"):
             session = onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
-            names = [argument.name for argument in session.get_inputs()]
-            return session.run(None, dict(zip(names, inputs)))
+            return session.run(None, dict(zip(self.input_names(), inputs)))
 
 
-def drop_defaulted_inputs(graph: onnx.GraphProto) -> None:
+def true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """Older exporters list the weights among the inputs."""
-    weights = {tensor.name for tensor in graph.initializer}
-    for argument in [argument for argument in graph.input if argument.name in weights]:
-        graph.input.remove(argument)
+    weights = {x.name for x in [*graph.initializer, *(s.values for s in graph.sparse_initializer)]}
+    return [info for info in graph.input if info.name not in weights]
 
 
-def value_of(info: onnx.ValueInfoProto) -> Value:
+def value_of(info: onnx.ValueInfoProto, example: Any = None) -> Value:
+    """A size that has a name, no value or a negative one is open. `example` may give the rank."""
     kind = info.type.tensor_type
-    shape = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in kind.shape.dim)
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-    return Value(dtype.name, shape, tuple(range(len(shape))))
+    if not info.type.HasField("tensor_type") or kind.elem_type == onnx.TensorProto.STRING:
+        raise Unsupported(f"its input '{info.name}' is no tensor of numbers")
+    shape = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None
+        for d in kind.shape.dim
+    ]
+    if not kind.HasField("shape"):
+        if example is None:
+            raise Unsupported(f"its input '{info.name}' has no rank: give example inputs")
+        shape = [None] * np.ndim(example)
+    return Value(dtype_of(kind.elem_type).name, tuple(shape), tuple(range(len(shape))))
 
 
-def with_signs(values: Sequence[Value], infos: Sequence[onnx.ValueInfoProto]) -> tuple[Value, ...]:
-    """Linalg's integers have no sign, so the types are ONNX's."""
-    return tuple(replace(value, dtype=value_of(info).dtype) for value, info in zip(values, infos))
+def tensors_in(results: Sequence[table.Value]) -> Iterator[Tensor]:
+    for result in results:
+        yield from [result] if isinstance(result, Tensor) else result or []
 
 
-def fix_sizes(graph: onnx.GraphProto, inputs: Sequence[Any]) -> None:
-    """Give each symbolic dimension the size that it has in `inputs`."""
-    signature = Signature(tuple(map(value_of, graph.input)), (), None)
-    entry.require_shapes(signature, inputs)
-    named: dict[str, int] = {}
-    for number, (argument, given) in enumerate(zip(graph.input, inputs)):
-        for dim, size in zip(argument.type.tensor_type.shape.dim, np.shape(given)):
-            name = dim.dim_param
-            if name and named.setdefault(name, size) != size:
-                earlier = f"{size} for {name!r}, which is already {named[name]}"
-                raise signature.mismatch(number, earlier)
-            dim.dim_value = size
-    for info in [*graph.value_info, *graph.output]:
-        for dim in info.type.tensor_type.shape.dim:
-            if dim.dim_param in named:
-                dim.dim_value = named[dim.dim_param]
+def tree_of(results: Sequence[table.Value]) -> Tree:
+    """A single result comes bare, a sequence as a list, and an empty optional as None."""
+    numbers = iter(range(len(list(tensors_in(results)))))
+
+    def tree(result: table.Value) -> Tree:
+        if isinstance(result, list):
+            return {"list": [next(numbers) for _ in result]}
+        return None if result is None else next(numbers)
+
+    return tree(results[0]) if len(results) == 1 else {"tuple": list(map(tree, results))}

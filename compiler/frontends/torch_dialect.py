@@ -6,16 +6,14 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.frontends import (
     entry,
-    onnx_checks,
-    onnx_pads,
-    onnx_recurrences,
-    onnx_windows,
     recurrences,
     torch_convolutions,
     torch_fills,
     torch_pads,
     torch_unsigned,
 )
+from padc.frontends.onnx_ops import operators
+from padc.frontends.program import warn_unvouched
 from padc.passes.support import edit
 
 # Not decomposed on the way from ONNX: the pads, and the ops that IREE lowers whole.
@@ -36,12 +34,9 @@ def lower(module: ir.Module) -> None:
 
 
 def to_linalg(module: ir.Module) -> None:
-    operators = edit.find_named(module.operation, "torch.operator")
-    if any(op.attributes["name"].value.startswith("onnx.") for op in operators):
-        onnx_checks.require_nothing_ignored(module)
-        onnx_windows.capture(module)
-        onnx_pads.capture(module)
-        onnx_recurrences.capture(module)
+    unvouched = []
+    if operators.operators_in(module):
+        unvouched = operators.capture(module)
         kept = ",".join(KEPT)
         edit.run_upstream(
             module.operation, f"torch-onnx-to-torch-backend-pipeline{{backend-legal-ops={kept}}}"
@@ -60,3 +55,5 @@ def to_linalg(module: ir.Module) -> None:
     edit.run_upstream(module.operation, "torch-to-iree{emit-async-entry-points=false}")
     for op in edit.find_named(module.operation, "torch.aten."):
         raise IRError(op, "has no lowering to linalg")
+    for op_type, place in unvouched:
+        warn_unvouched(op_type, place)

@@ -40,13 +40,6 @@ def constant(value: ir.Value) -> Any:
     return value.owner.attributes["value"].value if known else None
 
 
-def onnx_attribute(op: ir.OpView, name: str, default: Any) -> Any:
-    if f"torch.onnx.{name}" not in op.attributes:
-        return default
-    found = op.attributes[f"torch.onnx.{name}"]
-    return [item.value for item in found] if isinstance(found, ir.ArrayAttr) else found.value
-
-
 def builtin_type(value: ir.Value) -> Any:
     """The tensor type of a `!torch.vtensor` whose rank and element type are known, or None."""
     match = VTENSOR.fullmatch(str(value.type))
@@ -92,15 +85,16 @@ def from_builtin(value: ir.Value, like: ir.Value) -> ir.Value:
     return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [value]).result
 
 
-def replace(op: ir.OpView, *tensors: ir.Value) -> None:
-    """Replace the results of `op` that are used by builtin `tensors`."""
+def replace(op: ir.OpView, *tensors: ir.Value) -> list[ir.Value]:
+    """Replace the results of `op` by builtin `tensors`, and return what stands for each."""
+    replacements = []
     for result, value in zip(op.results, tensors):
-        if not is_none(result):
+        if is_none(result):
+            new = ir.Operation.create("torch.constant.none", [result.type])
+        else:
             typed = from_builtin(value, result if builtin_type(result) else op.operands[0])
-            cast = ir.Operation.create("torch.tensor_static_info_cast", [result.type], [typed])
-            result.replace_all_uses_with(cast.result)
-        elif edit.has_uses(result):
-            result.replace_all_uses_with(
-                ir.Operation.create("torch.constant.none", [result.type]).result
-            )
+            new = ir.Operation.create("torch.tensor_static_info_cast", [result.type], [typed])
+        result.replace_all_uses_with(new.result)
+        replacements.append(new.result)
     edit.erase(op)
+    return replacements

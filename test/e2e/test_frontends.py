@@ -223,7 +223,7 @@ def test_onnx(tmp_path: Path, mode: str, opset: int) -> None:
     verdict = crosscheck(f, path, [x])
     assert (verdict.reference, verdict.wrong) == ("ONNX Runtime", 0)
     assert f.signature.results[0].shape == (2, 4, 6, 6)
-    assert op_names(path, [x])[0] == "dma.pad"
+    assert op_names(path, [x])[0] == ("tensor.pad" if mode == "constant" else "dma.pad")
 
 
 def test_onnx_refuses_a_size_that_is_not_symbolic(tmp_path: Path) -> None:

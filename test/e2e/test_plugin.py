@@ -103,9 +103,9 @@ def cnn(_device):
 @pytest.mark.parametrize("form", FORMS)
 def test_nsnet2(form, target, tmp_path):
     report = check(*build(MODELS["nsnet2_frame"], "cpu"), form, target, tmp_path)
-    # Four linear layers, and two products in each GRU, or in each of its gates from ONNX.
+    # Four linear layers, and two products in each GRU.
     products = count(report, "padc.padc_matmul") + 2 * count(report, "padc.padc_recurrence")
-    assert products == (16 if form == "onnx" else 8)
+    assert products == 8
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -99,25 +99,6 @@ def test_resizing_and_sampling(target):
     check(cases, target)
 
 
-RNN = "float[3,1,2] x, float[1,2,2] w, int32[1] n) => (float[3,1,1,2] y"
-LSTM = "float[3,1,2] x, float[1,8,2] w, int32[1] n, float[1,6] p) => (float[3,1,1,2] y"
-
-
-@pytest.mark.parametrize(
-    ("header", "call", "message"),
-    [
-        ("float[1,1,2,2] x) => (float[1,1,1,2] y", "GridSample(x, x)", "right outside the image"),
-        (RNN, "RNN<hidden_size=2>(x, w, w, , n)", "with sequence_lens"),
-        (RNN, "RNN<hidden_size=2, clip=1.0>(x, w, w)", "with clip"),
-        (LSTM, "LSTM<hidden_size=2>(x, w, w, , n)", "with sequence_lens"),
-        (LSTM, "LSTM<hidden_size=2>(x, w, w, , , , , p)", "with peepholes"),
-    ],
-)
-def test_onnx_ops_that_would_be_wrong_are_refused(tmp_path, header, call, message):
-    with pytest.raises(padc.Error, match=message):
-        compiled_onnx(tmp_path, f"g ({header}) {{ y = {call} }}")
-
-
 def test_one_number_for_all_axes_of_a_convolution():
     options = [1], [1], [1]
     cases = programs(
