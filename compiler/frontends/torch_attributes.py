@@ -154,9 +154,7 @@ def contents(holder: Any) -> dict[Any, Any] | None:
     is_plain = isinstance(holder, torch.nn.Module | SimpleNamespace) or not is_foreign(type(holder))
     if not is_plain:
         return None
-    slots = {
-        name: getattr(holder, name) for name in slots_of(type(holder)) if hasattr(holder, name)
-    }
+    slots = {name: getattr(holder, name) for name in slots_of(holder) if hasattr(holder, name)}
     return {**getattr(holder, "__dict__", {}), **slots, CLASS: type(holder)}
 
 
@@ -166,9 +164,9 @@ def position_of(generator: Any) -> str:
     return hex(zlib.crc32(pickle.dumps(generator)))
 
 
-@functools.lru_cache(maxsize=256)
-def slots_of(kind: type) -> list[str]:
-    members = (item for base in kind.__mro__ for item in vars(base).items())
+def slots_of(holder: Any) -> list[str]:
+    bases = [base for base in type(holder).__mro__ if "__slots__" in vars(base)]
+    members = (item for base in bases for item in vars(base).items())
     slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
     return [name for name in slots if not name.startswith("__")]
 
@@ -204,7 +202,7 @@ def assign(holder: Any, key: Any, value: Any) -> None:
             holder.__globals__[key] = value
     elif isinstance(holder, type):
         setattr(holder, key, value)
-    elif key in slots_of(type(holder)):
+    elif key in slots_of(holder):
         object.__setattr__(holder, key, value)
     else:
         vars(holder)[key] = value
@@ -222,7 +220,7 @@ def refill(holder: Any, held: dict[Any, Any]) -> None:
     elif not isinstance(holder, GENERATORS):
         now = contents(holder) or {}
         for key in now.keys() - held.keys():
-            if isinstance(holder, type) or key in slots_of(type(holder)):
+            if isinstance(holder, type) or key in slots_of(holder):
                 delattr(holder, key)
             elif not isinstance(holder, FunctionType):
                 (holder if isinstance(holder, dict) else vars(holder)).pop(key)
