@@ -1,7 +1,7 @@
 """Mends the loops and branches of the host code, before IREE gives their tensors memory.
 
-- IREE packs several tensors into one allocation, and forgets the offset of one that an `scf.while`
-  carries, so the loop reads its neighbour. Such a loop becomes blocks, whose arguments keep theirs.
+- IREE packs several tensors into one allocation, and forgets the offset of one that an `scf` op
+  carries, which then reads its neighbour. Such ops become blocks, whose arguments keep theirs.
 - IREE may find late that a carried size is constant, and leave a `tensor.cast` that it refuses.
 """
 
@@ -18,5 +18,5 @@ def mend(module: ir.Module) -> None:
             continue
         if edit.find(function, tensor.CastOp):
             edit.run_upstream(function, "iree-flow-convert-to-flow")
-        if edit.find(function, scf.WhileOp):
+        if edit.find(function, (scf.ForOp, scf.IfOp, scf.WhileOp)):
             edit.run_upstream(function, "convert-scf-to-cf")

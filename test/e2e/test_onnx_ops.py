@@ -5,7 +5,17 @@ import itertools
 import numpy as np
 import pytest
 from batches import TARGETS, kinds
-from onnx_graphs import check, integers, normal, parsed, single, with_open_sizes
+from onnx_graphs import (
+    assert_matches,
+    check,
+    compile_vouched,
+    integers,
+    normal,
+    parsed,
+    saved,
+    single,
+    with_open_sizes,
+)
 
 pytestmark = pytest.mark.parametrize("target", TARGETS)
 slow = pytest.mark.slow
@@ -228,6 +238,34 @@ def test_branches_and_loops(target, tmp_path):
     assert steps.shape == (0,)
     for y in (-chosen, total, longer):
         np.testing.assert_array_equal(y, x)
+
+
+@static_and_open
+def test_each_carried_tensor_keeps_its_own_memory(fix_sizes, target, tmp_path):
+    """Tensors that are computed side by side share an allocation, at different offsets."""
+    body = """(int64 i, bool c, float[?] p, float[?] q, float[?] r) => (more, p2, q2, r2) {{
+        more = {}
+        p2 = Sub(q, a)
+        q2 = Mul(r, b)
+        r2 = Add(p, q)
+    }}"""
+    text = f"""g (float[5] x, int64 n, bool flag) => (y) {{
+        a = Exp(x)
+        b = Tanh(x)
+        d = Sigmoid(x)
+        yes = Constant<value = bool {{1}}>()
+        e, f, g = Loop(n, yes, b, d, a) <body = counted {body.format("Identity(c)")}>
+        h, j, k = Loop("", yes, g, e, f) <body = tested {body.format("Less(i, n)")}>
+        u, v = If(flag) <
+            then_branch = t () => (u1, v1) {{ u1 = Sub(h, j) v1 = Mul(k, e) }},
+            else_branch = o () => (u2, v2) {{ u2 = Identity(j) v2 = Identity(d) }}>
+        y = Concat<axis=0>(u, v, a, b, e, f, g, h, j, k)
+    }}"""
+    model, (x, count) = parsed(text, normal(5), np.array(2))
+    path = saved(model if fix_sizes else with_open_sizes((model, []))[0], tmp_path)
+    compiled = compile_vouched(path, target=target)
+    for trips, flag in ((count, True), (count + 1, False), (count * 0, False)):
+        assert_matches(compiled, path, [x, np.array(trips), np.array(flag)])
 
 
 def quantised(x, scale, zero):

@@ -12,7 +12,7 @@ from padc.frontends.onnx_ops.operands import require, require_choice
 from padc.frontends.onnx_ops.table import lowers
 from padc.frontends.primitives import arithmetic, views
 from padc.frontends.primitives.arithmetic import ceil, clip, equal, floor, where
-from padc.frontends.primitives.dtypes import FLOAT32, INT64, is_float, wide
+from padc.frontends.primitives.dtypes import FLOAT32, FLOAT64, INT64, is_float, wide
 from padc.frontends.primitives.loops import repeat
 from padc.frontends.primitives.sampling import cubic
 from padc.frontends.primitives.scalar import Scalar
@@ -44,7 +44,8 @@ class Axis:
                 return centred
             case "half_pixel_symmetric":
                 offset = extent / 2 * (1 - count / (self.scale * extent))
-                return offset + (at + 0.5) / self.scale - 0.5
+                precise = (at.astype(FLOAT64) + 0.5) / self.scale.astype(FLOAT64)
+                return real(offset.astype(FLOAT64) + precise - 0.5)
             case "pytorch_half_pixel":
                 return where(count > 1, centred, 0)
             case "align_corners":

@@ -22,9 +22,17 @@ from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Size, Tensor, full, tabulate
 
 
+def parts_of(x: Tensor) -> list[Tensor]:
+    """The real part of a signal, and any imaginary one."""
+    count = x.shape[-1]
+    require(equal(count, 1) | equal(count, 2), f"a last axis of 1 or 2, not {x}")
+    if isinstance(count, int):
+        return [views.select(x, -1, n) for n in range(count)]
+    return [views.select(x, -1, 0), where(count > 1, views.select(x, -1, -1), 0)]
+
+
 def transform(x: Tensor, axis: int, length: Size | None, inverse: bool, onesided: bool) -> Tensor:
-    require(x.shape[-1] in (1, 2), f"a last axis of 1 or 2, not {x}")
-    real, *rest = (views.moveaxis(views.select(x, -1, n), axis, -1) for n in range(x.shape[-1]))  # type: ignore[arg-type]
+    real, *rest = (views.moveaxis(part, axis, -1) for part in parts_of(x))
     gives_real = inverse and onesided
     if length is None:
         length = 2 * (x.shape[axis] - 1) if gives_real else x.shape[axis]
