@@ -13,6 +13,7 @@ from padc import (
     entry_points,
     host_loops,
     ownership,
+    reflection,
     sliced_gathers,
     targets,
 )
@@ -39,23 +40,7 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
     if dump_to is not None:
         flags.append(f"--iree-hal-dump-executable-intermediates-to={dump_to}")
         flags.append(f"--iree-hal-dump-executable-binaries-to={dump_to}")
-    with reporting(dma.new_context()):
-        module = form_dispatches(program.module, flags)
-        main = ir.SymbolTable(module.operation)[MAIN]
-        signature = replace(program.signature, unread=unread_inputs(main))
-        offload = chosen.offload
-        if offload is None:
-            entry_points.add_main_into(main, signature)
-        found = [kernel_of(dispatch) for dispatch in edit.find(main, flow.DispatchOp)]
-        prefixes = tuple(f"padc_{kind}" for kind in recorded_tf32(program.module))
-        tf32 = target == "cuda" and any(kernel.name.startswith(prefixes) for kernel in found)
-        needs = machine.needs(chosen.cpu) if chosen.cpu else None
-        manifest = Manifest(target, signature, found, tf32, needs)
-        reflection = {entry.name: entry.attr for entry in main.attributes["iree.reflection"]}
-        reflection |= {k: ir.StringAttr.get(v) for k, v in manifest.to_reflection().items()}
-        main.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
-        if offload:
-            offload.link(module, dump_to)
+    module = prepare(program, target, flags, dump_to)
     has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
     if not (has_main_into or chosen.after_translation):
         return run_iree(module, *flags, "--compile-from=flow")
@@ -72,6 +57,32 @@ def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | Non
         if has_main_into and command_list.record(module) and chosen.cpu:
             add_walk(module)
     return run_iree(module, *flags, "--compile-from=executable-targets", as_text=True)
+
+
+def prepare(
+    program: Program,
+    target: str,
+    flags: Sequence[str],
+    dump_to: str | os.PathLike[str] | None = None,
+) -> ir.Module:
+    """A new module after IREE's flow phase, with an artifact's manifest and entry points."""
+    chosen = targets.get(target, machine.recorded_cpu(program.module.operation))
+    with reporting(dma.new_context()):
+        module = form_dispatches(program.module, flags)
+        main = ir.SymbolTable(module.operation)[MAIN]
+        signature = replace(program.signature, unread=unread_inputs(main))
+        offload = chosen.offload
+        if offload is None:
+            entry_points.add_main_into(main, signature)
+        found = [kernel_of(dispatch) for dispatch in edit.find(main, flow.DispatchOp)]
+        prefixes = tuple(f"padc_{kind}" for kind in recorded_tf32(program.module))
+        tf32 = target == "cuda" and any(kernel.name.startswith(prefixes) for kernel in found)
+        needs = machine.needs(chosen.cpu) if chosen.cpu else None
+        manifest = Manifest(target, signature, found, tf32, needs)
+        reflection.add(main, manifest.to_reflection())
+        if offload:
+            offload.link(module, dump_to)
+    return module
 
 
 def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:

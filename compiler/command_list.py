@@ -6,6 +6,7 @@ IREE's runtime has a stream and threads of its own, and a call through it waits 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, stream, util
 
+from padc import reflection
 from padc.passes.support import edit, index
 from padc.runtime.commands import COMMANDS, MAIN_CONSTANTS, Command, Copy, Fill, Launch, to_json
 from padc.runtime.signature import MAIN_INTO
@@ -41,9 +42,7 @@ def record(module: ir.Module) -> bool:
         return False
     if not any(isinstance(command, Launch) for command in commands):
         return False
-    reflection = {entry.name: entry.attr for entry in function.attributes["iree.reflection"]}
-    reflection[COMMANDS] = ir.StringAttr.get(to_json(commands))
-    function.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
+    reflection.add(function, {COMMANDS: to_json(commands)})
     with ir.InsertionPoint(module.body):
         export_constants(reader.constants)
     return True

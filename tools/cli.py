@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from padc.errors import Error
 from padc.options import Options
 from padc.runtime.model import require_threads
 from padc.tools import end_as_interrupted
+
+if TYPE_CHECKING:
+    from padc.runtime.snitch.program import Program
 
 MODEL_HELP = "a .mlir, .mlirbc, .pt2 or .onnx file, file.py:function, or - for MLIR on stdin"
 
@@ -36,6 +40,13 @@ def options(flags: argparse.Namespace) -> Options:
     require_threads(flags.threads)
     cpu = Options.cpu if flags.cpu is None else flags.cpu
     return Options(flags.target or Options.target, cpu, flags.threads, flags.tune)
+
+
+def programs() -> "type[Program]":
+    """The class of Snitch's programs, which only those who have Unicorn can import."""
+    from padc.runtime.snitch.program import Program
+
+    return Program
 
 
 def add_files(parser: argparse.ArgumentParser, flag: str, help: str) -> None:

@@ -1,14 +1,19 @@
-"""padc-compile: compile a model to a .vmfb, print its IR after one step, or explain it."""
+"""padc-compile: compile a model to a .vmfb or an ELF file, print its IR, or explain it."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from padc import cache
 from padc.errors import Error
 from padc.runtime import artifact, files
+from padc.runtime.snitch import elf
 from padc.tools import cli
+
+if TYPE_CHECKING:
+    from padc.runtime.snitch.program import Program
 
 STDOUT = "-"
 
@@ -28,6 +33,9 @@ def command(flags: argparse.Namespace) -> int:
         raise Error("--explain prints its own text, so it cannot go with --compile-to or -o -")
     if flags.output not in (None, STDOUT):
         files.require_writable(flags.output)
+    if flags.model.lower().endswith(".vmfb") and elf.has_suffix(flags.output or ""):
+        write_program(cli.programs().load(flags.model), cli.load_arrays(flags.input), flags.output)
+        return 0
     return compile_model(flags)
 
 
@@ -43,9 +51,18 @@ def compile_model(flags: argparse.Namespace) -> int:
         print(build.explain())
     if flags.output or flags.dump_to or not flags.explain:
         module = build.compile()
-        if flags.output:
+        if options.target == "snitch" and elf.has_suffix(flags.output or ""):
+            inputs = build.inputs or build.source.examples()
+            write_program(cli.programs().link(module), inputs, flags.output)
+        elif flags.output:
             write(flags.output, module, artifact.trailer(module))
     return 0
+
+
+def write_program(program: "Program", inputs: Sequence[Any] | None, output: str) -> None:
+    if inputs:
+        program.set_inputs(inputs)
+    program.save(output)
 
 
 def write(output: str, *parts: bytes) -> None:
@@ -72,7 +89,12 @@ def print_iree_flags(flags: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.parser("padc-compile", "Compile a model to a .vmfb.", model_count="?")
     add = parser.add_argument
-    add("-o", dest="output", metavar="FILE", help="where to write the result")
+    add(
+        "-o",
+        dest="output",
+        metavar="FILE",
+        help="where to write the result; for snitch, NAME.elf is a bare-metal program",
+    )
     add("--compile-to", metavar="STEP", help="print MLIR after 'input' or a step of the pipeline")
     add("--explain", action="store_true", help="print what each kernel is, and who compiled it")
     add("--dump-to", metavar="DIR", help="write the IR after each step, and the assembly, to DIR")

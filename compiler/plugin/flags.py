@@ -16,11 +16,6 @@ from padc.runtime import files
 
 def iree_flags(target: str = "cpu", cpu: str = "host") -> list[str]:
     """The flags for `target`. None holds a space, so a shell may split them as words."""
-    if target == "snitch":
-        raise Error(
-            "the plugin cannot compile for snitch, because iree-run-module cannot load the "
-            "simulator: use padc-compile MODEL --target snitch, and padc-run"
-        )
     selection = targets.iree_flags(target, cpu)
     # IREE takes only a program that is on PATH. With -P, no file in its folder shadows a module.
     command = shlex.join(["env", sys.executable, "-P", "-m", "padc.plugin.hook", target, cpu])

@@ -1,14 +1,19 @@
 """What the hook does with a module: padc's usual steps, keeping the functions as they are named."""
 
+from collections.abc import Callable
+
 from iree.compiler import ir
 from iree.compiler.dialects import flow, util
 
-from padc import backend, pipeline
+from padc import backend, frontends, pipeline, reflection, targets
 from padc.dialects import dma
 from padc.dialects.diagnostics import listen_to_remarks, source_line
 from padc.frontends import make_safe, mlir, torch_dialect
+from padc.frontends.program import reporting
 from padc.options import Options
 from padc.passes.support import edit
+from padc.runtime.signature import MAIN, Kernel, Manifest
+from padc.runtime.snitch.host import FROM_PLUGIN
 from padc.targets.cpu import machine
 
 # IREE's own way to linalg, for the dialects that padc has no front end for.
@@ -16,6 +21,7 @@ INPUT_PIPELINES = {
     ("stablehlo.", "chlo.", "vhlo."): "iree-stablehlo-input-transformation-pipeline",
     ("tosa.",): "iree-tosa-input-transformation-pipeline",
 }
+Listener = Callable[[ir.Location, str], None]
 
 
 def lower(module: ir.Module, options: Options) -> tuple[ir.Module, list[str]]:
@@ -25,15 +31,36 @@ def lower(module: ir.Module, options: Options) -> tuple[ir.Module, list[str]]:
     def on_remark(location: ir.Location, text: str) -> None:
         declined.append(f"padc.declined {source_line(location)}: {text}")
 
-    listen_to_remarks(module.context, on_remark)
     to_linalg(module)
+    if targets.get(options.target).offload:
+        formed, kernels = lower_to_artifact(module, options, on_remark)
+    else:
+        run_steps(module, options, on_remark)
+        formed = backend.form_dispatches(module, backend.FLAGS)
+        kernels = list(map(backend.kernel_of, edit.find(formed.operation, flow.DispatchOp)))
+    return formed, [f"{kernel.by}.{kernel.name}" for kernel in kernels] + declined
+
+
+def run_steps(module: ir.Module, options: Options, on_remark: Listener) -> None:
+    listen_to_remarks(module.context, on_remark)
     machine.record_cpu(module.operation, options.cpu)
     pipeline.run(module, options.target)
     if "hal.device.targets" in module.operation.attributes:
         forget_device(module)
-    formed = backend.form_dispatches(module, backend.FLAGS)
-    kernels = map(backend.kernel_of, edit.find(formed.operation, flow.DispatchOp))
-    return formed, [f"{kernel.by}.{kernel.name}" for kernel in kernels] + declined
+
+
+def lower_to_artifact(
+    module: ir.Module, options: Options, on_remark: Listener
+) -> tuple[ir.Module, list[Kernel]]:
+    """For a device that only padc's runtime can drive, the module gets `main` and a manifest."""
+    program = frontends.import_model(mlir.MlirSource(edit.bytecode_of(module.operation), "model"))
+    with reporting(program.module.context):
+        run_steps(program.module, options, on_remark)
+    formed = backend.prepare(program, options.target, backend.FLAGS)
+    main = ir.SymbolTable(formed.operation)[MAIN]
+    with formed.context:
+        reflection.add(main, {FROM_PLUGIN: ""})
+    return formed, Manifest.from_reflection(reflection.read(main)).kernels
 
 
 def to_linalg(module: ir.Module) -> None:

@@ -1,11 +1,12 @@
 """Nine cores that run machine code. Unicorn runs rv32imafd, and a hook adds Snitch's extensions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from padc.runtime.snitch import timing
+from padc.runtime.snitch import banks, timing
 from padc.runtime.snitch.emulator import PC, REGISTERS, new_emulator, unicorn
 from padc.runtime.snitch.engine import Engine
 from padc.runtime.snitch.hardware import (
@@ -17,14 +18,14 @@ from padc.runtime.snitch.hardware import (
     STREAMS,
     Fault,
 )
-from padc.runtime.snitch.isa import NOWHERE, Instruction, Kind, decode
-from padc.runtime.snitch.memory import PAGE, Memory, pages, stack_of
+from padc.runtime.snitch.icache import LINE_BYTES, PrivateCache, SharedCache
+from padc.runtime.snitch.isa import A0, NOWHERE, RA, SP, Instruction, Kind, decode
+from padc.runtime.snitch.memory import PAGE, RETURN, Memory, pages, stack_of
 from padc.runtime.snitch.sequencer import Sequencer
+from padc.runtime.snitch.stores import PendingStores
 from padc.runtime.snitch.streams import Stream
 from padc.runtime.snitch.trace import FIRST_FPU, Span
 
-RETURN = PAGE  # where a core goes when it is done
-RA, SP, A0 = 1, 2, 10
 WRITES = (unicorn.UC_MEM_WRITE, unicorn.UC_MEM_WRITE_UNMAPPED)
 COMPUTE_ONLY = (Kind.PACKED_FMA, Kind.REPEAT, Kind.CONFIGURE_STREAM, Kind.SWITCH_STREAMS)
 BASE, ARITHMETIC = Kind.BASE, Kind.ARITHMETIC
@@ -36,12 +37,28 @@ class Core:
         self.pipeline = timing.Pipeline()
         self.streams = [Stream(number, n, memory) for n in range(STREAMS)]
         self.streaming = False
+        self.stores = PendingStores(number)
+        self.line = 0  # of the latest instruction
+        # Since the last barrier: its first FREP loop on streams, and the cycles of all of them.
+        self.loop: banks.Loop | None = None
+        self.looping = 0
 
 
 class Cluster:
     """Runs one function on every core, with `arguments` in a0 and up."""
 
-    def __init__(self, memory: Memory, entry: int, arguments: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        entry: int,
+        arguments: Sequence[int] = (),
+        *,
+        first_hart: int = 0,
+        cache: SharedCache | None = None,
+    ) -> None:
+        """`cache` holds the instructions that earlier runs have left there."""
+        self.first_hart = first_hart
+        self.clock_readings: list[int] = []  # of `mcycle`
         self.memory, self.last_page = memory, pages(PAGE)
         self.words = memory.main.view(np.uint32)
         self.emulator = new_emulator(
@@ -59,6 +76,9 @@ class Cluster:
             self.cores.append(Core(number, memory, self.emulator.context_save(), entry))
         self.core = self.cores[DMA_CORE]
         self.engine = Engine(memory, self.core.pipeline, self.spans)
+        cache = cache or SharedCache()
+        cache.restart_clock()
+        self.caches = [PrivateCache(cache, self.word_at, self.engine.port_free) for _ in self.cores]
 
     def run(self) -> int:
         """Run until every core has returned, and give an estimate of the cycles."""
@@ -68,8 +88,10 @@ class Cluster:
         self.emulator.hook_add(accesses, self.access)
         self.emulator.hook_add(unmapped, self.miss)
         while True:
+            start, first_span = self.core.pipeline.clock, len(self.spans)
             for core in reversed(self.cores):
                 self.take_turn(core)
+            self.add_bank_conflicts(start, first_span)
             waiting = [core for core in self.cores if core.next != RETURN]
             if not waiting:
                 self.engine.finish()
@@ -82,7 +104,25 @@ class Cluster:
             for core in self.cores:
                 core.pipeline.clock = release
             self.memory.pass_barrier()
-            self.engine.mark()
+            self.engine.pass_barrier()
+
+    def add_bank_conflicts(self, start: int, first_span: int) -> None:
+        """Delay the cores by what their loops have lost since the cycle `start`."""
+        loops = tuple(core.loop for core in self.cores if core.loop)
+        stretch: dict[int, float] = {}  # by track
+        for core in self.cores:
+            if core.loop:
+                running = max(core.pipeline.clock, core.pipeline.fpu) - start
+                copying = self.engine.beats_between(start, start + 2 * running)
+                delay = banks.delay(loops, core.looping, running, copying)
+                core.pipeline.clock += delay
+                core.pipeline.fpu += delay
+                stretch[core.number] = stretch[FIRST_FPU + core.number] = 1 + delay / running
+            core.loop, core.looping = None, 0
+        for number, span in enumerate(self.spans[first_span:], first_span):
+            if scale := stretch.get(span.track):
+                begin, end = (start + int((t - start) * scale) for t in (span.start, span.end))
+                self.spans[number] = replace(span, start=begin, end=end)
 
     def take_turn(self, core: Core) -> None:
         """Run `core` to its next barrier, or to its end."""
@@ -109,14 +149,19 @@ class Cluster:
 
     def fetch(self, address: int) -> Instruction:
         if address not in self.decoded:
-            self.decoded[address] = decode(int(self.words[(address - MAIN_MEMORY) // 4]))
+            self.decoded[address] = decode(self.word_at(address))
         return self.decoded[address]
+
+    def word_at(self, address: int) -> int:
+        return int(self.words[(address - MAIN_MEMORY) // 4])
 
     def access(self, _: Any, kind: int, address: int, size: int, value: int, data: Any) -> None:
         writes = kind in WRITES
         self.memory.access(self.core.number, address, size, writes)
-        if address >= MAIN_MEMORY and not writes:
-            self.core.pipeline.load_from_main_memory(self.instruction)
+        if not self.memory.in_order:
+            self.core.stores.access(address, size, writes, by_fpu=self.instruction.offloaded)
+        delay = timing.MAIN_MEMORY_LATENCY if address >= MAIN_MEMORY else 0
+        self.core.pipeline.access(self.instruction, delay)
 
     def miss(self, _: Any, kind: int, address: int, size: int, value: int, data: Any) -> bool:
         """An access where there is no memory. Unicorn's own error would hide one raised here."""
@@ -127,16 +172,26 @@ class Cluster:
         """Called before each instruction. One that is run here is then skipped."""
         self.instruction = instruction = self.decoded.get(address) or self.fetch(address)
         core, kind = self.core, instruction.kind
+        if address // LINE_BYTES != core.line:
+            self.enter_line(address)
         core.pipeline.issue(instruction)
         if (kind is BASE or kind is ARITHMETIC) and not (
             core.streaming and instruction.names_stream
         ):
             return
         if kind is Kind.BARRIER:
+            core.stores.reach_barrier(address)
             core.next = address + 4
+            emulator.reg_write(PC, RETURN)
+        elif kind is Kind.SLEEP:
             emulator.reg_write(PC, RETURN)
         else:
             emulator.reg_write(PC, address + 4 * self.extension(instruction, address))
+
+    def enter_line(self, address: int) -> None:
+        core = self.core
+        core.line = address // LINE_BYTES
+        core.pipeline.clock = self.caches[core.number].enter(address, core.pipeline.clock)
 
     def extension(self, instruction: Instruction, address: int) -> int:
         """Run an instruction that Unicorn cannot, and give how many that takes care of."""
@@ -144,7 +199,15 @@ class Cluster:
         copies = core.number == DMA_CORE
         match Kind.ILLEGAL if kind in (COMPUTE_ONLY if copies else [Kind.DMA]) else kind:
             case Kind.HART:
-                self.write(instruction.writes, core.number)
+                self.write(instruction.writes, self.first_hart + core.number)
+            case Kind.CYCLE:
+                self.clock_readings.append(core.pipeline.clock)
+                self.write(instruction.writes, core.pipeline.clock % 2**32)
+            case Kind.FENCE:
+                core.stores.fence()
+                core.pipeline.fence()
+            case Kind.TRAP_SETUP:
+                pass
             case Kind.DMA:
                 values = self.read(instruction.rs1), self.read(instruction.rs2)
                 self.write(instruction.writes, self.engine.execute(instruction, *values))
@@ -176,8 +239,14 @@ class Cluster:
         body = [self.fetch(address + 4 * (number + 1)) for number in range(length)]
         if any(each.kind not in (Kind.ARITHMETIC, Kind.PACKED_FMA) for each in body):
             raise Fault(core.number, f"has an instruction {where} that is not FP arithmetic")
+        reads = tuple(filter(None, (stream.preview() for stream in core.streams)))
         self.sequence(body, iterations)
-        start, end = core.pipeline.repeat(body, iterations)
+        if (address + 4 * length) // LINE_BYTES != core.line:
+            self.enter_line(address + 4 * length)
+        start, end, period = core.pipeline.repeat(body, iterations)
+        if core.streaming and reads:
+            core.loop = core.loop or banks.Loop(reads, length, period if iterations > 1 else length)
+            core.looping += end - start
         self.spans.append(Span(FIRST_FPU + core.number, "frep", start, end))
         return length
 

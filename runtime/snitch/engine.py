@@ -1,5 +1,6 @@
 """The Xdma engine. Bytes move when a transfer starts, and are off limits until it is waited for."""
 
+from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass
 
@@ -22,8 +23,11 @@ from padc.runtime.snitch.memory import READ, TRANSFER, WRITE, Bytes, Memory
 from padc.runtime.snitch.streams import signed
 from padc.runtime.snitch.trace import DMA_ENGINE, Span
 
-LATENCY = 10  # cycles through the engine, besides those of main memory
-SPIN = 5  # the most cycles that a loop of a poll and a branch takes
+# Cycles from a transfer's last beat until it is complete.
+LATENCY_IN, LATENCY_OUT = 15, 10
+SPIN = 6  # the most cycles that a loop of a poll and a branch takes
+BURST_BYTES = 4096  # the most in one
+BURSTS_AHEAD = 6  # how many may wait for main memory in front of another request
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,26 @@ class Transfer:
     in_l1: list[tuple[Bytes, bool]]  # what it touches there, and whether it writes
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """The cycles in which a transfer moves data."""
+
+    begin: int
+    end: int
+    beats: int
+    burst: float  # the cycles of each of its reads of main memory
+
+
 class Engine:
     def __init__(self, memory: Memory, pipeline: timing.Pipeline, spans: list[Span]) -> None:
         """`pipeline` is the DMA core's."""
         self.memory, self.pipeline, self.spans = memory, pipeline, spans
         self.source = self.target = self.source_stride = self.target_stride = self.rows = 0
         self.started = 0
+        self.unacknowledged: int | None = None  # the target of a copy out that may be in flight
         self.unwaited: deque[Transfer] = deque()
         self.queue = deque([0] * DMA_QUEUE, DMA_QUEUE)  # when each place is free
+        self.traffic: list[Traffic] = []  # since the last barrier, or still under way
         self.polled_at = 0  # the cycle of the last poll that found a transfer under way
 
     def execute(self, instruction: Instruction, first: int, second: int) -> int:
@@ -65,15 +81,19 @@ class Engine:
     def start(self, size: int, rows: int) -> int:
         if not size or not rows:
             raise Fault(DMA_CORE, f"starts an empty transfer to {self.target:#010x}")
+        if self.source >= MAIN_MEMORY:
+            self.require_no_copy_out()
+        if self.target >= MAIN_MEMORY:
+            self.unacknowledged = self.target
         sides = (self.source, self.source_stride, READ), (self.target, self.target_stride, WRITE)
-        cells, in_l1, beats = [], [], 0
+        cells, in_l1, lines = [], [], []
         for address, stride, writes in sides:
             last = address + (rows - 1) * stride
             self.memory.check_bounds(
                 DMA_CORE, min(address, last), max(address, last) + size, writes
             )
             starts = address + np.arange(rows) * stride
-            beats = max(beats, int(((starts % DMA_BYTES + size - 1) // DMA_BYTES + 1).sum()))
+            lines.append((starts % DMA_BYTES + size - 1) // DMA_BYTES + 1)
             is_far = address >= MAIN_MEMORY
             starts -= MAIN_MEMORY if is_far else L1
             span: Bytes = slice(starts[0], starts[0] + size)
@@ -85,24 +105,66 @@ class Engine:
                 in_l1.append((span, writes))
         (source, read), (target, written) = cells
         target[written] = source[read]
-
-        self.pipeline.clock = max(self.pipeline.clock, self.queue[0])
-        begin = max(self.pipeline.clock, self.queue[-1])
-        self.queue.append(begin + beats)
-        latency = LATENCY + timing.MAIN_MEMORY_LATENCY * (len(in_l1) < 2)
-        self.unwaited.append(Transfer(begin + beats + latency, self.target, in_l1))
-        name = "copy out" if self.target >= MAIN_MEMORY else "copy in"
-        self.spans.append(Span(DMA_ENGINE, name, begin, begin + beats))
+        self.unwaited.append(Transfer(self.schedule(*lines), self.target, in_l1))
         self.started, self.polled_at = self.started + 1, 0
         return self.started
 
+    def schedule(self, read: np.ndarray, written: np.ndarray) -> int:
+        """When a transfer is complete whose rows take so many beats to read and to write."""
+        is_out, has_rows = self.target >= MAIN_MEMORY, len(read) > 1
+        counts = enumerate(np.bincount(written if is_out else read).tolist())
+        bursts = sum(
+            n * timing.burst_cycles(each, has_rows, writes=is_out) for each, n in counts if n
+        )
+        beats = int((read if is_out else written).sum())  # in L1
+        cycles = max(round(bursts), beats)
+        self.pipeline.clock = max(self.pipeline.clock, self.queue[0])
+        begin = max(self.pipeline.clock, self.queue[-1])
+        self.queue.append(begin + cycles)
+        burst = 0 if is_out else min(cycles / len(read), BURST_BYTES // DMA_BYTES)
+        self.traffic.append(Traffic(begin, begin + cycles, beats, burst))
+        self.spans.append(
+            Span(DMA_ENGINE, "copy out" if is_out else "copy in", begin, begin + cycles)
+        )
+        return begin + cycles + (LATENCY_OUT if is_out else LATENCY_IN)
+
+    def port_free(self, now: int) -> int:
+        """When main memory gets to a read that the instruction cache makes `now`."""
+        free, bursts = float(now), float(BURSTS_AHEAD)
+        for each in self.traffic[bisect_right(self.traffic, now, key=lambda each: each.end) :]:
+            if each.begin > free or not each.burst or bursts < 1:
+                break
+            waited = min(each.end - free, bursts * each.burst)
+            free, bursts = free + waited, bursts - waited / each.burst
+        return round(free)
+
+    def beats_between(self, start: int, end: int) -> int:
+        """In how many of these cycles the engine takes banks of L1."""
+        shares = ((min(t.end, end) - max(t.begin, start)) / (t.end - t.begin) for t in self.traffic)
+        return round(sum(t.beats * max(share, 0) for t, share in zip(self.traffic, shares)))
+
+    def pass_barrier(self) -> None:
+        self.traffic = [each for each in self.traffic if each.end > self.pipeline.clock]
+        self.mark()
+
+    def require_no_copy_out(self) -> None:
+        """The testbench's memory deadlocks if the engine reads it with a write outstanding."""
+        if self.unacknowledged is not None and not self.memory.in_order:
+            out = f"its copy out to {self.unacknowledged:#010x}"
+            what = f"starts a copy in from {self.source:#010x} before it has seen {out} complete"
+            raise Fault(DMA_CORE, f"{what}, which hangs the engine")
+
     def status(self, asked: Status) -> int:
-        if asked == Status.NEXT:
-            return self.started + 1
+        if asked == Status.NEXT:  # A transfer takes its ID only when it leaves the queue.
+            return self.started + 1 - sum(t.begin + 1 >= self.pipeline.clock for t in self.traffic)
         if asked == Status.FULL:
             return int(self.queue[0] > self.pipeline.clock)
         self.poll()
-        return int(bool(self.unwaited)) if asked == Status.BUSY else self.completed
+        if asked == Status.BUSY:  # This does not cover the acknowledgement of a write.
+            return int(bool(self.unwaited))
+        if not any(transfer.target >= MAIN_MEMORY for transfer in self.unwaited):
+            self.unacknowledged = None
+        return self.completed
 
     @property
     def completed(self) -> int:

@@ -5,14 +5,18 @@ from enum import IntEnum
 from padc.errors import Error
 
 COMPUTE_CORES = 8
-DMA_CORE = COMPUTE_CORES  # its `mhartid`
+DMA_CORE = COMPUTE_CORES  # its number within the cluster
 CORES = COMPUTE_CORES + 1
 
 MAIN_MEMORY = 0x8000_0000
 L1 = 0x1000_0000
 L1_BYTES = 128 * 1024
-STACK_BYTES = 1024  # of each core, at the end of L1
-PLAN_BYTES = L1_BYTES - CORES * STACK_BYTES  # what is left for a kernel's buffers
+BANKS = 32  # of L1, which hold successive 64-bit words in turn
+STACK_BYTES = 1024  # of each core
+STACKS = L1 + L1_BYTES - CORES * STACK_BYTES  # where the first stack begins
+# A kernel's buffers take at most this much of the start of L1. The rest is the runtime's: snRuntime
+# keeps its thread-local and cluster-local storage there, beside the stacks.
+PLAN_BYTES = 112 * 1024
 
 DMA_BYTES = 64  # in each cycle
 DMA_QUEUE = 8  # transfers
@@ -27,8 +31,11 @@ OP, VFMAC_S = 0x33, 0x48  # the opcode and funct7 of an FMA on two f32 lanes
 
 
 class Csr(IntEnum):
+    INTERRUPTS = 0x304
+    TRAP_VECTOR = 0x305
     STREAMS = 0x7C0
     BARRIER = 0x7C2
+    CYCLE = 0xB00
     HART = 0xF14
 
 

@@ -4,18 +4,25 @@ snitch.bind(view)                                     adds an input to the next 
 snitch.launch(elf, name, result bytes, plan bytes)    runs a kernel, and gives its result
 """
 
+import io
+import os
 import threading
+import zipfile
+from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
 import numpy as np
 
 from padc.errors import Error
+from padc.runtime import artifact, devices
 from padc.runtime.session import Session
 from padc.runtime.signature import Signature
+from padc.runtime.snitch.icache import SharedCache
 from padc.runtime.snitch.trace import Estimate, Launch
 
 MODULE, BIND, LAUNCH = "snitch", "bind", "launch"
+FROM_PLUGIN = "padc.snitch.from_plugin"  # a key in the reflection of `main`
 
 
 class Host(threading.local):
@@ -28,6 +35,7 @@ class Host(threading.local):
     def begin_call(self) -> None:
         self.inputs: list[np.ndarray] = []
         self.launches: list[Launch] = []
+        self.cache = SharedCache()
         self.failure: BaseException | None = None  # IREE passes on only its text
 
     @property
@@ -49,7 +57,8 @@ class Host(threading.local):
         try:
             from padc.runtime.snitch.launch import launch  # It needs Unicorn.
 
-            result, record = launch(code, kernel.decode(), inputs, result_bytes, plan_bytes)
+            sizes = result_bytes, plan_bytes
+            result, record = launch(code, kernel.decode(), inputs, *sizes, self.cache)
         except (Error, KeyboardInterrupt) as error:
             self.failure = error
             raise
@@ -79,3 +88,20 @@ class ClusterSession(Session):
 def contents(reference: rt.VmRef) -> np.ndarray:
     view = reference.deref(rt.HalBufferView)
     return view.map().asarray([view.byte_length], np.dtype(np.uint8)).copy()
+
+
+def read_module(path: str | os.PathLike[str]) -> bytes:
+    """The module of an artifact, or one that `iree-compile` wrote for snitch, with no checksum."""
+    try:
+        return artifact.read(path)
+    except Error:
+        module = (
+            Path(path).read_bytes() if os.path.isfile(path) and os.access(path, os.R_OK) else b""
+        )
+        if FROM_PLUGIN.encode() not in module or not zipfile.is_zipfile(io.BytesIO(module)):
+            raise
+    try:
+        rt.VmModule.copy_buffer(devices.instance(), module)
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"{path} is damaged: {devices.reason(error)}") from error
+    return module

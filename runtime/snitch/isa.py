@@ -9,11 +9,14 @@ from padc.runtime.snitch.hardware import Csr
 
 # Registers are numbered x0 to x31, then f0 to f31.
 F0, NOWHERE = 32, 64
+RA, SP, A0 = 1, 2, 10
+WFI = 0x1050_0073
 
 # The cycles from an instruction's issue until another can use its result.
-LOAD, MULTIPLY, DIVIDE = 3, 4, 20
-F32_ARITHMETIC, F64_ARITHMETIC, CONVERSION, MOVE = 3, 4, 3, 2
-TO_INTEGER_CORE = 2
+LOAD, MULTIPLY, DIVIDE = 3, 5, 20
+ARITHMETIC, CONVERSION, MOVE, COMPARISON = 4, 3, 2, 1
+TO_INTEGER_CORE = 1
+DMA_STATUS = 4
 
 
 class Kind(Enum):
@@ -24,9 +27,16 @@ class Kind(Enum):
     CONFIGURE_STREAM = auto()
     SWITCH_STREAMS = auto()
     DMA = auto()
+    FENCE = auto()
     BARRIER = auto()
     HART = auto()
+    CYCLE = auto()
+    TRAP_SETUP = auto()  # which has no effect, since a trap is a fault
+    SLEEP = auto()
     ILLEGAL = auto()
+
+
+READ_CSRS: dict[int, Kind] = {Csr.BARRIER: Kind.BARRIER, Csr.HART: Kind.HART, Csr.CYCLE: Kind.CYCLE}
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +84,10 @@ def decode(word: int) -> Instruction:
         return Instruction(word, kind, reads, (), writes, latency)
 
     match word & 0x7F:
-        case 0x37 | 0x17 | 0x6F | 0x0F:  # lui, auipc, jal, fence
+        case 0x37 | 0x17 | 0x6F:  # lui, auipc, jal
             return integer(Kind.BASE)
+        case 0x0F if funct3 == 0:
+            return integer(Kind.FENCE)
         case 0x13 | 0x67:  # with an immediate, jalr
             return integer(Kind.BASE, rs1)
         case 0x03:
@@ -84,7 +96,7 @@ def decode(word: int) -> Instruction:
             return integer(Kind.BASE, rs1, rs2, writes=NOWHERE)
         case hardware.OP if fields.funct7 == hardware.VFMAC_S and funct3 == 0:
             sources = F0 + rs1, F0 + rs2, fd
-            return Instruction(word, Kind.PACKED_FMA, (), sources, fd, F32_ARITHMETIC, True)
+            return Instruction(word, Kind.PACKED_FMA, (), sources, fd, ARITHMETIC, True)
         case hardware.OP if fields.funct7 == 1:
             return integer(Kind.BASE, rs1, rs2, latency=MULTIPLY if funct3 < 4 else DIVIDE)
         case hardware.OP if fields.funct7 in (0, 0x20):
@@ -97,14 +109,18 @@ def decode(word: int) -> Instruction:
             return decode_float(fields)
         case 0x73 if fields.immediate == Csr.STREAMS and funct3 in (6, 7):  # csrsi, csrci
             return Instruction(word, Kind.SWITCH_STREAMS, offloaded=True)
-        case 0x73 if fields.immediate in (Csr.BARRIER, Csr.HART) and funct3 == 2:  # csrr
-            return integer(Kind.BARRIER if fields.immediate == Csr.BARRIER else Kind.HART)
+        case 0x73 if fields.immediate in READ_CSRS and funct3 == 2:  # csrr
+            return integer(READ_CSRS[fields.immediate])
+        case 0x73 if fields.immediate in (Csr.INTERRUPTS, Csr.TRAP_VECTOR) and funct3 == 1:  # csrw
+            return integer(Kind.TRAP_SETUP, rs1)
+        case 0x73 if word == WFI:
+            return integer(Kind.SLEEP)
         case hardware.CUSTOM_0 if number == 1 and funct3 == 0:  # frep.o, with no staggering
             return integer(Kind.REPEAT, rs1, writes=NOWHERE)
         case hardware.CUSTOM_1 if funct3 == hardware.SCFGWI and number == 0:
             return integer(Kind.CONFIGURE_STREAM, rs1)
         case hardware.CUSTOM_1 if funct3 == 0 and fields.funct7 in list(hardware.Xdma):
-            return integer(Kind.DMA, rs1, latency=LOAD)
+            return integer(Kind.DMA, rs1, latency=DMA_STATUS)
     return fields
 
 
@@ -112,7 +128,6 @@ def decode_float(fields: Instruction) -> Instruction:
     """The default cluster has no unit for division and square roots."""
     word, number = fields.word, fields.word >> 7 & 31
     sources = F0 + fields.rs1, F0 + fields.rs2, F0 + (word >> 27)
-    arithmetic = F64_ARITHMETIC if fields.funct7 & 1 else F32_ARITHMETIC
 
     def on_floats(count: int, latency: int) -> Instruction:
         return Instruction(word, Kind.ARITHMETIC, (), sources[:count], F0 + number, latency, True)
@@ -124,16 +139,16 @@ def decode_float(fields: Instruction) -> Instruction:
         )
 
     if word & 0x7F != 0x53:
-        return on_floats(3, arithmetic)
+        return on_floats(3, ARITHMETIC)
     match word >> 27:
         case 0x00 | 0x01 | 0x02:  # add, subtract, multiply
-            return on_floats(2, arithmetic)
+            return on_floats(2, ARITHMETIC)
         case 0x04 | 0x05:  # sign injection, minimum and maximum
             return on_floats(2, MOVE)
         case 0x08:
             return on_floats(1, CONVERSION)
         case 0x14:  # comparisons
-            return to_integer(2, MOVE)
+            return to_integer(2, COMPARISON)
         case 0x18 | 0x1C:
             return to_integer(1, CONVERSION if word >> 27 == 0x18 else MOVE)
         case 0x1A | 0x1E:  # from an integer

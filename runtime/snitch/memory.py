@@ -10,17 +10,19 @@ from typing import NoReturn
 import numpy as np
 
 from padc.errors import Error
+from padc.runtime.snitch.abi import SHARED
 from padc.runtime.snitch.hardware import (
     L1,
     L1_BYTES,
     MAIN_MEMORY,
-    PLAN_BYTES,
     STACK_BYTES,
+    STACKS,
     STREAM_WORD,
     Fault,
 )
 
 PAGE = 4096
+RETURN = PAGE  # where a core goes when it is done
 TRANSFER = 0xFF  # as a mark on a byte; a core's mark is its number plus one
 READ, WRITE = False, True
 
@@ -28,7 +30,7 @@ Bytes = slice | np.ndarray  # of L1, counted from its start
 
 
 def stack_of(core: int) -> range:
-    start = L1 + PLAN_BYTES + core * STACK_BYTES
+    start = STACKS + core * STACK_BYTES
     return range(start, start + STACK_BYTES)
 
 
@@ -39,20 +41,28 @@ def pages(size: int) -> np.ndarray:
     return storage[-storage.ctypes.data % PAGE :][:size]
 
 
+def lay_out(sizes: Sequence[int]) -> list[range]:
+    """The addresses of buffers in main memory. A page between them catches stray accesses."""
+    buffers, end = [], MAIN_MEMORY
+    for size in sizes:
+        buffers.append(range(end, end + size))
+        end += size + -size % PAGE + PAGE
+    if end > 1 << 32:
+        raise Error(f"{sum(sizes)} bytes of buffers do not fit the cluster's main memory")
+    return buffers
+
+
 class Memory:
-    def __init__(self, sizes: Sequence[int], plan_bytes: int) -> None:
-        """Main memory gets a buffer of each of `sizes`. The plan is the start of L1."""
-        if not 0 <= plan_bytes <= PLAN_BYTES:
-            raise Error(f"a plan of {plan_bytes} bytes does not fit L1, which has {PLAN_BYTES}")
-        self.plan = range(L1, L1 + plan_bytes)
-        self.buffers: list[range] = []
-        end = MAIN_MEMORY
-        for size in sizes:
-            self.buffers.append(range(end, end + size))
-            end += size + -size % PAGE + PAGE
-        if end > 1 << 32:
-            raise Error(f"{sum(sizes)} bytes of buffers do not fit the cluster's main memory")
-        self.l1, self.main = pages(L1_BYTES), pages(end - MAIN_MEMORY)
+    def __init__(self, sizes: Sequence[int], plan_bytes: int, *, in_order: bool = False) -> None:
+        """Main memory gets a buffer of each of `sizes`. The plan is the start of L1.
+
+        In a memory that is `in_order`, unlike the cluster's, no access can overtake another.
+        """
+        if not 0 <= plan_bytes <= (room := STACKS - L1):
+            raise Error(f"a plan of {plan_bytes} bytes does not fit L1, which has {room}")
+        self.plan, self.in_order = range(L1, L1 + plan_bytes), in_order
+        self.buffers = lay_out(sizes)
+        self.l1, self.main = pages(L1_BYTES), pages(self.buffers[-1].stop - MAIN_MEMORY)
         self.l1[:] = 0xFF  # NaNs, so that what was never written shows
         # Both are indexed by READ or WRITE: who forbids it, and what the running core has done.
         self.forbidden, self.touched = (np.zeros((2, L1_BYTES), np.uint8) for _ in range(2))
@@ -64,7 +74,7 @@ class Memory:
 
     def check_bounds(self, core: int, start: int, end: int, writes: bool) -> None:
         """The addresses from `start` up to `end` must lie in the plan or in one buffer."""
-        homes = self.buffers if start >= MAIN_MEMORY else [self.plan]
+        homes = self.buffers if start >= MAIN_MEMORY else [self.plan, SHARED]
         home = next((home for home in homes if start in home), None)
         if home is None or end > home.stop:
             where = f"L1's plan of {len(self.plan)} bytes"

@@ -4,7 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from padc.runtime.snitch.hardware import L1, STREAM_LOOPS, STREAM_WORD, Fault, StreamRegister
+from padc.runtime.snitch import banks
+from padc.runtime.snitch.hardware import BANKS, L1, STREAM_LOOPS, STREAM_WORD, Fault, StreamRegister
 from padc.runtime.snitch.memory import Memory
 
 # The hardware keeps only the low bits of these.
@@ -32,6 +33,7 @@ class Stream:
         self.registers = [0] * 32
         self.ahead = np.zeros(0, np.int64)  # the words of L1 that it has yet to take
         self.writes = False
+        self.repeats = 1
 
     def configure(self, register: int, value: int) -> None:
         """Writing a pointer starts the stream, after what is left of the one before."""
@@ -47,7 +49,15 @@ class Stream:
         addresses = value + offsets(bounds, increments)
         self.memory.stream(self.core, addresses, self.writes)
         times = 1 if self.writes else (self.registers[StreamRegister.REPEAT] & REPEAT_MASK) + 1
+        self.repeats = times
         self.ahead = np.concatenate([self.ahead, ((addresses - L1) // STREAM_WORD).repeat(times)])
+
+    def preview(self) -> banks.Reads | None:
+        """The start of what it has yet to read, if there is anything."""
+        words = self.ahead[: banks.WARM_UP + banks.SAMPLE : self.repeats]
+        if self.writes or not words.size:
+            return None
+        return banks.Reads((words % BANKS).astype(np.uint8).tobytes(), self.repeats)
 
     def take(self, count: int, writes: bool) -> np.ndarray:
         left = len(self.ahead) if writes == self.writes else 0

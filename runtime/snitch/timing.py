@@ -1,21 +1,29 @@
 """An estimate of when each instruction of a core issues.
 
 The integer core issues one instruction in a cycle, in order, once its operands are ready. It hands
-FP instructions to a queue and runs on; the FPU takes them from there by the same rule.
+FP instructions to a queue and runs on; the FPU takes them from there by the same rule. Those that
+FREP cannot repeat bypass the queue once it is empty, and hold up the core until then.
+
+The latencies are those of the RTL, with the testbench's main memory.
 """
 
 from collections import deque
 from collections.abc import Sequence
 
 from padc.runtime.snitch.hardware import SEQUENCER_DEPTH
-from padc.runtime.snitch.isa import F0, NOWHERE, Instruction
+from padc.runtime.snitch.isa import F0, NOWHERE, Instruction, Kind
 
 OFFLOAD = 2  # cycles from the integer core to the FPU
+OFFLOAD_DEPTH = 2  # instructions on that way
 STREAM_START = 6  # from the write of a pointer to the first word
 SEQUENCER_START = 2  # that the FPU loses to each FREP
-MAIN_MEMORY_LATENCY = 20
-BARRIER = 4  # from the last arrival to the release
+MAIN_MEMORY_LATENCY = 8  # of a load, beyond L1's
+STORE = 4  # until a fence knows that it has landed
+BARRIER = 1  # from the last arrival to the release
+READ_BURST, WRITE_BURST, TWO_BEAT_WRITE = 1.5, 3, 33  # the least for a row, and see `burst_cycles`
+LONG_WRITE_BEAT = 1.8
 SETTLED = 3  # the iterations after which each takes as long as the one before
+QUEUED = (Kind.ARITHMETIC, Kind.PACKED_FMA)
 
 
 class Pipeline:
@@ -24,6 +32,8 @@ class Pipeline:
         self.fpu = 0  # likewise for the FPU
         self.ready = [0] * (NOWHERE + 1)  # by register
         self.queue = deque([0] * SEQUENCER_DEPTH, SEQUENCER_DEPTH)  # when each place is free
+        self.offloads = deque([0] * OFFLOAD_DEPTH, OFFLOAD_DEPTH)  # likewise, on the way there
+        self.landed = 0  # when all loads and stores so far are done
 
     def issue(self, instruction: Instruction) -> None:
         now, ready = self.clock, self.ready
@@ -31,10 +41,11 @@ class Pipeline:
             if ready[register] > now:
                 now = ready[register]
         if instruction.offloaded:
-            now = max(now, self.queue[0])
+            now = max(now, self.queue[0], self.offloads[0])
             self.fpu = max(self.fpu, now + OFFLOAD)
             self.execute(instruction)
             self.queue.append(self.fpu)
+            self.offloads.append(0 if instruction.kind in QUEUED else self.fpu - 1)
         else:
             ready[instruction.writes] = now + instruction.latency
         self.clock = now + 1
@@ -47,8 +58,11 @@ class Pipeline:
         ready[instruction.writes] = now + instruction.latency
         self.fpu = now + 1
 
-    def repeat(self, body: Sequence[Instruction], iterations: int) -> tuple[int, int]:
-        """The core issues `body` once, and the sequencer the rest. Gives the FPU's span."""
+    def repeat(self, body: Sequence[Instruction], iterations: int) -> tuple[int, int, int]:
+        """The core issues `body` once, and the sequencer the rest.
+
+        Gives the FPU's first and last cycle, and the cycles of an iteration.
+        """
         self.fpu = start = before = max(self.fpu + SEQUENCER_START, self.clock + OFFLOAD)
         for instruction in body:
             self.issue(instruction)
@@ -56,16 +70,36 @@ class Pipeline:
             before = self.fpu
             for instruction in body:
                 self.execute(instruction)
-        rest = max(iterations - SETTLED, 0) * (self.fpu - before)
+        period = self.fpu - before
+        rest = max(iterations - SETTLED, 0) * period
         self.fpu += rest
         for register in {instruction.writes for instruction in body}:
             self.ready[register] += rest
         for place in range(1, len(body) + 1):
             self.queue[-place] = self.fpu - place
-        return start, self.fpu
+        return start, self.fpu, period
 
     def start_stream(self, number: int) -> None:
+        self.clock = max(self.clock, self.offloads[0])
         self.ready[F0 + number] = self.clock + STREAM_START
 
-    def load_from_main_memory(self, load: Instruction) -> None:
-        self.ready[load.writes] += MAIN_MEMORY_LATENCY
+    def access(self, instruction: Instruction, delay: int) -> None:
+        """The load or store that has just issued takes `delay` cycles more than one in L1."""
+        self.ready[instruction.writes] += delay
+        after = self.fpu - OFFLOAD if instruction.offloaded else self.clock
+        self.landed = max(self.landed, after + STORE + delay)
+
+    def fence(self) -> None:
+        self.clock = max(self.clock, self.landed)
+
+
+def burst_cycles(beats: int, has_rows: bool, *, writes: bool) -> float:
+    """How long the engine takes for a row of so many beats, on the testbench's main memory.
+
+    That memory checks each write against its reservations, and is slowest with two beats.
+    """
+    if not writes:
+        return max(beats, READ_BURST)
+    if beats == 2:
+        return TWO_BEAT_WRITE
+    return max(beats * (LONG_WRITE_BEAT if has_rows else 1), WRITE_BURST)

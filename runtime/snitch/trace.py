@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from padc.errors import Error
 from padc.runtime.snitch.hardware import COMPUTE_CORES, CORES
@@ -39,6 +40,8 @@ class Launch:
 class Estimate:
     """The launches of one call, back to back: the host's time is not counted."""
 
+    HEADING: ClassVar[str] = "estimate: {:,} cycles on the simulated cluster"
+
     launches: Sequence[Launch]
 
     @property
@@ -47,7 +50,7 @@ class Estimate:
 
     def __str__(self) -> str:
         lines = [f"  {launch.cycles:>11,}  {launch.kernel}" for launch in self.launches]
-        return "\n".join([f"estimate: {self.cycles:,} cycles on the simulated cluster", *lines])
+        return "\n".join([self.HEADING.format(self.cycles), *lines])
 
     def events(self) -> Iterator[dict[str, object]]:
         for track, name in enumerate(TRACKS):
@@ -66,3 +69,9 @@ class Estimate:
             Path(path).write_text(json.dumps(trace), encoding="utf-8")
         except OSError as error:
             raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
+class Measurement(Estimate):
+    """The launches of one run on RTL, by the cluster's own clock. They have no spans."""
+
+    HEADING = "measured: {:,} cycles on RTL"

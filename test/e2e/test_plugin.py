@@ -18,6 +18,7 @@ from padc.benchmarks.plugin import FORMS
 from padc.benchmarks.workloads import MODELS, build
 from padc.plugin.flags import iree_flags
 from padc.tools import compile as padc_compile
+from padc.tools import run as padc_run
 
 # Torch's exporters warn of their own workings.
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -241,10 +242,29 @@ def test_a_failure_is_a_diagnostic_at_the_op(tmp_path):
     assert not os.listdir(os.environ["TMPDIR"])
 
 
+@pytest.mark.parametrize("form", ["fx", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_nsnet2_for_snitch_runs_under_padc_run_and_as_a_program(form, tmp_path, capsys):
+    model, inputs = build(MODELS["nsnet2_frame"], "cpu")
+    FORMS[form](model, inputs, source := tmp_path / "nsnet2.mlir")
+    report = compiled(source, "snitch")
+    assert count(report, "padc.padc_matmul") >= 8 and not count(report, "iree.")
+    module, program = (str(source.with_suffix(suffix)) for suffix in (".vmfb", ".elf"))
+    given, found = ([str(tmp_path / f"{x}{n}.npy") for n in range(3)] for x in "xy")
+    for path, x in zip(given, inputs):
+        np.save(path, x.numpy())
+    assert padc_compile.main([module, "-o", program, "--input", *given]) == 0
+    for arguments in [module, "--input", *given], [program]:
+        assert padc_run.main([*arguments, "--output", *found]) == 0
+        close([torch.from_numpy(np.load(path)) for path in found], list(model(*inputs)))
+        assert "estimate: " in capsys.readouterr().out
+    Path(module).write_bytes(Path(module).read_bytes()[:-5000])
+    assert padc_run.main([module]) == 1
+    assert "is truncated" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--iree-flags", "--target", "snitch"], "iree-run-module cannot load the simulator"),
         (["--iree-flags", "--target", "tpu"], "unknown target 'tpu'"),
         (["--iree-flags", "model.mlir"], "takes only --target"),
         (["-o", "model.vmfb"], "give the MODEL"),

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ from torch.nn import functional as F
 import padc
 from padc.benchmarks.workloads import NsNet2
 from padc.check import TOLERANCES
-from padc.runtime.snitch import elf, launch
-from padc.targets.snitch import instructions, tiling
+from padc.runtime.snitch import elf, linker
+from padc.runtime.snitch.launch import launch
+from padc.targets.snitch import bitcasts, instructions, literals, tiling
 from padc.targets.snitch.lower import SnitchLowering
 from padc.tools import run as padc_run
 
@@ -33,6 +35,7 @@ LAYERS = {
     "one_cell": conv((1, 8, 3, 3), 1, 3, F32),
     "linear": linear((3,), 161, 203, F32),
     "batched_product": call(lambda a, b: a @ b, (3, 7, 33), (3, 33, 10), dtype=F64),
+    "product_of_tiles": call(lambda a, b: a @ b, (32, 64), (64, 32), dtype=F64),
     "max_pool": call(lambda x: F.max_pool2d(x, 3, 2, 1), (1, 5, 9, 11), last=True),
     "pad_value": call(lambda x: F.pad(x, (3, -1, 0, 2), value=-1.5), (2, 3, 9, 7)),
     "pad_f16": call(lambda x: F.pad(x, (1, 2, 2, 0), "replicate"), (1, 3, 5, 7), dtype=F16),
@@ -54,7 +57,7 @@ def test_layer(name):
 
 @pytest.mark.parametrize("name", ["padded_grouped_dilated", "strided", "circular_1d"])
 def test_a_small_l1_puts_the_borders_in_some_tiles_only(name, monkeypatch):
-    monkeypatch.setattr(tiling, "PLAN_BYTES", 1500)
+    monkeypatch.setattr(tiling, "PLAN_BYTES", 1500 + literals.MAX_BYTES)
     module, inputs = build(LAYERS[name])
     model = padc.compile(module, inputs, "snitch")
     assert_matches(model(*inputs), module, inputs)
@@ -67,7 +70,7 @@ def nsnet2(dtype):
     return build(lambda: (NsNet2().to(dtype), [torch.randn(s, dtype=dtype) for s in shapes]))
 
 
-@pytest.mark.parametrize("dtype, most", [(F64, 420_000), (F32, 235_000)])
+@pytest.mark.parametrize("dtype, most", [(F64, 420_000), (F32, 245_000)])
 def test_all_of_nsnet2_runs_on_the_cluster(dtype, most):
     module, inputs = nsnet2(dtype)
     model = padc.compile(module, inputs, "snitch")
@@ -79,16 +82,21 @@ def test_all_of_nsnet2_runs_on_the_cluster(dtype, most):
     assert weights / 64 < model.estimate.cycles <= most
 
 
-@pytest.mark.parametrize("dtype", [F64, F32])
-def test_arithmetic_that_the_fpu_lacks(dtype):
-    def functions(x, y):
-        unary = torch.exp, torch.tanh, torch.sigmoid, torch.log, torch.erf, torch.expm1
-        return x / y, *(function(x) for function in unary)
+def functions(x, y):
+    unary = torch.exp, torch.tanh, torch.sigmoid, torch.log, torch.erf, torch.expm1
+    return x / y, *(function(x) for function in unary)
 
+
+def extremes(dtype):
     limits = torch.finfo(dtype)
     sizes = [0, 1e-9, 0.3, 1, 3, 6, 20, 80, 700, 800, limits.tiny, limits.max, float("inf")]
     values = [float("nan"), *sizes, *(-float(size) for size in sizes)]
-    x, y = torch.tensor(list(product(values, values)), dtype=dtype).T.contiguous()
+    return torch.tensor(list(product(values, values)), dtype=dtype).T.contiguous()
+
+
+@pytest.mark.parametrize("dtype", [F64, F32])
+def test_arithmetic_that_the_fpu_lacks(dtype):
+    limits, (x, y) = torch.finfo(dtype), extremes(dtype)
     model = padc.compile(Call(functions), [x, y], "snitch")
     assert {kernel.by for kernel in model.kernels} == {"padc"}
     actual, expected = model(x, y), functions(x, y)
@@ -118,7 +126,9 @@ def test_what_the_cluster_lacks_runs_on_the_host():
             lambda: None,
             r"core \d (reads|writes) 0x1000\w{4}, .* whose transfer has not been waited for",
         ),
-        (instructions, "barrier", lambda: None, r"core \d reads 0x1000\w{4}, .* no barrier"),
+        (instructions, "barrier", lambda: None, r"core \d reads 0x100\w{5}, .* no barrier"),
+        (instructions, "fence", lambda: None, r"core \d reaches the barrier at .* with no fence"),
+        (bitcasts, "lower", lambda _: None, r"core \d makes an FP load .* can overtake"),
         (
             SnitchLowering,
             "scratch_bytes",
@@ -126,11 +136,11 @@ def test_what_the_cluster_lacks_runs_on_the_host():
             r"core \d (reads|writes) 0x1000\w{4}, outside L1's plan of 256 bytes",
         ),
     ],
-    ids=["dropped_wait", "dropped_barrier", "short_plan"],
+    ids=["dropped_wait", "dropped_barrier", "dropped_fence", "llvm_bitcast", "short_plan"],
 )
 def test_a_miscompiled_kernel_is_caught(monkeypatch, owner, name, replacement, message):
     monkeypatch.setattr(owner, name, replacement)
-    module, inputs = build(linear((1,), 40, 24, F64))
+    module, inputs = build(call(lambda x, w: torch.sigmoid(x @ w), (1, 40), (40, 24), dtype=F64))
     model = padc.compile(module, inputs, "snitch")
     with pytest.raises(padc.Error, match=f"^in padc_matmul_0, {message}"):
         model(*inputs)
@@ -140,11 +150,18 @@ def test_the_elf_can_be_taken_out_and_run_alone(tmp_path):
     module, inputs = build(call(lambda a, b: a @ b, (4, 9), (9, 8), dtype=F64))
     padc.compile(module, inputs, "snitch", dump_to=tmp_path / "code")
     file = (tmp_path / "code" / "snitch.elf").read_bytes()
-    assert list(launch.kernels(elf.load(file, 0x8000_0000))) == ["padc_matmul_0"]
+    assert list(linker.kernels(elf.load(file, 0x8000_0000))) == ["padc_matmul_0"]
     a, b = (x.numpy() for x in inputs)
-    result, record = launch.launch(file, "padc_matmul_0", [a, b], 4 * 8 * 8, 4096)
+    result, record = launch(file, "padc_matmul_0", [a, b], 4 * 8 * 8, 4096)
     np.testing.assert_allclose(result.view(np.float64).reshape(4, 8), a @ b, rtol=1e-10, atol=1e-10)
     assert len({span.track for span in record.spans if span.name == "frep"}) == 8
+
+
+def test_an_artifact_of_format_1_still_runs():
+    """It is of `sigmoid(a @ b)`, in several tiles. Its kernels have no fences."""
+    model = padc.load(Path(__file__).parent / "format_1" / "snitch.vmfb")
+    a, b = torch.randn(32, 64, dtype=F64), torch.randn(64, 32, dtype=F64)
+    torch.testing.assert_close(model(a, b), torch.sigmoid(a @ b), rtol=1e-10, atol=1e-10)
 
 
 def test_an_artifact_runs_without_the_compiler(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import padc
-from padc.runtime.snitch import elf
+from padc.runtime.snitch import banks, elf
 from padc.runtime.snitch.cluster import Cluster
 from padc.runtime.snitch.memory import Memory
 
@@ -14,6 +14,9 @@ L1, CODE, FAR = 0x1000_0000, 0x8000_0000, 0x8000_2000
 T0, T1, T2, A0 = 5, 6, 7, 10
 RETURN, BARRIER, STREAMS_ON, STREAMS_OFF = 0x00008067, 0x7C202073, 0x7C00E073, 0x7C00F073
 WAIT = [0x0820_002B | T0 << 7, 0xFE029EE3]  # 1: dmstati t0, busy; bnez t0, 1b
+FENCE = 0x0FF0_000F
+# dmstati t1, next; 1: dmstati t0, completed; addi t0, t0, 1; bne t0, t1, 1b
+COMPARE_IDS = [0x0810_002B | T1 << 7, 0x0800_002B | T0 << 7, 0x0012_8293, 0xFE62_9CE3]
 
 
 def r_type(opcode, funct3, funct7, rd, rs1, rs2):
@@ -49,8 +52,12 @@ def store(address):
     return [*li(T1, address), r_type(0x23, 2, 0, 0, T1, 0)]
 
 
+def fld(address):
+    return [*li(T1, address), i_type(0x07, 3, 4, T1, 0)]
+
+
 def xdma(funct7, first, second=0):
-    return [*li(T1, first), *li(T2, second), r_type(0x2B, 0, funct7, 0, T1, T2)]
+    return [*li(T1, first), *li(T2, second), r_type(0x2B, 0, funct7, 0, T1, T2 * (funct7 != 7))]
 
 
 def copy(source, target, size, rows=None, strides=None):
@@ -160,6 +167,34 @@ def test_the_engine_moves_64_bytes_in_a_cycle_and_the_barrier_waits_for_it():
     assert cycles(8192) - cycles(4096) == pytest.approx(64, abs=1)
 
 
+def test_a_copy_in_may_follow_a_copy_out_that_is_acknowledged():
+    code = [*copy(L1, FAR, 64), *WAIT, *COMPARE_IDS, *copy(FAR, L1 + 64, 64), *WAIT]
+    memory, _ = run(on_core(8, code), np.arange(8.0))
+    assert memory.view(L1 + 64, 64).view(np.float64).tolist() == list(range(8))
+
+
+def test_a_fence_orders_stores_before_fp_loads_and_the_barrier():
+    code = [
+        *on_core(1, [*store(L1), *store(L1 + 4), FENCE, *fld(L1)]),
+        BARRIER,
+        *on_core(2, fld(L1)),
+    ]
+    assert not run(code)[0].view(L1, 8).any()
+
+
+def test_streams_lose_time_to_the_engine_unless_they_follow_it_through_the_banks():
+    def delay(word_of, copying):
+        """Eight cores read one word in a cycle for 1,000 cycles."""
+        reads = [bytes(word_of(core, n) % 32 for n in range(320)) for core in range(8)]
+        loops = tuple(banks.Loop((banks.Reads(each, 1),), 8, 8) for each in reads)
+        return banks.delay(loops, 1000, 1000, copying)
+
+    assert delay(lambda core, n: 8 * n + core, copying=2000) < 10
+    assert delay(lambda core, n: core, copying=0) < 10
+    assert delay(lambda core, n: core, copying=2000) == pytest.approx(333, abs=10)
+    assert delay(lambda core, n: 0, copying=0) == pytest.approx(7000, rel=0.02)
+
+
 UNWAITED = "in a buffer whose transfer has not been waited for"
 FAULTS = {
     f"core 2 reads 0x10000010, {UNWAITED}": [
@@ -188,6 +223,22 @@ FAULTS = {
     "core 1 reads 0x1001dc00, outside L1's plan": on_core(1, load(L1 + 0x1DC00)),  # core 0's stack
     "core 6 reads 0x20000000, outside L1's plan": on_core(6, load(0x2000_0000)),
     "core 8 reads 0x80004000, outside every buffer": on_core(8, copy(FAR + 8190, L1, 8)),
+    "core 8 starts a copy in from 0x80002040 before it has seen its copy out": on_core(
+        8, [*copy(L1, FAR, 64), *copy(FAR + 64, L1 + 64, 64)]
+    ),
+    "before it has seen its copy out to 0x80002008 complete, which hangs the engine": on_core(
+        8, [*copy(L1, FAR + 8, 8), *WAIT, *copy(FAR + 64, L1 + 64, 64)]
+    ),
+    f"core 8 reads 0x10000000, {UNWAITED}": on_core(
+        8, copy(FAR, L1, 1024) + COMPARE_IDS + load(L1)
+    ),
+    "core 2 makes an FP load of 0x10000000, which can overtake": on_core(
+        2, store(L1 + 4) + fld(L1)
+    ),
+    "core 4 reaches the barrier at .* with no fence after its store to 0x10000008": [
+        *on_core(4, store(L1 + 8)),
+        BARRIER,
+    ],
     "core 8 starts an empty transfer": on_core(8, copy(FAR, L1, 0)),
     "core 0 streams 0x10000004, which is no multiple of 8": on_core(0, stream(0, L1 + 4, [(2, 8)])),
     "core 0 streams 0x80002000, but a stream reaches only L1": on_core(0, stream(0, FAR, [(1, 8)])),

@@ -3,31 +3,45 @@
 
 // Eight cores compute and one copies. They meet at the barrier before each tile product.
 
+// The constants of tanh are a table, which the engine copies to L1 first.
+// CHECK:       memref.global "private" constant @double_literals
 // CHECK-LABEL: func.func @double()
-// CHECK:         "csrr $0, 0xf14"
+// A core's part comes from its workgroup, not from its hart ID.
+// CHECK:         hal.interface.workgroup.id[0]
 // CHECK:         scf.if
 // The streams' loops are set once, and their pointers for each block.
 // CHECK:           ".insn i 0x2b, 2, x0, $0, 32"
 // CHECK:           scf.for
-// CHECK:             csrr x0, 0x7c2
+// CHECK:             "fence"
+// CHECK-NEXT:        csrr x0, 0x7c2
 // CHECK:             ".insn i 0x2b, 2, x0, $0, 768"
 // CHECK:             ".insn i 0x2b, 2, x0, $0, 801"
 // CHECK:             "csrsi 0x7c0, 1\0A.insn i 0xb, 0, x1, $8, 3\0Afmadd.d $0, ft0, ft1, $0
-// CHECK-NOT:       {{math.tanh|arith.divf}}
+// CHECK-NOT:       {{math.tanh|arith.divf|i64 to f64}}
+// A power of two is made with the FPU's own store and load, which stay in order.
+// CHECK:           "fsw $2, 4($1)\0Afld $0, 0($1)"
+// CHECK-NOT:       {{math.tanh|arith.divf|i64 to f64}}
 // CHECK:           csrr x0, 0x7c2
 // CHECK:         else
+// CHECK:           memref.get_global @double_literals
 // CHECK:           scf.for
 // 161 is no multiple of the tile: the engine copies what there is, and the core stores zeros.
 // CHECK:             ".insn r 0x2b, 0, 2, x0, $0, x0"
 // CHECK:             scf.for
 // CHECK:               memref.store {{.*}}xf64
 // CHECK:             ".insn r 0x2b, 0, 2, x0, $0, x0"
-// CHECK:             "1: .insn r 0x2b, 0, 4, $0, x0, x2\0Abnez $0, 1b"
-// CHECK-NEXT:        csrr x0, 0x7c2
-// The last tile leaves after the last barrier, and is waited for.
+// CHECK:             "fence"
+// It waits until the engine is not busy, and then for the ID of the last transfer.
+// CHECK-NEXT:        "1: .insn r 0x2b, 0, 4, $0, x0, x2\0Abnez $0, 1b{{.*}}bne $1, $0, 2b"
+// CHECK:             csrr x0, 0x7c2
+// A copy out is waited for before the next copy in.
+// CHECK:             scf.if
+// CHECK:               ".insn r 0x2b, 0, 2, x0, $0, x0"
+// CHECK:               bne $1, $0, 2b
+// The last tile leaves after the last barrier.
 // CHECK:           csrr x0, 0x7c2
 // CHECK:           ".insn r 0x2b, 0, 2, x0, $0, x0"
-// CHECK:           bnez $0, 1b
+// CHECK:           bne $1, $0, 2b
 // CHECK-NOT:     {{dma\.|linalg\.|padc\.}}
 func.func @double(%x: tensor<161xf64>, %w: tensor<161x32xf64>) -> tensor<32xf64> attributes {
   padc.kernel = "matmul",

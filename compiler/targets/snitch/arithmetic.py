@@ -1,7 +1,7 @@
 """What the cluster's FPU lacks, from what it has: no division, no library, no 64-bit integers.
 
-f32 goes through f64. `exp`, `tanh` and the logistic function have versions with no `select`: that
-is a branch here, and LLVM would move each cell's work behind its own, undoing their interleaving.
+f32 goes through f64. `exp`, `tanh` and the logistic function have versions with no comparison and
+no integer, since the core stalls for each value that it takes from the FPU.
 """
 
 import functools
@@ -14,14 +14,15 @@ from iree.compiler.dialects import math as mlir_math
 
 from padc.passes import expand_f64_math as shared
 from padc.passes.expand_f64_math import Real, choose, integer
-from padc.passes.support import edit, index
-from padc.targets.snitch.instructions import opaque
+from padc.passes.support import edit
+from padc.targets.snitch import instructions
 
 ROUNDER = 1.5 * 2.0**52  # A sum with it is rounded to a whole number.
 # Less the bits of a number, these are the bits of its reciprocal: within 6%, and for 0 and inf.
 RECIPROCAL_GUESS, RECIPROCAL_OF_LIMIT = 0x7FDE6238 << 32, 0x7FF << 52
 NEWTON_STEPS = 4
 UNDERFLOW = -709  # exp of it is subnormal
+HUGE = 1e308
 WORD = 2.0**32
 
 
@@ -37,6 +38,10 @@ def expand(root: ir.OpView) -> None:
         if "i64" in (str(op.operands[0].type), str(op.result.type)):
             with ir.InsertionPoint(op), op.location:
                 edit.replace(op, CONVERSIONS[type(op)](op.operands[0], op.result.type))
+    for op in edit.find(root, arith.SelectOp):
+        if str(op.result.type) in ("f32", "f64"):
+            with ir.InsertionPoint(op), op.location:
+                edit.replace(op, instructions.select(*op.operands))
 
 
 def in_f64(op: ir.OpView, function: Callable[..., Real], operands: Sequence[ir.Value]) -> None:
@@ -89,43 +94,59 @@ def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
     return functools.reduce(lambda total, term: fma(total, x, term), lower[::-1], Real(leading))
 
 
-def power_of_two(exponent: ir.Value, x: Real) -> Real:
-    """Zero for an `exponent` just below the normal ones, and NaN if `x` is. It takes no branch."""
-    biased = arith.addi(exponent, index.constant(shared.BIAS, i32()))
-    high = arith.shli(biased, index.constant(shared.MANTISSA_BITS - 32, i32()))
-    is_number = opaque(arith.extui(i32(), x.equals(x)))
-    high = arith.ori(high, arith.subi(is_number, index.constant(1, i32())))
-    return Real(arith.bitcast(ir.F64Type.get(), arith.shli(arith.extui(i64(), high), integer(32))))
+def clamped(x: Real, low: float, high: float) -> Real:
+    """`x` within bounds that are more than 2 apart. A NaN becomes an infinity.
+
+    The two orders of clamping differ only for a NaN, and there their difference overflows.
+    """
+    low_first, high_first = at_most(at_least(x, low), high), at_least(at_most(x, high), low)
+    return fma(low_first - high_first, HUGE, low_first)
 
 
-def reduced(x: Real) -> tuple[ir.Value, Real]:
-    """k and q, where exp(x) is 2^k * (1 + q)."""
-    k = fma(x, 1 / math.log(2), ROUNDER) - ROUNDER
+def rounded(x: Real, scale: float) -> Real:
+    """The whole number that is nearest to `x` times `scale`."""
+    return fma(x, scale, ROUNDER) - ROUNDER
+
+
+def power_of_two(exponent: Real) -> Real:
+    """For a whole `exponent`. It is zero for the one just below the normal exponents.
+
+    The low word of a sum with `ROUNDER` is the other term as an integer. Here that is the
+    power's high word.
+    """
+    unit = 2.0 ** (shared.MANTISSA_BITS - 32)
+    bits = arith.bitcast(i64(), fma(exponent, unit, ROUNDER + shared.BIAS * unit).value)
+    return Real(arith.bitcast(ir.F64Type.get(), arith.shli(bits, integer(32))))
+
+
+def reduced(x: Real) -> tuple[Real, Real]:
+    """k and q, where exp(x) is 2^k * (1 + q). For an infinite `x`, q is NaN."""
+    k = rounded(x, 1 / math.log(2))
     rest = fma(k, -shared.LN2_LOW, fma(k, -shared.LN2_HIGH, x))
     series = polynomial(rest, [1 / math.factorial(n) for n in range(1, 13)])
-    return arith.fptosi(i32(), k.value), rest * series
+    return k, rest * series
 
 
 def exp(x: Real) -> Real:
     """The power comes in two halves, so that each is a normal number."""
-    k, q = reduced(at_most(at_least(x, -746), 710))
-    half = arith.shrsi(k, index.constant(1, i32()))
-    first, second = power_of_two(half, x), power_of_two(arith.subi(k, half), x)
+    k, q = reduced(clamped(x, -746, 710))
+    half = rounded(k, 0.5)
+    first, second = power_of_two(half), power_of_two(k - half)
     return fma(q, first, first) * second
 
 
 def tanh(x: Real) -> Real:
     """t / (t + 2), where t is expm1(-2|x|)."""
-    k, q = reduced(at_least(abs(x) * -2, UNDERFLOW))
-    power = power_of_two(k, x)
+    k, q = reduced(clamped(abs(x) * -2, UNDERFLOW, 0))
+    power = power_of_two(k)
     t = fma(q, power, power - 1)
     return (t * small_reciprocal(t + 2)).with_sign_of(x)
 
 
 def logistic(y: Real) -> Real:
     """1 / (1 + exp(y)), as 1 / (1 + t) or t / (1 + t), where t is exp(-|y|)."""
-    k, q = reduced(at_least(negated(abs(y)), UNDERFLOW))
-    power = power_of_two(k, y)
+    k, q = reduced(clamped(negated(abs(y)), UNDERFLOW, 0))
+    power = power_of_two(k)
     t = fma(q, power, power)
     numerator = llvm.intr_maxnum(t.value, Real(1).with_sign_of(negated(y)).value)
     return Real(numerator) * small_reciprocal(t + 1)

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import llvm, memref
+from iree.compiler.dialects import arith, llvm, memref
 
+from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.runtime.snitch import hardware
 from padc.runtime.snitch.hardware import CUSTOM_0, CUSTOM_1, Csr, Status, Xdma
 from padc.targets.memory import Buffer
+
+BARRIER = f"csrr x0, {Csr.BARRIER:#x}"
 
 
 def assembly(
@@ -36,10 +39,31 @@ def with_register(*lines: str) -> Int:
     return Int.of(assembly(lines, ["=r"], results=[ir.IntegerType.get_signless(32)])[0])
 
 
+class Variable:
+    """A core's own mutable scalar, which LLVM keeps in a register."""
+
+    def __init__(self, value: ir.Value) -> None:
+        self.memory = memref.alloca(ir.MemRefType.get([], value.type), [], [])
+        self.store(value)
+
+    def load(self) -> ir.Value:
+        return memref.load(self.memory, [])
+
+    def store(self, value: ir.Value) -> None:
+        memref.store(value, self.memory, [])
+
+
 def address(buffer: Buffer) -> Int:
     """Of its first cell, in bytes."""
     base = memref.extract_aligned_pointer_as_index(buffer.memory)
     return Int.of(base) + buffer.offset * buffer.itemsize
+
+
+def view(memory: ir.Value, element: ir.Type) -> ir.Value:
+    """The bytes of `memory` as elements."""
+    count = memory.type.shape[0] // edit.element_bytes(element)
+    kind = ir.MemRefType.get([count], element, memory_space=memory.type.memory_space)
+    return memref.view(kind, memory, index.constant(0), [])
 
 
 def opaque(value: ir.Value) -> ir.Value:
@@ -51,13 +75,25 @@ def opaque(value: ir.Value) -> ir.Value:
     return llvm.InlineAsmOp(value.type, [value], "", f"={register},0").res if register else value
 
 
-def core_number() -> Int:
-    return with_register(f"csrr $0, {Csr.HART:#x}")
+def select(condition: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    """One of two floats, by a branch that LLVM cannot see, or it would move their work there."""
+    move = f"fmv.{'d' if str(then.type) == 'f64' else 's'} $0, $2"
+    operands = [arith.extui(ir.IntegerType.get_signless(32), condition), then, otherwise]
+    return llvm.InlineAsmOp(then.type, operands, f"beqz $1, 1f\n{move}\n1:", "=f,r,f,0").res
+
+
+def fence() -> None:
+    """Wait until the core's stores have landed. The barrier does not."""
+    assembly(["fence"])
+
+
+def wait_for_fpu() -> None:
+    """The FPU runs behind the core, so the core waits for a value from it."""
+    with_register("fmv.x.w $0, fa0", "mv $0, $0")
 
 
 def barrier() -> None:
-    """The FPU runs behind the core, so the core first waits for a value from it."""
-    with_register("fmv.x.w $0, fa0", "mv $0, $0", f"csrr x0, {Csr.BARRIER:#x}")
+    assembly([BARRIER])
 
 
 def xdma(function: Xdma, rs1: str, rs2: str = "x0", rd: str = "x0") -> str:
@@ -76,8 +112,24 @@ def start_transfer(source: Int, target: Int, size: Int, *, has_rows: bool) -> No
     on_integers(xdma(Xdma.COPY, "$0", f"x{hardware.TWO_DIMENSIONS * has_rows}"), size)
 
 
+def waiting(last: str, completed: str) -> list[str]:
+    """Lines that wait for all transfers, and overwrite two registers.
+
+    The engine stops being busy before its writes are acknowledged, so they also compare IDs. That
+    alone would not do either: a transfer takes its ID only when it leaves the queue.
+    """
+    return [
+        "1: " + xdma(Xdma.STATUS, "x0", f"x{Status.BUSY:d}", last),
+        f"bnez {last}, 1b",
+        xdma(Xdma.STATUS, "x0", f"x{Status.NEXT:d}", last),
+        "2: " + xdma(Xdma.STATUS, "x0", f"x{Status.COMPLETED:d}", completed),
+        f"addi {completed}, {completed}, 1",
+        f"bne {completed}, {last}, 2b",
+    ]
+
+
 def wait_for_transfers() -> None:
-    with_register("1: " + xdma(Xdma.STATUS, "x0", f"x{Status.BUSY:d}", "$0"), "bnez $0, 1b")
+    assembly(waiting("$0", "$1"), ["=&r"] * 2, results=[ir.IntegerType.get_signless(32)] * 2)
 
 
 def configure_stream(stream: int, register: int, value: Int | int) -> None:

@@ -1,16 +1,20 @@
 """The cluster's kernels become one rv32 ELF file, which host code launches through an import."""
 
 import os
-from math import prod
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import flow, func, hal, util
+from iree.compiler.dialects import flow, func, hal, memref, util
 
+from padc import reflection
 from padc.iree_compile import run_iree
 from padc.passes.support import edit, index
 from padc.runtime import files
+from padc.runtime.signature import MAIN
 from padc.runtime.snitch import host
+from padc.runtime.snitch.schedule import CONSTANTS, SCHEDULE
+from padc.targets.snitch import startup
+from padc.targets.snitch.schedule import Scheduler, size_of
 
 ELF = "snitch.elf"
 FLAGS = [
@@ -33,12 +37,18 @@ def link(module: ir.Module, dump_to: str | os.PathLike[str] | None) -> None:
 
     %y, %l1 = flow.dispatch @kernel(%x)    ->    call @snitch.bind(export %x)
                                                  %y = import call @snitch.launch(elf, "kernel", ..)
+
+    The same launches are recorded as a schedule, from which the runtime can link a program.
     """
+    main = ir.SymbolTable(module.operation)[MAIN]
+    scheduler = Scheduler(main)
+    reflection.add(main, {SCHEDULE: scheduler.schedule.to_json()})
     found = edit.find(module.operation, hal.ExecutableSourceOp)
     executables = {op.sym_name.value: op for op in found if op.sym_name.value.startswith("padc_")}
-    if not executables:
+    if scheduler.schedule.host_ops and not executables:
         return
-    file = run_iree(merged(list(executables.values())), *FLAGS)
+    with ir.InsertionPoint(module.body):
+        file = run_iree(merged([*executables.values(), startup.build()]), *FLAGS)
     if dump_to is not None:
         files.write(files.make_folder(dump_to) / ELF, file)
     with ir.InsertionPoint.at_block_begin(module.body):
@@ -50,6 +60,9 @@ def link(module: ir.Module, dump_to: str | os.PathLike[str] | None) -> None:
         if (name := dispatch.entry_points[0].value[0]) in executables:
             with ir.InsertionPoint(dispatch), dispatch.location:
                 edit.replace(dispatch, launch(dispatch, code, name))
+    if not scheduler.schedule.host_ops:
+        with ir.InsertionPoint(module.body):
+            export_constants(code, scheduler.constants)
 
 
 def merged(executables: list[hal.ExecutableSourceOp]) -> ir.Module:
@@ -60,8 +73,8 @@ def merged(executables: list[hal.ExecutableSourceOp]) -> ir.Module:
         for export in edit.find(executable, hal.ExecutableExportOp):
             export.attributes["ordinal"] = ir.IntegerAttr.get(ir.IndexType.get(), ordinal)
             export.move_before(inner)
-        for function in edit.find(executable, func.FuncOp):
-            inner.regions[0].blocks[0].append(function)
+        for symbol in edit.find(executable, (func.FuncOp, memref.GlobalOp)):
+            inner.regions[0].blocks[0].append(symbol)
         edit.erase(executable)
     first.attributes["sym_name"] = ir.StringAttr.get(host.MODULE)
     first.attributes["sym_visibility"] = ir.StringAttr.get("public")
@@ -74,10 +87,23 @@ def launch(dispatch: flow.DispatchOp, code: ir.Attribute, kernel: str) -> ir.Val
     for argument in dispatch.arguments:
         call(host.BIND, hal.tensor_export(view, argument, argument.type, []))
     constants = [util.buffer_constant(x, results=[data]) for x in (code, ir.StringAttr.get(kernel))]
-    result, l1 = (value.type for value in dispatch.results)
-    sizes = [prod(kind.shape) * edit.element_bytes(kind.element_type) for kind in (result, l1)]
-    numbers = [index.constant(size, ir.IntegerType.get_signless(64)) for size in sizes]
-    return hal.tensor_import(result, call(host.LAUNCH, *constants, *numbers).result, result, [])
+    sizes = [index.constant(size_of(x), ir.IntegerType.get_signless(64)) for x in dispatch.results]
+    result = dispatch.results[0].type
+    return hal.tensor_import(result, call(host.LAUNCH, *constants, *sizes).result, result, [])
+
+
+def export_constants(code: ir.Attribute, constants: list[ir.Value]) -> None:
+    """Add the entry point that gives the runtime what goes into a program."""
+    view, data = ir.Type.parse("!hal.buffer_view"), ir.Type.parse("!util.buffer")
+    kind = ir.TypeAttr.get(ir.FunctionType.get([], [data, *[view] * len(constants)]))
+    function = util.FuncOp(CONSTANTS, kind, sym_visibility="public")
+
+    def remade(value: ir.Value) -> ir.Value:
+        return edit.copy_op(value.owner, list(map(remade, value.owner.operands))).results[0]
+
+    with ir.InsertionPoint(function.body.blocks.append()):
+        views = [hal.tensor_export(view, remade(value), value.type, []) for value in constants]
+        util.return_([util.buffer_constant(code, results=[data]), *views])
 
 
 def call(name: str, *operands: ir.Value) -> ir.OpView:

@@ -2,13 +2,14 @@
 
 The loop nest is lowered once for each side. All nine cores meet before every tile product:
 
-    DMA core        start copies n; fill borders; wait | barrier | start the copy out of a tile
-    compute cores   product n - 1; perhaps an epilogue | barrier | product n
+    DMA core        copies in for step n; fill borders; wait | barrier | copy out a tile; wait
+    compute cores   product n - 1; perhaps an epilogue       | barrier | product n
 
 So copies run one step ahead of the products, results leave one step behind, and two slots of
-every tile are enough.
+every tile are enough. The engine would hang if a copy in started while a copy out is under way.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,13 +22,16 @@ from padc.passes.plan_l1 import SLOT_BYTES
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, OFFSET, Name, is_reduction, name_of
-from padc.runtime.snitch.hardware import DMA_CORE, PLAN_BYTES, STREAM_WORD
+from padc.runtime.snitch.hardware import COMPUTE_CORES, CORES, DMA_CORE, PLAN_BYTES
 from padc.targets import executable
-from padc.targets.blocks import At
 from padc.targets.lowering import Lowering
 from padc.targets.memory import Buffer
-from padc.targets.snitch import arithmetic, instructions, products, shares, transfers
-from padc.targets.snitch.shares import Share
+from padc.targets.snitch import arithmetic, bitcasts, instructions, transfers
+from padc.targets.snitch.accumulators import Accumulators, Elementwise, InL1, InRegisters, OneStep
+from padc.targets.snitch.instructions import Variable
+from padc.targets.snitch.literals import Literals
+from padc.targets.snitch.products import Product, StreamedProduct
+from padc.targets.snitch.shares import Share, finish
 from padc.targets.windows import Operand, Window
 
 SLOTS = 2
@@ -38,25 +42,24 @@ def lower_to_snitch(module: ir.Operation) -> None:
     executable.lower_kernels(module, SnitchLowering)
 
 
-class Variable:
-    """A core's own mutable index, at first zero. LLVM keeps it in a register."""
+class Counter(Variable):
+    """A core's own mutable index, at first zero."""
 
     def __init__(self) -> None:
-        self.cell = memref.alloca(ir.MemRefType.get([], ir.IntegerType.get_signless(32)), [], [])
-        self.set(Int())
+        super().__init__(Int().cast(32))
 
     def get(self) -> Int:
-        return Int.of(memref.load(self.cell, []))
+        return Int.of(self.load())
 
     def set(self, value: Int) -> None:
-        memref.store(value.cast(32), self.cell, [])
+        self.store(value.cast(32))
 
 
 class Slots:
     """Two buffers in L1, the second `pitch` bytes after the first, and a core's place in them."""
 
     def __init__(self, first: Buffer, pitch: int) -> None:
-        self.first, self.pitch, self.place = first, pitch // first.itemsize, Variable()
+        self.first, self.pitch, self.place = first, pitch // first.itemsize, Counter()
 
     def current(self) -> Buffer:
         return replace(self.first, offset=self.first.offset + self.place.get())
@@ -72,36 +75,52 @@ class SnitchLowering(Lowering):
         super().__init__(kernel)
         tiling, self.rings = self.tiling, edit.find(kernel, dma.RingOp)
         self.allocs = {name_of(op): op for op in edit.find(kernel, memref.AllocOp)}
-        self.reduction = maps.Structured.read(edit.find(kernel, linalg.GenericOp)[0])
+        generics = edit.find(kernel, linalg.GenericOp)
+        self.reduction = maps.Structured.read(generics[0])
+        # Whether a loop takes the reduction in several steps, each with a tile product.
+        self.has_steps = generics[0].operation.block != generics[1].operation.block
         extents = self.reduction.extents
         self.parallel = {loop: n for loop, n in extents.items() if not is_reduction(loop)}
         self.along, self.block_size = next(iter(tiling.block.items()), ("", 1))
         if not (
             tiling.product in ("frep", "loops")
-            and (self.workers, tiling.accumulator) == (1, dma.Space.L1)
+            and (super().workers, tiling.accumulator) == (1, dma.Space.L1)
             and not (tiling.in_place or edit.find(kernel, dma.SidesOp))
             and all(ring.depth == SLOTS for ring in self.rings)
             and len(tiling.block) <= 1
             and self.parallel.get(self.along, 1) % self.block_size == 0
         ):
             raise IRError(kernel, "is not tiled for snitch: run --choose-tiles=target=snitch")
+        arithmetic.expand(kernel)
+        self.literals = Literals(op.regions[0].blocks[0] for op in generics)
+        spare = self.allocs[Name.OUTPUT].attributes[SLOT_BYTES].value
+        self.buffer_bytes = kernel.attributes[L1_BYTES].value + spare
         if self.scratch_bytes > PLAN_BYTES:
             raise IRError(kernel, f"needs {self.scratch_bytes} bytes of L1, but has {PLAN_BYTES}")
-        arithmetic.expand(kernel)
+
+    @property
+    def workers(self) -> int:
+        """Each core is a workgroup, whose ID tells it its part."""
+        return CORES
 
     @property
     def scratch_bytes(self) -> int:
-        """The last binding is L1: the plan, then the second slot of the output."""
-        spare = self.allocs[Name.OUTPUT].attributes[SLOT_BYTES].value
-        return self.kernel.attributes[L1_BYTES].value + spare
+        """The last binding is L1: the plan, the second slot of the output, and the literals."""
+        return self.buffer_bytes + self.literals.size
 
     def attributes(self) -> dict[str, ir.Attribute]:
         return {"translation_info": executable.no_pipeline()}
 
+    def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
+        self.function = ir.InsertionPoint.current.block.owner
+        self.share = Share(worker, self.parallel, self.along, self.block_size)
+        super().build(bindings, Int())
+        bitcasts.lower(self.function)
+
     def start(self, scratch: ir.Value | None) -> None:
         def place(op: ir.OpView, kind: ir.MemRefType) -> Buffer:
             start = op.attributes[OFFSET].value // edit.element_bytes(kind.element_type)
-            return Buffer.dense(products.view(scratch, kind.element_type), kind.shape, start)
+            return Buffer.dense(instructions.view(scratch, kind.element_type), kind.shape, start)
 
         self.slots = {
             op.result: Slots(place(op, op.slot), op.attributes[SLOT_BYTES].value)
@@ -112,10 +131,18 @@ class SnitchLowering(Lowering):
         pitch = self.kernel.attributes[L1_BYTES].value - output.attributes[OFFSET].value
         self.output = Slots(place(output, output.result.type), pitch)
         # Whether a tile is waiting to be copied out, and where to.
-        self.finished, self.origin = Variable(), [Variable() for _ in output.result.type.shape]
-        words = ir.MemRefType.get([self.block_size * STREAM_WORD], ir.IntegerType.get_signless(8))
-        self.spill = memref.alloca(words, [], [], alignment=STREAM_WORD)
-        self.share = Share(instructions.core_number(), self.parallel, self.along, self.block_size)
+        self.finished, self.origin = Counter(), [Counter() for _ in output.result.type.shape]
+        self.literals.place(scratch, self.buffer_bytes)
+        self.accumulators = self.choose_accumulators()
+
+    def choose_accumulators(self) -> Accumulators:
+        kind = StreamedProduct if self.tiling.product == "frep" else Product
+        product = kind(self.reduction, self.share, self.literals)
+        sums = Operand(self.sums, self.reduction.output[1])
+        if self.has_steps:
+            return (InRegisters if self.share.blocks <= COMPUTE_CORES else InL1)(product, sums)
+        is_elementwise = kind is Product and len(self.parallel) == len(self.reduction.extents)
+        return (Elementwise if is_elementwise else OneStep)(product, sums)
 
     def block(self, block: ir.Block) -> None:
         if block != self.kernel.entry_block:
@@ -125,19 +152,28 @@ class SnitchLowering(Lowering):
     def computing_side(self) -> list[ir.Value]:
         self.copies, self.side = False, ir.InsertionPoint.current.block
         super().block(self.kernel.entry_block)
-        instructions.barrier()
+        self.meet()
         return []
 
     def copying_side(self) -> list[ir.Value]:
         self.copies = True
+        self.literals.copy_in(self.function)
         super().block(self.kernel.entry_block)
         with self.if_finished:
             self.copy_out()
-        instructions.wait_for_transfers()
         instructions.barrier()
         self.copy_out()
-        instructions.wait_for_transfers()
         return []
+
+    def meet(self) -> None:
+        """Go to the barrier, once all that this core has begun is done."""
+        if self.copies:
+            instructions.fence()
+            instructions.wait_for_transfers()
+        else:
+            instructions.wait_for_fpu()
+            instructions.fence()
+        instructions.barrier()
 
     def lower(self, op: ir.OpView) -> Any:
         match op:
@@ -156,11 +192,7 @@ class SnitchLowering(Lowering):
             case dma.StartTransferOp():
                 return self.transfer(self.values[op.source], self.values[op.target])
             case linalg.FillOp():
-                return (
-                    None
-                    if self.copies
-                    else self.fill(instructions.opaque(self.values[op.inputs[0]]))
-                )
+                return None if self.copies else self.accumulators.fill(self.values[op.inputs[0]])
         return super().lower(op)
 
     def transfer(self, source: Any, target: Any) -> None:
@@ -175,37 +207,26 @@ class SnitchLowering(Lowering):
             transfers.copy_in(source, target)
 
     def copy_out(self) -> None:
-        """Start copying the tile that the compute cores finished before the last barrier."""
+        """Copy the tile that the compute cores finished before the last barrier."""
         window = replace(self.destination, origin=[variable.get() for variable in self.origin])
         transfers.copy_out(self.output.current(), window)
+        instructions.wait_for_transfers()
         self.output.advance()
         self.finished.set(Int())
 
-    def fill(self, value: ir.Value) -> None:
-        def block(origin: At) -> None:
-            sums = Operand(self.sums, self.reduction.output[1]).shifted(origin)
-            for cell in self.share.cells():
-                sums.store(value, cell, "", 1)
-
-        if edit.users(self.reduction.body.arguments[-1]):
-            self.share.for_each_block(block)
-
     def product(self, op: linalg.GenericOp) -> None:
+        self.meet()
         if self.copies:
-            instructions.wait_for_transfers()
-            instructions.barrier()
             with index.when(self.finished.get() >= 1):
                 block = ir.InsertionPoint.current.block
             self.if_finished = ir.InsertionPoint.at_block_terminator(block)
             return
-        instructions.barrier()
-        if self.tiling.product == "loops":
-            return products.multiply_in_loops(self.generic(op), self.share)
-        streamed = products.StreamedProduct(self.generic(op), self.share)
+        generic = self.generic(op)
         with ir.InsertionPoint.at_block_begin(self.side):
-            streamed.prepare()
-        streamed.multiply(self.spill)
+            self.accumulators.product.prepare(generic)
+        self.accumulators.multiply(generic)
 
     def epilogue(self, op: linalg.GenericOp) -> None:
         if not self.copies:
-            shares.finish(self.generic(op), self.share)
+            self.accumulators.close()
+            finish(self.generic(op), self.share, self.literals, self.accumulators.read)
