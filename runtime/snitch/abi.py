@@ -10,7 +10,7 @@ import struct
 from collections.abc import Sequence
 from enum import IntEnum
 
-from padc.runtime.snitch.hardware import CORES, L1, MAIN_MEMORY, PLAN_BYTES, STACKS
+from padc.runtime.snitch.hardware import CORES, L1, MAIN_MEMORY, PLAN_BYTES, STACK_BYTES, STACKS
 
 RUNTIME = "padc_runtime"  # the export that holds these two functions; nothing calls it
 START = "padc_start"  # the entry point, for every core
@@ -45,6 +45,7 @@ STACK_SKEW = 16
 # IREE's `dispatch_state` and `workgroup_state` on a 32-bit machine. A core is a workgroup, and the
 # first word of its state is its number.
 DISPATCH, WORKGROUP_BYTES = struct.Struct("<IIHHIIHBBIII"), 32
+FRAME_BYTES = STACK_BYTES - WORKGROUP_BYTES - STACK_SKEW * (CORES - 1)  # that every core has
 BINDINGS = 4 + DISPATCH.size  # their offset in a record
 MAX_BINDINGS = 255
 

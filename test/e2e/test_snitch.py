@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import padc
 from padc.benchmarks.workloads import NsNet2
 from padc.check import TOLERANCES
-from padc.runtime.snitch import elf, linker
+from padc.runtime.snitch import abi, elf, linker
 from padc.runtime.snitch.launch import launch
 from padc.targets.snitch import bitcasts, instructions, literals, tiling
 from padc.targets.snitch.lower import SnitchLowering
@@ -104,6 +104,18 @@ def test_arithmetic_that_the_fpu_lacks(dtype):
         actual, expected, rtol=8 * limits.eps, atol=limits.tiny, equal_nan=True
     )
     torch.testing.assert_close(actual[0], expected[0], rtol=0, atol=limits.tiny, equal_nan=True)
+
+
+def long_expression(x, y):
+    return F.gelu(x) * torch.log1p(y * y) / torch.erf(x) + torch.expm1(x)
+
+
+def test_a_long_expression_fits_the_stack_or_is_refused(monkeypatch):
+    module, inputs = build(call(long_expression, (80,), (80,), dtype=F64))
+    assert_matches(padc.compile(module, inputs, "snitch")(*inputs), module, inputs)
+    monkeypatch.setattr(abi, "FRAME_BYTES", 8)
+    with pytest.raises(padc.Error, match=r"needs \d+ bytes of stack, but a core has 8"):
+        padc.compile(*build(call(lambda x: x * 3, (5,))), "snitch")
 
 
 def test_what_the_cluster_lacks_runs_on_the_host():

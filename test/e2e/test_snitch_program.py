@@ -125,8 +125,10 @@ def test_state_goes_from_run_to_run():
 
 
 def test_host_ops_are_refused_by_name():
-    module, inputs = build(call(lambda x, w: torch.sin(x @ w), (3, 9), (9, 9)))
-    with pytest.raises(padc.Error, match=r"cannot run the model alone.* \(math.sin\)"):
+    module, inputs = build(call(lambda x, w: torch.softmax(x @ w, 1), (3, 9), (9, 9)))
+    with pytest.raises(
+        padc.Error, match=r"cannot run the model alone, since the host runs main_dispatch_0_\w+"
+    ):
         program_of(module, inputs)
 
 

@@ -10,7 +10,7 @@ from padc.passes.support import edit
 from padc.targets.blocks import At, Generic, shifted
 from padc.targets.snitch.instructions import Variable, opaque
 from padc.targets.snitch.products import Product, Values
-from padc.targets.snitch.shares import load_inputs, lockstep
+from padc.targets.snitch.shares import loads, lockstep
 from padc.targets.windows import Operand
 
 
@@ -111,5 +111,5 @@ class Elementwise(Accumulators):
 
     def read(self, origin: At, elements: Sequence[At]) -> Values:
         here = shifted(self.tile, origin)
-        arguments = [[*load_inputs(here, at), self.initial] for at in elements]
-        return lockstep(here.op.body, arguments, self.product.literals)
+        arguments = [*loads(here.inputs, elements), lambda: [self.initial] * len(elements)]
+        return lockstep(here.op.body, arguments, len(elements), self.product.literals)

@@ -24,6 +24,10 @@ NEWTON_STEPS = 4
 UNDERFLOW = -709  # exp of it is subnormal
 HUGE = 1e308
 WORD = 2.0**32
+NEGATIONS = {
+    int(arith.CmpFPredicate[unordered]): arith.CmpFPredicate[ordered]
+    for unordered, ordered in dict(UGT="OLE", UGE="OLT", ULT="OGE", ULE="OGT", UNE="OEQ").items()
+}
 
 
 def expand(root: ir.OpView) -> None:
@@ -31,6 +35,7 @@ def expand(root: ir.OpView) -> None:
     for op in edit.find(root, arith.DivFOp):
         if (exponent := logistic_exponent(op)) is not None:
             in_f64(op, logistic, [exponent])
+    erase_dead_arithmetic(root)
     while found := edit.find(root, tuple(FUNCTIONS)):  # One may be written with another.
         for op in found:
             in_f64(op, FUNCTIONS[type(op)], op.operands)
@@ -41,7 +46,25 @@ def expand(root: ir.OpView) -> None:
     for op in edit.find(root, arith.SelectOp):
         if str(op.result.type) in ("f32", "f64"):
             with ir.InsertionPoint(op), op.location:
-                edit.replace(op, instructions.select(*op.operands))
+                edit.replace(op, select(*op.operands))
+    erase_dead_arithmetic(root)
+
+
+def erase_dead_arithmetic(root: ir.OpView) -> None:
+    for op in reversed(edit.find_named(root, "arith.", "math.")):
+        if not edit.is_used(op):
+            edit.erase(op)
+
+
+def select(condition: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    """The FPU's comparisons are ordered. To negate one, the core would have to wait for it."""
+    comparison = condition.owner
+    if isinstance(comparison, arith.CmpFOp) and comparison.predicate.value in NEGATIONS:
+        ordered = NEGATIONS[comparison.predicate.value]
+        with ir.InsertionPoint(comparison):
+            condition = arith.cmpf(ordered, comparison.lhs, comparison.rhs)
+        then, otherwise = otherwise, then
+    return instructions.select(condition, then, otherwise)
 
 
 def in_f64(op: ir.OpView, function: Callable[..., Real], operands: Sequence[ir.Value]) -> None:

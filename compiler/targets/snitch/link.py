@@ -7,11 +7,12 @@ from iree.compiler import ir
 from iree.compiler.dialects import flow, func, hal, memref, util
 
 from padc import reflection
+from padc.errors import Error
 from padc.iree_compile import run_iree
 from padc.passes.support import edit, index
 from padc.runtime import files
 from padc.runtime.signature import MAIN
-from padc.runtime.snitch import host
+from padc.runtime.snitch import abi, elf, host
 from padc.runtime.snitch.schedule import CONSTANTS, SCHEDULE
 from padc.targets.snitch import startup
 from padc.targets.snitch.schedule import Scheduler, size_of
@@ -25,7 +26,11 @@ FLAGS = [
     "--iree-llvmcpu-target-cpu=generic-rv32",
     "--iree-llvmcpu-target-cpu-features=+m,+a,+f,+d",
     "--iree-llvmcpu-target-abi=ilp32d",
+    # LLVM knows no latencies of this core, and would undo the order that the lowering has chosen.
+    "--enable-misched=false",
+    "--pre-RA-sched=source",
 ]
+ADD_TO_SP = 0x10113  # `addi sp, sp`, less its immediate
 IMPORTS = {
     host.BIND: "(!hal.buffer_view) -> ()",
     host.LAUNCH: "(!util.buffer, !util.buffer, i64, i64) -> !hal.buffer",
@@ -49,6 +54,7 @@ def link(module: ir.Module, dump_to: str | os.PathLike[str] | None) -> None:
         return
     with ir.InsertionPoint(module.body):
         file = run_iree(merged([*executables.values(), startup.build()]), *FLAGS)
+    require_small_frames(file)
     if dump_to is not None:
         files.write(files.make_folder(dump_to) / ELF, file)
     with ir.InsertionPoint.at_block_begin(module.body):
@@ -63,6 +69,18 @@ def link(module: ir.Module, dump_to: str | os.PathLike[str] | None) -> None:
     if not scheduler.schedule.host_ops:
         with ir.InsertionPoint(module.body):
             export_constants(code, scheduler.constants)
+
+
+def require_small_frames(file: bytes) -> None:
+    """On a cluster, a kernel that overran its stack would write to another core's, unnoticed."""
+    (text,) = (each for each in elf.Reader(file).sections if each.flags & elf.HOLDS_CODE)
+    words = np.frombuffer(file, np.int32, text.size // 4, text.offset)
+    frame = -int((words[words & 0xFFFFF == ADD_TO_SP] >> 20).min(initial=0))
+    if frame > abi.FRAME_BYTES:
+        needs = f"needs {frame} bytes of stack, but a core has {abi.FRAME_BYTES}"
+        raise Error(
+            f"a kernel for snitch {needs}: its elementwise ops hold too many values at once"
+        )
 
 
 def merged(executables: list[hal.ExecutableSourceOp]) -> ir.Module:

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import memref
+from iree.compiler.dialects import arith, llvm, memref
 
-from padc.passes.support import edit
 from padc.passes.support.index import Int
 from padc.runtime.snitch.hardware import DMA_BYTES
 from padc.targets.memory import Buffer
@@ -22,18 +21,19 @@ MAX_BYTES = 1024  # of a table; any further constants are left to LLVM
 FORMATS = {"f64": "<d", "f32": "<f4x"}
 
 
-def entry_of(value: ir.Value) -> bytes | None:
-    """Its bytes in the table, if `value` is an FP constant that no one instruction makes."""
-    if not edit.is_constant(value) or str(value.type) not in FORMATS:
+def entry_of(constant: ir.Attribute) -> bytes | None:
+    """Its bytes in the table, if `constant` is a float that no one instruction makes."""
+    if str(constant.type) not in FORMATS:
         return None
-    entry = struct.pack(FORMATS[str(value.type)], value.owner.value.value)
+    entry = struct.pack(FORMATS[str(constant.type)], constant.value)
     return entry if any(entry) else None
 
 
 class Literals:
     def __init__(self, bodies: Iterable[ir.Block]) -> None:
         values = (value for body in bodies for op in body for value in op.operands)
-        self.entries = list(dict.fromkeys(filter(None, map(entry_of, values))))
+        constants = (x.owner.value for x in values if isinstance(x.owner, arith.ConstantOp))
+        self.entries = list(dict.fromkeys(filter(None, map(entry_of, constants))))
         del self.entries[MAX_BYTES // ENTRY_BYTES :]
         self.size = round_up(len(self.entries) * ENTRY_BYTES, DMA_BYTES)
 
@@ -59,11 +59,13 @@ class Literals:
         origin, goal = instructions.address(source), instructions.address(target)
         instructions.start_transfer(origin, goal, Int.of(words.nbytes), has_rows=False)
 
-    def load(self, constant: ir.Value) -> ir.Value:
+    def load(self, constant: ir.Attribute) -> ir.Value:
         """The value of `constant` at the insertion point."""
         entry = entry_of(constant)
         if entry is None or entry not in self.entries:
-            return constant.owner.clone().result
+            return arith.constant(constant.type, constant)
         offset = self.offset + self.entries.index(entry) * ENTRY_BYTES
-        element = Int.of(offset // edit.element_bytes(constant.type))
-        return memref.load(instructions.view(self.l1, constant.type), [element.value])
+        address = instructions.address(Buffer.dense(self.l1, [ENTRY_BYTES], offset)).cast(32)
+        pointer = llvm.inttoptr(llvm.PointerType.get(), address)
+        # LLVM would merge plain loads of a constant, and then spill it between the uses.
+        return llvm.load(constant.type, pointer, volatile_=True)

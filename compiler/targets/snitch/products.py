@@ -16,7 +16,7 @@ from padc.targets.blocks import At, Generic
 from padc.targets.memory import Buffer
 from padc.targets.snitch import instructions
 from padc.targets.snitch.literals import Literals
-from padc.targets.snitch.shares import Share, load_inputs, lockstep
+from padc.targets.snitch.shares import Share, loads, lockstep
 from padc.targets.windows import Operand
 
 MAX_BLOCK = 16  # A stream repeats a word at most so many times.
@@ -45,8 +45,8 @@ class Product:
 
         def step(at: At, carried: Values) -> Values:
             here = blocks.shifted(block, at)
-            arguments = [[*load_inputs(here, each), x] for each, x in zip(elements, carried)]
-            return lockstep(op.body, arguments, self.literals)
+            arguments = [*loads(here.inputs, elements), lambda: carried]
+            return lockstep(op.body, arguments, len(elements), self.literals)
 
         return index.loop_nest(ranges, registers, step)
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from math import prod
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
@@ -14,9 +15,15 @@ from padc.runtime.snitch.hardware import COMPUTE_CORES
 from padc.targets.blocks import At, Generic, shifted
 from padc.targets.search import even_split
 from padc.targets.snitch.literals import Literals
+from padc.targets.windows import Operand
 
 LOCKSTEP = 5  # the most elements that go through an epilogue together; 4 keep the FPU busy
+LIVE_VALUES = 36  # the most that they hold in all: a few spill, but the stack is small
+HELD_CONSTANTS = 3  # that stay in registers for their next use
 WAY = "way"  # among a block's coordinates: which of the interleaved blocks it is
+
+# Gives an argument of a body for each of some elements. It is called at the first use, if any.
+Load = Callable[[], Sequence[ir.Value]]
 
 
 def ways(blocks: int) -> int:
@@ -67,32 +74,57 @@ class Share:
                 block(self.core, [])
 
 
-def groups(block: int) -> list[range]:
+def groups(block: int, most: int = LOCKSTEP) -> list[range]:
     """The elements of a block that go through the epilogue together: as few groups as can be."""
-    size = even_split(block, LOCKSTEP)
+    size = even_split(block, most)
     return [range(first, min(first + size, block)) for first in range(0, block, size)]
 
 
+def live_values(body: ir.Block) -> int:
+    """The most values that one element holds at a time. An argument's life begins at its use."""
+    first: dict[ir.Value, int] = {}
+    last: dict[ir.Value, int] = {}
+    for number, op in enumerate(body.operations):
+        for value in [*op.operands, *op.results]:
+            if not edit.is_constant(value):
+                first.setdefault(value, number)
+                last[value] = number
+    return max((sum(first[x] <= at < last[x] for x in first) for at in first.values()), default=0)
+
+
 def lockstep(
-    body: ir.Block, arguments: Sequence[Sequence[ir.Value | None]], literals: Literals
+    body: ir.Block, arguments: Sequence[Load], count: int, literals: Literals
 ) -> list[ir.Value]:
-    """Compute `body` on each list of arguments, op by op, so no op waits for the one before."""
-    lanes = [dict(zip(body.arguments, given)) for given in arguments]
+    """Compute `body` on `count` elements, op by op, so that no op waits for the one before."""
+    values: dict[ir.Value, Sequence[ir.Value]] = {}
+    constant = lru_cache(HELD_CONSTANTS)(literals.load)
 
-    def operands(op: ir.OpView) -> list[list[ir.Value]]:
-        constants = {x: literals.load(x) for x in op.operands if x not in lanes[0]}
-        return [[constants.get(x) or lane[x] for x in op.operands] for lane in lanes]
+    def find(value: ir.Value) -> Sequence[ir.Value]:
+        if isinstance(value.owner, arith.ConstantOp):
+            return [constant(value.owner.value)] * count
+        if edit.is_constant(value):
+            return [edit.poison(value.type)] * count
+        if value not in values:
+            values[value] = arguments[value.arg_number]()
+        return values[value]
 
-    *ops, terminator = body.operations
-    for op in ops:
-        if not edit.is_constant(op.results[0]):
-            for lane, given in zip(lanes, operands(op)):
-                lane.update(zip(op.results, edit.copy_op(op, given).results))
-    return [result for (result,) in operands(terminator)]
+    *ops, terminator = (op for op in body.operations if not isinstance(op, arith.ConstantOp))
+    for op, following in zip(ops, [*ops[1:], terminator]):
+        operands = list(map(find, op.operands))
+        for value in following.operands:  # Its loads go first, to hide their latency.
+            if edit.is_constant(value) or value.owner == body:
+                find(value)
+        copies = [edit.copy_op(op, [x[lane] for x in operands]) for lane in range(count)]
+        values.update(zip(op.results, zip(*(copy.results for copy in copies))))
+    return list(find(terminator.operands[0]))
 
 
-def load_inputs(generic: Generic, at: At) -> list[ir.Value | None]:
-    return [operand and operand.load(at, "", 1) for operand in generic.inputs]
+def loads(operands: Sequence[Operand | None], elements: Sequence[At]) -> list[Load]:
+    def load(operand: Operand | None) -> list[ir.Value]:
+        assert operand, "an operand that is not in memory is not read"
+        return [operand.load(at, "", 1) for at in elements]
+
+    return [partial(load, operand) for operand in operands]
 
 
 def finish(
@@ -107,15 +139,14 @@ def finish(
         start = {loop: i + first.get(loop, 0) for loop, i in origin.items()}
         here = shifted(epilogue, start)
         assert here.output
-        arguments = [
-            [total, *(side and side.load(at, "", 1) for side in here.inputs[1:])]
-            for total, at in zip(accumulators(start, elements), elements)
-        ]
-        for at, result in zip(elements, lockstep(here.op.body, arguments, literals)):
+        arguments = [partial(accumulators, start, elements), *loads(here.inputs[1:], elements)]
+        for at, result in zip(elements, lockstep(here.op.body, arguments, len(elements), literals)):
             here.output.store(result, at, "", 1)
 
+    most = max(min(LOCKSTEP, LIVE_VALUES // max(live_values(epilogue.op.body), 1)), 1)
+
     def block(origin: At) -> None:
-        for count, (first, *rest) in groupby(groups(share.size), len):
+        for count, (first, *rest) in groupby(groups(share.size, most), len):
             start, stop = first.start, [first, *rest][-1].stop
             starts = range(start * share.ways, stop * share.ways, count * share.ways)
             index.for_each({share.along: starts}, partial(group, origin, share.elements(count)))
