@@ -14,6 +14,7 @@ from padc.runtime.signature import Signature, Value, describe
 
 ALIGNMENT = 64  # IREE's kernels assume it of every buffer
 ARRAYS = (np.ndarray, np.generic)
+BYTE_TYPES = ("bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")  # those that kernels take
 
 
 def checked(signature: Signature, number: int, given: Any) -> Any:
@@ -105,9 +106,13 @@ def upload(device: rt.HalDevice, given: Any, value: Value) -> Any:
     buffer: Any = device.allocator.allocate_buffer_copy(
         rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, device, contents
     )
-    return rt.HalBufferView(
-        buffer, array.shape, rt.dtypes.map_dtype_to_hal_element_type(array.dtype)
-    )
+    return rt.HalBufferView(buffer, array.shape, element_type(array.dtype))
+
+
+def element_type(dtype: np.dtype) -> Any:
+    """IREE's name for a type. One that padc only converts, such as int4, is passed as bytes."""
+    is_converted = dtype.itemsize == 1 and dtype.name not in BYTE_TYPES
+    return rt.dtypes.map_dtype_to_hal_element_type(np.dtype("uint8") if is_converted else dtype)
 
 
 def download(device: rt.HalDevice, results: rt.VmVariantList, number: int, value: Value) -> Any:

@@ -11,7 +11,7 @@ import iree.runtime as rt
 import numpy as np
 
 from padc.errors import Error
-from padc.runtime import cuda_driver, cuda_graphs, devices
+from padc.runtime import arrays, cuda_driver, cuda_graphs, devices
 from padc.runtime.commands import COOPERATIVE
 from padc.runtime.cuda_driver import Context, Isa
 from padc.runtime.cuda_queue import PTX, CudaQueue
@@ -85,7 +85,7 @@ class CudaSession(Session):
         buffer = self.device.allocator.allocate_buffer(
             rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, math.prod(shape) * kind.itemsize
         )
-        return rt.HalBufferView(buffer, shape, rt.dtypes.map_dtype_to_hal_element_type(kind))
+        return rt.HalBufferView(buffer, shape, arrays.element_type(kind))
 
     def __del__(self) -> None:
         """Free the weights and the code. The driver first waits for the kernels that are queued."""

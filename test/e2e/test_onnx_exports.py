@@ -94,9 +94,9 @@ NETWORKS = {
         [0, 1],
     ),
 }
-# `torch.export` refuses EnCodec's padding.
 EXPORTS = [(name, dynamo) for name in NETWORKS for dynamo in (False, True)]
-EXPORTS.remove(("encodec", True))
+EXPORTS.remove(("encodec", True))  # `torch.export` refuses its padding.
+EXPORTS.remove(("llama", False))  # The older exporter lacks one of its ops.
 
 
 @pytest.mark.slow
@@ -109,8 +109,9 @@ def test_export(name, dynamo, target, tmp_path):
     torch.manual_seed(0)
     x, path = make_input(2, 0), tmp_path / "model.onnx"
     if dynamo:
+        opset = 22 if name == "llama" else 23  # ONNX Runtime refuses its RotaryEmbedding.
         sizes = ((dict.fromkeys(open_axes, torch.export.Dim.AUTO),),)
-        options = {"dynamic_shapes": sizes, "opset_version": 23, "verbose": False}
+        options = {"dynamic_shapes": sizes, "opset_version": opset, "verbose": False}
     else:
         options = {"dynamic_axes": {"x": open_axes}, "opset_version": 17}
     with torch.no_grad():
