@@ -10,10 +10,13 @@ from functools import lru_cache
 from itertools import cycle
 from typing import NamedTuple
 
+import numpy as np
+
 from padc.runtime.snitch.hardware import BANKS, DMA_BYTES, STREAM_WORD
 
 CREDITS = 4  # the words that a stream may have requested and not yet used up
 LINE_BANKS = DMA_BYTES // STREAM_WORD
+IDLE = 0xFF  # among the engine's beats
 # Cores leave a barrier together and collide, until they have drifted apart. So many cycles are
 # simulated for that, and then so many for the steady rate.
 WARM_UP, SAMPLE = 320, 256
@@ -44,8 +47,23 @@ class Port:
         self.served_at = -1
 
 
+def engine_beats(starts: np.ndarray, counts: np.ndarray, cycles: int) -> bytes:
+    """Which eight banks a transfer takes in each of its first cycles, or `IDLE`.
+
+    Its rows begin at `starts` in L1 and have `counts` beats, which are spread over `cycles`.
+    """
+    rows = zip((starts[:SAMPLE] // DMA_BYTES).tolist(), counts.tolist())
+    lines = (first + beat for first, count in rows for beat in range(count))
+    pace, found = cycles / counts.sum(), bytearray([IDLE]) * min(cycles, SAMPLE)
+    for number, line in enumerate(lines):
+        if (now := int(number * pace)) >= len(found):
+            break
+        found[now] = line % (BANKS // LINE_BANKS)
+    return bytes(found)
+
+
 @lru_cache(maxsize=256)
-def progress(loops: Sequence[Loop], beside_engine: bool) -> tuple[float, float]:
+def progress(loops: Sequence[Loop], beats: bytes) -> tuple[float, float]:
     """The cycles of work that a core gets done, on average, in the warm-up and in the sample."""
     cores = [[Port(reads) for reads in loop.streams] for loop in loops]
     ports = [port for core in cores for port in core]
@@ -53,7 +71,7 @@ def progress(loops: Sequence[Loop], beside_engine: bool) -> tuple[float, float]:
     places, done = [0] * len(cores), [0, 0]
     for now in range(-WARM_UP, SAMPLE):
         winners: dict[int, Port] = {}
-        busy = now % (BANKS // LINE_BANKS) if beside_engine else None
+        busy = beats[now % len(beats)]
         for port in ports:
             has_credit = port.uses <= (CREDITS - 1) * port.repeats
             if has_credit and port.bank // LINE_BANKS != busy:
@@ -73,21 +91,21 @@ def progress(loops: Sequence[Loop], beside_engine: bool) -> tuple[float, float]:
     return done[0] / len(cores), done[1] / len(cores)
 
 
-def loss(loops: Sequence[Loop], work: int, beside_engine: bool) -> float:
-    early, steady = progress(loops, beside_engine)
+def loss(loops: Sequence[Loop], work: int, beats: bytes) -> float:
+    early, steady = progress(loops, beats)
     first = min(work, early)
     return first * WARM_UP / early + (work - first) * SAMPLE / steady - work
 
 
-def delay(loops: Sequence[Loop], looping: int, running: int, copying: int) -> int:
+def delay(loops: Sequence[Loop], looping: int, running: int, beats: bytes, copying: int) -> int:
     """The cycles that a core loses between two barriers.
 
     With no conflicts it would run for `running` cycles, `looping` of them in its loops. The engine
-    is `copying` for so many cycles of the same time.
+    is `copying` for so many cycles of the same time, of which `beats` are a sample.
     """
-    alone = loss(loops, looping, False)
-    if not copying:
+    alone = loss(loops, looping, bytes([IDLE]))
+    if not beats:
         return round(alone)
-    beside = loss(loops, looping, True)
+    beside = loss(loops, looping, beats)
     overlap = min(copying / (running + beside), 1)
     return round(overlap * beside + (1 - overlap) * alone)

@@ -113,8 +113,8 @@ class Cluster:
         for core in self.cores:
             if core.loop:
                 running = max(core.pipeline.clock, core.pipeline.fpu) - start
-                copying = self.engine.beats_between(start, start + 2 * running)
-                delay = banks.delay(loops, core.looping, running, copying)
+                beats, copying = self.engine.beats_between(start, start + 2 * running)
+                delay = banks.delay(loops, core.looping, running, beats, copying)
                 core.pipeline.clock += delay
                 core.pipeline.fpu += delay
                 stretch[core.number] = stretch[FIRST_FPU + core.number] = 1 + delay / running
@@ -160,8 +160,7 @@ class Cluster:
         self.memory.access(self.core.number, address, size, writes)
         if not self.memory.in_order:
             self.core.stores.access(address, size, writes, by_fpu=self.instruction.offloaded)
-        delay = timing.MAIN_MEMORY_LATENCY if address >= MAIN_MEMORY else 0
-        self.core.pipeline.access(self.instruction, delay)
+        self.core.pipeline.access(self.instruction, address, writes)
 
     def miss(self, _: Any, kind: int, address: int, size: int, value: int, data: Any) -> bool:
         """An access where there is no memory. Unicorn's own error would hide one raised here."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from padc.runtime.snitch import timing
+from padc.runtime.snitch import banks, timing
 from padc.runtime.snitch.hardware import (
     DMA_BYTES,
     DMA_CORE,
@@ -43,8 +43,8 @@ class Traffic:
 
     begin: int
     end: int
-    beats: int
     burst: float  # the cycles of each of its reads of main memory
+    beats: bytes  # in its first cycles, as `banks.engine_beats` gives them
 
 
 class Engine:
@@ -116,13 +116,19 @@ class Engine:
         bursts = sum(
             n * timing.burst_cycles(each, has_rows, writes=is_out) for each, n in counts if n
         )
-        beats = int((read if is_out else written).sum())  # in L1
-        cycles = max(round(bursts), beats)
+        in_l1 = read if is_out else written
+        cycles = max(round(bursts), int(in_l1.sum()))
+        first, stride = (
+            (self.source, self.source_stride) if is_out else (self.target, self.target_stride)
+        )
+        starts = first + np.arange(len(in_l1)) * stride
         self.pipeline.clock = max(self.pipeline.clock, self.queue[0])
         begin = max(self.pipeline.clock, self.queue[-1])
         self.queue.append(begin + cycles)
         burst = 0 if is_out else min(cycles / len(read), BURST_BYTES // DMA_BYTES)
-        self.traffic.append(Traffic(begin, begin + cycles, beats, burst))
+        self.traffic.append(
+            Traffic(begin, begin + cycles, burst, banks.engine_beats(starts, in_l1, cycles))
+        )
         self.spans.append(
             Span(DMA_ENGINE, "copy out" if is_out else "copy in", begin, begin + cycles)
         )
@@ -138,10 +144,12 @@ class Engine:
             free, bursts = free + waited, bursts - waited / each.burst
         return round(free)
 
-    def beats_between(self, start: int, end: int) -> int:
-        """In how many of these cycles the engine takes banks of L1."""
-        shares = ((min(t.end, end) - max(t.begin, start)) / (t.end - t.begin) for t in self.traffic)
-        return round(sum(t.beats * max(share, 0) for t, share in zip(self.traffic, shares)))
+    def beats_between(self, start: int, end: int) -> tuple[bytes, int]:
+        """A sample of the engine's beats in these cycles, and in how many of them it is busy."""
+        busy = [max(min(each.end, end) - max(each.begin, start), 0) for each in self.traffic]
+        scale = min(banks.SAMPLE / max(sum(busy), 1), 1)
+        sample = b"".join(t.beats[: round(cycles * scale)] for t, cycles in zip(self.traffic, busy))
+        return sample, sum(busy)
 
     def pass_barrier(self) -> None:
         self.traffic = [each for each in self.traffic if each.end > self.pipeline.clock]

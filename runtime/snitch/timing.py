@@ -10,7 +10,7 @@ The latencies are those of the RTL, with the testbench's main memory.
 from collections import deque
 from collections.abc import Sequence
 
-from padc.runtime.snitch.hardware import SEQUENCER_DEPTH
+from padc.runtime.snitch.hardware import MAIN_MEMORY, SEQUENCER_DEPTH, STREAM_WORD
 from padc.runtime.snitch.isa import F0, NOWHERE, Instruction, Kind
 
 OFFLOAD = 2  # cycles from the integer core to the FPU
@@ -34,6 +34,7 @@ class Pipeline:
         self.queue = deque([0] * SEQUENCER_DEPTH, SEQUENCER_DEPTH)  # when each place is free
         self.offloads = deque([0] * OFFLOAD_DEPTH, OFFLOAD_DEPTH)  # likewise, on the way there
         self.landed = 0  # when all loads and stores so far are done
+        self.fp_accesses: dict[int, tuple[int, bool]] = {}  # by word: its end, and if it writes
 
     def issue(self, instruction: Instruction) -> None:
         now, ready = self.clock, self.ready
@@ -83,10 +84,19 @@ class Pipeline:
         self.clock = max(self.clock, self.offloads[0])
         self.ready[F0 + number] = self.clock + STREAM_START
 
-    def access(self, instruction: Instruction, delay: int) -> None:
-        """The load or store that has just issued takes `delay` cycles more than one in L1."""
+    def access(self, instruction: Instruction, address: int, writes: bool) -> None:
+        """`instruction`, which has just issued, is a load or a store."""
+        delay, word = MAIN_MEMORY_LATENCY * (address >= MAIN_MEMORY), address // STREAM_WORD
+        if instruction.offloaded:
+            after = self.fpu - OFFLOAD
+            self.fp_accesses[word] = after + STORE, writes
+        else:
+            # The integer core waits for the FPU's access to the same word, unless both are loads.
+            done, fpu_writes = self.fp_accesses.get(word, (0, False))
+            wait = max(done + 1 - self.clock, 0) if writes or fpu_writes else 0
+            self.clock = after = self.clock + wait
+            self.ready[instruction.writes] += wait
         self.ready[instruction.writes] += delay
-        after = self.fpu - OFFLOAD if instruction.offloaded else self.clock
         self.landed = max(self.landed, after + STORE + delay)
 
     def fence(self) -> None:

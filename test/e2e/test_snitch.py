@@ -106,6 +106,16 @@ def test_arithmetic_that_the_fpu_lacks(dtype):
     torch.testing.assert_close(actual[0], expected[0], rtol=0, atol=limits.tiny, equal_nan=True)
 
 
+def test_division_by_a_constant_is_exact():
+    def quotients(x):
+        return tuple(x / divisor for divisor in (4.0, -3.0, 0.1, 1e-305))
+
+    x = torch.cat([extremes(F64)[1, :27], torch.randn(53, dtype=F64)])
+    actual, tiny = padc.compile(Call(quotients), [x], "snitch")(x), torch.finfo(F64).tiny
+    expected = tuple(torch.from_numpy(y) for y in np.errstate(all="ignore")(quotients)(x.numpy()))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tiny, equal_nan=True)
+
+
 def long_expression(x, y):
     return F.gelu(x) * torch.log1p(y * y) / torch.erf(x) + torch.expm1(x)
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from layers import F32, F64, Call, assert_matches, build, call, conv
+from layers import F32, F64, Call, assert_matches, build, call, conv, linear
 from test_snitch import LAYERS, extremes, functions, nsnet2
 from torch import nn
 from torch.nn import functional as F
@@ -205,12 +205,26 @@ MORE_LAYERS = {
     "log_ratio": call(lambda x, y: torch.log(x * x / (y * y + 1)), (300,), (300,), dtype=F64),
     "scale": call(lambda x, y: x * y + 3, (50, 100), (100,), dtype=F64),
 }
+# No constant of the estimate was chosen by looking at these.
+UNFITTED_LAYERS = {
+    "conv_5x5": conv((1, 6, 9, 9), 16, 5, F64, padding=1),
+    "conv_strided_f32": conv((1, 20, 11, 11), 24, 3, F32, stride=2, then=F.silu),
+    "linear_batch": linear((6,), 90, 100, F64),
+    "linear_narrow_f32": linear((1,), 1500, 20, F32),
+    "attention_scores": call(lambda q, k: q @ k.mT / 6, (2, 24, 36), (2, 24, 36)),
+    "integer_product": call(lambda a, b: a.int() @ b.int(), (12, 30), (30, 16)),
+    "gelu": call(F.gelu, (400,), dtype=F64),
+    "scalar_operand": call(lambda x, s: torch.tanh(x * s) + s, (500,), ()),
+    "max_pool_f64": call(lambda x: F.max_pool2d(x, 2), (1, 6, 20, 20), dtype=F64),
+    "replicate_pad": call(lambda x: F.pad(x, (2, 1, 1, 2), "replicate"), (1, 4, 12, 10)),
+}
+ALL_LAYERS = LAYERS | MORE_LAYERS | UNFITTED_LAYERS
 
 
 @on_rtl
-@pytest.mark.parametrize("name", LAYERS | MORE_LAYERS)
+@pytest.mark.parametrize("name", ALL_LAYERS)
 def test_layer_on_rtl(name):
-    check_on_rtl(*build((LAYERS | MORE_LAYERS)[name]))
+    check_on_rtl(*build(ALL_LAYERS[name]))
 
 
 @on_rtl

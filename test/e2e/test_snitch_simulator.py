@@ -187,7 +187,7 @@ def test_streams_lose_time_to_the_engine_unless_they_follow_it_through_the_banks
         """Eight cores read one word in a cycle for 1,000 cycles."""
         reads = [bytes(word_of(core, n) % 32 for n in range(320)) for core in range(8)]
         loops = tuple(banks.Loop((banks.Reads(each, 1),), 8, 8) for each in reads)
-        return banks.delay(loops, 1000, 1000, copying)
+        return banks.delay(loops, 1000, 1000, bytes(range(4)) * bool(copying), copying)
 
     assert delay(lambda core, n: 8 * n + core, copying=2000) < 10
     assert delay(lambda core, n: core, copying=0) < 10

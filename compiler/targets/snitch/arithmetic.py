@@ -190,6 +190,11 @@ def refine(x: Real, inverse: Real) -> tuple[Real, Real]:
 
 def divide(a: Real, b: Real) -> Real:
     """Both are scaled first if 1 / b would not be a normal number."""
+    if (divisor := known(b.value)) is not None and 2.0**-1000 <= abs(divisor) <= 2.0**1000:
+        is_power_of_two = abs(math.frexp(divisor)[0]) == 0.5
+        return (
+            a * (1 / divisor) if is_power_of_two else quotient(a, Real(divisor), Real(1 / divisor))
+        )
     scale = choose(abs(b) < 2.0**-1000, 2.0**100, choose(abs(b) > 2.0**1000, 2.0**-100, 1))
     a, b = a * scale, b * scale
     bits = arith.bitcast(i64(), b.value)
@@ -198,7 +203,17 @@ def divide(a: Real, b: Real) -> Real:
         for constant in (RECIPROCAL_GUESS, RECIPROCAL_OF_LIMIT)
     )
     inverse, error = refine(b, guess)
-    inverse = choose(abs(error) < 1, inverse, of_limit)
+    return quotient(a, b, choose(abs(error) < 1, inverse, of_limit))
+
+
+def known(value: ir.Value) -> float | None:
+    """The number, if `value` is a constant or a widened one."""
+    op = value.owner.in_.owner if isinstance(value.owner, arith.ExtFOp) else value.owner
+    return op.value.value if isinstance(op, arith.ConstantOp) else None
+
+
+def quotient(a: Real, b: Real, inverse: Real) -> Real:
+    """The remainder of the product with `inverse` corrects its rounding."""
     rough = a * inverse
     exact = fma(fma(negated(b), rough, a), inverse, rough)
     return choose(exact.equals(exact), exact.with_sign_of(rough), rough)
