@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 import padc
 from padc.build import Build
+from padc.check import TOLERANCES
 from padc.options import Options
 from padc.runtime.signature import leaves
 from padc.runtime.snitch import elf
@@ -187,8 +188,9 @@ def test_bad_arguments(written, tmp_path, capsys):
 def check_on_rtl(module, inputs):
     """The program, once its first run is right and its estimate is within a tenth."""
     program = program_of(module, inputs, SIMULATOR)
-    results = run(program, inputs)
-    assert_matches(results[0] if len(results) == 1 else tuple(results), module, inputs)
+    tolerance = TOLERANCES[str(inputs[0].dtype).removeprefix("torch.")]
+    actual, expected = run(program, inputs), leaves(module(*inputs))
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     estimate, measurement = program.estimate, program.measurement
     print(f"\n{measurement}\n{estimate}\nerror: {estimate.cycles / measurement.cycles - 1:+.1%}")
     assert estimate.cycles == pytest.approx(measurement.cycles, rel=0.1)
