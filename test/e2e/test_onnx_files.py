@@ -1,12 +1,27 @@
 """ONNX files as exporters really write them, and those that padc must refuse."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 import torch
 from batches import TARGETS
 from faults import ONNX_CASES
-from onnx_graphs import assert_matches, check, compile_vouched, normal, parsed, saved, single
+from iree.compiler import ir
+from iree.compiler.extras import onnx_importer
+from onnx_graphs import (
+    assert_matches,
+    by_onnx_runtime,
+    check,
+    compile_vouched,
+    merged,
+    normal,
+    parsed,
+    saved,
+    single,
+)
 
 import padc
 from padc import api
@@ -74,6 +89,7 @@ def test_an_op_that_only_iree_lowers_compiles_with_a_warning(tmp_path):
         ("t = Constant<value=bool{1}>() y = Dropout(x, , t)", "Dropout node 'y': .*training"),
         ("y = Nonsense(x)", "Nonsense node 'y': padc has no lowering"),
         ("y = com.microsoft.Inverse(x)", "com.microsoft.Inverse node 'y': padc has no lowering"),
+        ("y = local.Relu(x)", "local.Relu node 'y': padc has no lowering"),
         ("y = Relu<slope=2.0>(x)", "Relu node 'y': .*'slope'"),
         ("y = MaxPool<kernel_shape=[2], skew=1>(x)", "MaxPool node 'y': .*attribute skew"),
         ("y = Cast<to=8>(x)", "Cast node 'y': .*no strings"),
@@ -101,3 +117,51 @@ def test_a_size_that_is_wrong_as_the_model_runs_names_the_node(tmp_path):
     compiled = check([parsed(text, x, np.array([-1, 2]))], "cpu", tmp_path)
     with pytest.raises(padc.Error, match="Reshape node 'm0_fold'"):
         compiled(x, np.array([4, 2]))
+
+
+def test_a_branch_for_other_sizes_fails_only_if_it_is_taken(tmp_path):
+    text = """g (float[6] x, bool flag) => (y) {
+        y = If(flag) <
+            then_branch = a () => (u) { s = Constant<value_ints=[2, 4]>() u = Reshape(x, s) },
+            else_branch = b () => (v) { v = Neg(x) }>
+    }"""
+    x, compiled = normal(6), padc.compile(saved(parsed(text)[0], tmp_path))
+    np.testing.assert_array_equal(compiled(x, False), -x)
+    with pytest.raises(padc.Error, match="If node 'y'.* Reshape node 'u': it cannot reshape"):
+        compiled(x, True)
+
+
+def test_onnx_ops_in_an_mlir_file_have_the_same_lowerings(tmp_path):
+    """IREE's own are wrong for these. It still lowers the `If`, whose branches are regions."""
+    lstm = [normal(1, 8, 3), normal(1, 8, 2), None, np.int32([3, 1]), None, None, normal(1, 6)]
+    text = """g (uint8[2,3] x, bool flag) => (uint8[2,3] y) {
+        mask = Constant<value=bool[3]{1,0,1}>()
+        three = Constant<value=uint8{3}>()
+        kept = Where(mask, x, three)
+        y = If(flag) <
+            then_branch = a () => (uint8[2,3] u) { u = Div(kept, three) },
+            else_branch = b () => (uint8[2,3] v) { v = Identity(x) }>
+    }"""
+    cases = [
+        single("GridSample", [normal(1, 2, 3, 4), normal(1, 2, 2, 2) * 3]),
+        single("LSTM", [normal(3, 2, 3)], lstm, results=2, hidden_size=2),
+        parsed(text, np.uint8([[200, 7, 255], [9, 8, 130]]), np.array(True)),
+    ]
+    model = onnx.shape_inference.infer_shapes(merged([model for model, _ in cases]))
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.create()
+        graph = onnx_importer.ModelInfo(model).main_graph
+        onnx_importer.NodeImporter.define_function(graph, module.operation).import_all()
+    (tmp_path / "model.mlir").write_text(str(module))
+    with pytest.warns(UnvouchedOpWarning, match="lowering of If"):
+        compiled = padc.compile(tmp_path / "model.mlir")
+    inputs = [x for _, given in cases for x in given]
+    signless = [x.view(value.dtype) for x, value in zip(inputs, compiled.signature.inputs)]
+    expected = by_onnx_runtime(saved(model, tmp_path), inputs)
+    for mine, right in zip(compiled(*signless), expected, strict=True):
+        np.testing.assert_allclose(mine.view(right.dtype), right, 2e-4, 2e-4)
+
+
+def test_the_importer_needs_no_torch():
+    script = "import sys, padc.frontends.onnx; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

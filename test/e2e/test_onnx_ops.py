@@ -268,6 +268,28 @@ def test_each_carried_tensor_keeps_its_own_memory(fix_sizes, target, tmp_path):
         assert_matches(compiled, path, [x, np.array(trips), np.array(flag)])
 
 
+@static_and_open
+def test_half_precision(fix_sizes, target, tmp_path):
+    def half(*shape):
+        return normal(*shape).astype(np.float16)
+
+    image, long = half(1, 4, 6, 6), np.ones((2, 5000), np.float16)
+    filled = """g (float16[3] x, float16 fill) => (y) {
+        amounts = Constant<value_ints=[1, 2]>()
+        y = Pad(x, amounts, fill)
+    }"""
+    cases = [
+        single("ReduceMean", [long], [np.array([1])]),
+        single("LayerNormalization", [half(3, 40) + 30], [half(40), half(40)]),
+        single("LRN", [image * 600], size=3),
+        single("Resize", [image], [None, f32([1, 1, 1.5, 2])], mode="linear"),
+        single("Clip", [image, np.array(-0.25, np.float16)]),
+        single("LSTM", [half(3, 2, 4)], [half(1, 12, 4), half(1, 12, 3)], hidden_size=3),
+        parsed(filled, half(3), half(1).reshape(())),
+    ]
+    check_both_ways(cases, fix_sizes, target, tmp_path)
+
+
 def quantised(x, scale, zero):
     return [x, f32(scale), np.array(zero, x.dtype)]
 
@@ -321,6 +343,48 @@ def test_fused_ops_of_onnx_runtime(target, tmp_path):
         single("com.microsoft.SkipSimplifiedLayerNormalization", [x, -x * x], vectors[:2]),
     ]
     check(cases, target, tmp_path)
+
+
+@slow
+@pytest.mark.parametrize("fix_sizes", [True, False])
+def test_attention_of_onnx_runtime(fix_sizes, target, tmp_path):
+    def op(name, inputs, weights=(), results=1, **options):
+        case = single(f"com.microsoft.{name}", inputs, weights, results, **options)
+        return case if fix_sizes else with_open_sizes(case, [0, 1])
+
+    x, narrow, tables = normal(2, 3, 32), normal(2, 3, 16), [normal(9, 8), normal(9, 8)]
+    flags, past = np.int32([[1, 1, 1], [1, 1, 0]]), [normal(2, 1, 4, 16), normal(2, 1, 4, 16)]
+    projection, heads = [normal(32, 48), normal(48)], {"num_heads": 2}
+    grouped = {"results": 3, "kv_num_heads": 1, "do_rotary": 1, **heads}
+    later, first = [np.int32([6, 6]), np.int32(7)], [np.int32([2, 2]), np.int32(3)]
+    integral = [integers("i1", -64, 64, 32, 48), normal(48), f32(0.02), f32(0.01), flags]
+    embeddings = [normal(5, 8), normal(4, 8), normal(2, 8), normal(8), normal(8), flags]
+    cases = [
+        op("Attention", [x], [*projection, np.int32([3, 2])], **heads),
+        op(
+            "Attention",
+            [x],
+            [*projection, None, normal(2, 2, 2, 4, 8)],
+            2,
+            unidirectional=1,
+            **heads,
+        ),
+        op("QAttention", [integers("u1", 0, 99, 2, 3, 32)], integral, **heads),
+        op("MultiHeadAttention", [x, -x, narrow], [normal(80), flags, normal(1, 2, 3, 3)], **heads),
+        op("RotaryEmbedding", [x], [np.array([4]), *tables], interleaved=1),
+        op("RotaryEmbedding", [x], [np.array([[0, 1, 2], [5, 4, 3]]), *tables]),
+        op("GroupQueryAttention", [x, narrow, -narrow], [None, None, *first, *tables], **grouped),
+        op(
+            "GroupQueryAttention",
+            [x[:1], narrow[:1], -narrow[:1]],
+            [*(p[:1] for p in past), later[0][:1], later[1], *tables],
+            local_window_size=3,
+            softcap=0.5,
+            **grouped,
+        ),
+        op("EmbedLayerNormalization", [flags * 4, 1 - flags], embeddings, 2),
+    ]
+    check(cases, target, tmp_path, fix_sizes)
 
 
 @static_and_open

@@ -5,6 +5,7 @@
 """
 
 from padc.frontends.onnx_ops import (  # noqa: F401 (each adds its ops to the table)
+    attention,
     casts,
     control_flow,
     detection,

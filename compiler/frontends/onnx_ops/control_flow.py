@@ -8,6 +8,7 @@ from padc.frontends.onnx_ops.operands import require
 from padc.frontends.onnx_ops.table import Value, lowers
 from padc.frontends.primitives import arithmetic, control, views
 from padc.frontends.primitives.control import Results
+from padc.frontends.primitives.dtypes import Unsupported
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Size, Tensor, constant
 
@@ -27,14 +28,28 @@ def tensors_only(results: list[Any]) -> list[Tensor]:
 
 @lowers("If")
 def branch(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> tuple[Value, ...]:
+    """A branch that cannot be lowered fails when it is taken: it may be for other input sizes."""
     test = operands.scalar(condition)
     if test.known is not None:
         return tuple(then_branch() if test.known else else_branch())
-    return tuple(
-        control.branch(
-            test, lambda: tensors_only(then_branch()), lambda: tensors_only(else_branch())
-        )
-    )
+    refusals: dict[bool, Unsupported] = {}
+
+    def build(is_then: bool) -> list[Tensor]:
+        try:
+            results = then_branch() if is_then else else_branch()
+        except Unsupported as error:
+            refusals[is_then] = error
+            raise
+        return tensors_only(results)
+
+    try:
+        return tuple(control.branch(test, lambda: build(True), lambda: build(False)))
+    except Unsupported:
+        if not refusals:
+            raise
+    ((is_then, refusal),) = refusals.items()
+    require(~test if is_then else test, f"its other branch, because of {refusal}")
+    return tuple(else_branch() if is_then else then_branch())
 
 
 def is_true(condition: Tensor) -> bool:

@@ -25,18 +25,13 @@ def tensor_type_of(x: Tensor) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
 
 
-def lower(
-    node: onnx.NodeProto,
-    operands: Sequence[Value],
-    opsets: Mapping[str, int],
-    declarations: onnx.GraphProto,
-) -> list[Value]:
-    """`declarations` gives the types of the results, where ONNX cannot infer them."""
+def lower(node: onnx.NodeProto, operands: Sequence[Value], opset: int) -> list[Value]:
+    """Only for the standard domain: IREE would take another's op for its standard namesake."""
     tensors = {name: x for name, x in zip(node.input, operands) if isinstance(x, Tensor)}
     are_numbers = all(x.dtype.name in ELEMENT_TYPES for x in tensors.values())
-    if not are_numbers or set(filter(None, node.input)) - set(tensors):
+    if node.domain or not are_numbers or set(filter(None, node.input)) - set(tensors):
         raise Unsupported(NO_LOWERING)
-    model = alone(node, tensors, opsets, declarations)
+    model = alone(node, tensors, opset)
     location, module = ir.Location.current, ir.Module.create()
     model.graph.node[0].name = location.name_str  # The warning of IREE's lowering then names it.
     try:
@@ -55,12 +50,7 @@ def lower(
     return [results.get(name) for name in node.output]
 
 
-def alone(
-    node: onnx.NodeProto,
-    tensors: Mapping[str, Tensor],
-    opsets: Mapping[str, int],
-    declarations: onnx.GraphProto,
-) -> onnx.ModelProto:
+def alone(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) -> onnx.ModelProto:
     """A model of `node` and nothing else, in which every type is known."""
     graph = helper.make_graph([node], "main", [], [])
     for name, x in tensors.items():
@@ -68,11 +58,10 @@ def alone(
             graph.input.append(helper.make_value_info(name, tensor_type_of(x)))
         else:
             graph.initializer.append(numpy_helper.from_array(x.known, name))
-    imports = [helper.make_opsetid(*opset) for opset in opsets.items()]
-    model = helper.make_model(graph, opset_imports=imports)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
     with contextlib.suppress(onnx.shape_inference.InferenceError):
         model = onnx.shape_inference.infer_shapes(model)
-    infos = [*declarations.value_info, *declarations.output, *model.graph.value_info]
+    infos = model.graph.value_info
     ranked = {info.name: info for info in infos if info.type.tensor_type.HasField("shape")}
     for name in filter(None, node.output):
         if name not in ranked:

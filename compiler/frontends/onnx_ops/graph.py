@@ -108,7 +108,7 @@ class Scope:
             raise Unsupported("padc has no random numbers: make them an input of the model")
         if lowering := table.find(domain, op, self.opsets[domain]):
             outputs = max(number + 1 for number, name in enumerate(node.output) if name)
-            if op in ("Split", "Loop", "Scan"):  # An unnamed result counts too.
+            if op == "Split":  # A part without a name takes its share too.
                 outputs = len(node.output)
             values = {name: self.value_of(attribute) for name, attribute in attributes.items()}
             return table.apply(lowering, operands, values, outputs)
@@ -116,7 +116,7 @@ class Scope:
         resolved.attribute.extend(attributes.values())
         if function := builtin_function(resolved, operands, self.opsets[domain]):
             return replace(self, is_builtin=True).call(function, node, operands, attributes)
-        return fallback.lower(resolved, operands, self.opsets, self.model.graph)
+        return fallback.lower(resolved, operands, self.opsets[domain])
 
     def attributes_of(self, node: onnx.NodeProto) -> dict[str, onnx.AttributeProto]:
         """In a function, an attribute may stand for one of the call's, which may be absent."""

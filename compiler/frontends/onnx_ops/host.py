@@ -40,7 +40,7 @@ class HostTensor(Tensor):
 
     def read(self, *at: Size) -> Scalar:
         if all(isinstance(i, int) for i in at):
-            return self.elements[numbered(self)[at]]
+            return self.elements[numbered(self)[at]]  # type: ignore[index]
         return super().read(*at)
 
 

@@ -18,10 +18,11 @@ from padc.frontends.primitives.tensor import (
     Tensor,
     constant,
     full,
-    is_static,
     tabulate,
     volume,
 )
+
+MAX_ASSIGNED_PLACES = 1 << 20  # `assign` keeps a table with an entry for each.
 
 COMBINERS: dict[str, reductions.Combine | None] = {
     "none": None,
@@ -103,7 +104,9 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
         return views.squeeze(
             scatter_nd(views.unsqueeze(x, 0), first, updates, reduction=reduction), 0
         )
-    if reduction == "none" and indices.known is not None and is_static(x.shape[: len(chosen)]):
+    places = volume(x.shape[: len(chosen)])
+    is_small = isinstance(places, int) and places <= MAX_ASSIGNED_PLACES
+    if reduction == "none" and indices.known is not None and is_small:
         return assign(x, chosen, updates)
 
     def scatter(old: Tensor, new: Tensor, combine: reductions.Combine | None) -> Tensor:

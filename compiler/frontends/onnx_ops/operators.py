@@ -19,6 +19,8 @@ from padc.passes.support import constants, edit
 PREFIX = "torch.onnx."
 # IREE's lowerings of these ignore some operands and attributes, or are wrong at the borders.
 WRONG_IN_IREE = ("GridSample", "LSTM", "RNN")
+# ONNX Runtime has ops of these names too, with other operands.
+STANDARD_SINCE_23 = ("Attention", "RotaryEmbedding")
 
 
 def operators_in(module: ir.Module) -> list[ir.OpView]:
@@ -57,9 +59,17 @@ def lowering_of(op: ir.OpView) -> table.Lowering | None:
     function = op.operation.parent
     while function.name not in ("func.func", "util.func"):
         function = function.parent
-    name = "torch.onnx_meta.opset_version"
-    opset = function.attributes[name].value if name in function.attributes else 0
-    return table.find("", op_type(op), opset) or table.find(table.MICROSOFT, op_type(op), 1)
+    meta = {
+        name.removeprefix("torch.onnx_meta."): function.attributes[name]
+        for name in function.attributes
+    }
+    opset = meta["opset_version"].value if "opset_version" in meta else 0
+    is_standard = op_type(op) in STANDARD_SINCE_23 and opset >= 23
+    if lowering := table.find("", op_type(op), opset):
+        return lowering
+    if table.MICROSOFT in meta.get("opset_versions", ()) and not is_standard:
+        return table.find(table.MICROSOFT, op_type(op), 1)
+    return None
 
 
 def is_known_tensor(x: ir.Value) -> bool:

@@ -152,7 +152,8 @@ def integer_convolution(
 
 def requantised(totals: Tensor, scales: Sequence[Any], y_scale: Tensor, y_zero: Tensor) -> Tensor:
     """The accumulators of a product whose operands have `scales`, in the result's quantisation."""
-    first, second, last = (scale.astype(FLOAT32) for scale in (*scales, by_row(y_scale)))
+    factors: list[Any] = [*scales, by_row(y_scale)]
+    first, second, last = (scale.astype(FLOAT32) for scale in factors)
     real = totals.astype(FLOAT32) * (first * second / last)
     if is_float(y_zero.dtype):
         return casts.convert(real + casts.convert(y_zero, FLOAT32), y_zero.dtype)

@@ -190,7 +190,12 @@ def run_layer(
     directions, each = 1 + (direction == "bidirectional"), len(kind.activations)
     units = hidden_size or operands.static(weights[1].shape[2], "its hidden size")  # type: ignore[union-attr]
     columns, (_, batch, depth) = kind.gates * units, x.shape
-    shapes = [[columns, depth], [columns, units], [2 * columns], *[[batch, units]] * len(initial)]
+    shapes: list[list[Size]] = [
+        [columns, depth],
+        [columns, units],
+        [2 * columns],
+        *[[batch, units]] * len(initial),
+    ]
     given = [
         fitted(operand, [directions, *shape])
         for operand, shape in zip([*weights, *initial], shapes)

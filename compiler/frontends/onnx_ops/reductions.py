@@ -63,8 +63,8 @@ def reduction(op: str) -> Lowering:
             listed = list(range(x.ndim))
         is_whole_vector = x.ndim == 1 and listed == [0]
         if op in HOST_COMBINERS and is_whole_vector and host.holds(x) and not is_float(x.dtype):
-            result = functools.reduce(HOST_COMBINERS[op], host.elements_of(x))
-            return host.assemble([result], [1] * keepdims, x.dtype)
+            number = functools.reduce(HOST_COMBINERS[op], host.elements_of(x))
+            return host.assemble([number], [1] * keepdims, x.dtype)
         if is_static(listed):
             return REDUCTIONS[op](x, listed, bool(keepdims))
         # Each axis becomes a pair, of which one is kept and one reduced. One of the two has size 1.

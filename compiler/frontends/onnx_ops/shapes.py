@@ -205,13 +205,14 @@ def slice_axes(
 ) -> Tensor:
     firsts = sizes(starts)
     listed = axis_lists.from_front(range(len(firsts)) if axes is None else axes, x.ndim)
-    strides = [1] * len(firsts) if steps is None else sizes(steps)
+    strides: Any = [1] * len(firsts) if steps is None else sizes(steps)
     for stride in strides:
         require(equal(equal(stride, 0), False), "steps that are not zero")
     firsts = axis_lists.by_axis(firsts, listed, [0] * x.ndim)
     lasts = axis_lists.by_axis(sizes(ends), listed, [2**63 - 1] * x.ndim)
     strides = axis_lists.by_axis(strides, listed, [1] * x.ndim)
-    firsts, counts = zip(*map(slice_range, x.shape, firsts, lasts, strides))
+    ranges = list(map(slice_range, x.shape, firsts, lasts, strides))
+    firsts, counts = [first for first, _ in ranges], [count for _, count in ranges]
     if is_static(strides) and min(strides, default=1) > 0:
         return views.extract(
             x, firsts, counts, [1 if n == 1 else k for n, k in zip(counts, strides)]

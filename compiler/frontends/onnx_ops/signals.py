@@ -37,18 +37,16 @@ def transform(x: Tensor, axis: int, length: Size | None, inverse: bool, onesided
     if length is None:
         length = 2 * (x.shape[axis] - 1) if gives_real else x.shape[axis]
     require(length > 0, "a positive length")
-    bins = length // 2 + 1 if onesided else length
     if not isinstance(length, int) or not isinstance(real.shape[-1], int):
+        bins = length // 2 + 1 if onesided else length
         parts = by_definition([real, *rest], length, bins, inverse, gives_real)
     elif gives_real:
         imag = rest[0] if rest else full(real.shape, 0, real.dtype)
         parts = [fourier.inverse_real_dft(real, imag, length)]
     else:
-        imag = fourier.resized(rest[0], length) if rest else None
-        parts = list(fourier.dft(fourier.resized(real, length), imag, inverse, bins))
-    parts = [
-        (reductions.divided(part, length) if inverse else part).astype(x.dtype) for part in parts
-    ]
+        signal = fourier.resized(real, length), fourier.resized(rest[0], length) if rest else None
+        parts = list(fourier.dft(*signal, inverse, length // 2 + 1 if onesided else None))
+    parts = [(reductions.divided(y, length) if inverse else y).astype(x.dtype) for y in parts]
     return views.stack([views.moveaxis(part, -1, axis) for part in parts], -1)
 
 

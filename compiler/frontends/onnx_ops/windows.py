@@ -136,7 +136,7 @@ def transposed_convolution(
         low, high = halves([maximum(reach + n - stride, 0) for reach, n, stride in axes], auto_pad)
     elif auto_pad == "VALID":
         low = high = [0] * rank
-    extents = output_shape[-rank:] or [n - (a + b) for n, a, b in zip(unpadded, low, high)]
+    extents: Shape = output_shape[-rank:] or [n - (a + b) for n, a, b in zip(unpadded, low, high)]
     window = replace(window, low=low)
     return convolutions.transposed_convolution(x, weight, bias, window, group, extents).astype(
         x.dtype

@@ -74,18 +74,21 @@ def branch(
     if condition.known is not None:
         return list(then() if condition.known else otherwise())
     # The bodies decide the types of the results, so they are built in an op that has none.
-    draft = ir.Operation.create("scf.if", operands=[condition.value], regions=2)
-    blocks, results = [region.blocks.append() for region in draft.regions], []
-    for block, body in zip(blocks, (then, otherwise)):
-        with ir.InsertionPoint(block):
-            results.append(body())
-    forms = joined(list(map(Form.of, results[0])), results[1])
-    op = ir.Operation.create("scf.if", [form.type for form in forms], [condition.value], regions=2)
-    for block, region, tensors in zip(blocks, op.regions, results):
-        with ir.InsertionPoint(block):
-            scf.yield_(unwrapped(forms, tensors))
-        block.append_to(region)
-    edit.erase(draft)
+    test = condition.value
+    draft = ir.Operation.create("scf.if", operands=[test], regions=2)
+    try:
+        blocks, results = [region.blocks.append() for region in draft.regions], []
+        for block, body in zip(blocks, (then, otherwise)):
+            with ir.InsertionPoint(block):
+                results.append(body())
+        forms = joined(list(map(Form.of, results[0])), results[1])
+        op = ir.Operation.create("scf.if", [form.type for form in forms], [test], regions=2)
+        for block, region, tensors in zip(blocks, op.regions, results):
+            with ir.InsertionPoint(block):
+                scf.yield_(unwrapped(forms, tensors))
+            block.append_to(region)
+    finally:
+        edit.erase(draft)
     return wrapped(forms, op.results)
 
 
