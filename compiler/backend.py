@@ -11,6 +11,7 @@ from padc import (
     alignment,
     command_list,
     entry_points,
+    fused_gathers,
     host_loops,
     ownership,
     reflection,
@@ -93,6 +94,7 @@ def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:
     for dispatch in edit.find(formed.operation, flow.DispatchOp):
         if kernel_of(dispatch).by == "padc":
             alignment.align_buffers(dispatch)
+    fused_gathers.read_through_producers(formed)
     sliced_gathers.read_whole_tensors(formed)
     ownership.protect_borrowed(formed)
     host_loops.mend(formed)
