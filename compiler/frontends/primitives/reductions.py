@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from iree.compiler.dialects import flow, util
 
 from padc.frontends.primitives import arithmetic, functions, views
 from padc.frontends.primitives.dtypes import BOOL, INT32, INT64, bounds, is_float, wide
@@ -129,6 +130,10 @@ def place_of(extremum: Tensor, x: Tensor, axis: int, keepdims: bool, last: bool 
         return arithmetic.where(is_found, at[axis], 0 if last else extent - 1).astype(dtype)
 
     candidates = tabulate(x.shape, candidate, x, extremum)
+    if not isinstance(extent, int):  # On a GPU, IREE cannot fuse an index into such a reduction.
+        stored = util.OptimizationBarrierOp([candidates.value.type], [candidates.value]).result
+        sizes = [size.index for size in x.shape if isinstance(size, Scalar)]
+        candidates = Tensor(flow.tensor_tie_shape(stored, sizes), dtype, x.shape)
     return (amax if last else amin)(candidates, [axis], keepdims).astype(INT64)
 
 
