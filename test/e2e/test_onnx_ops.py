@@ -151,6 +151,12 @@ def test_sizes_that_depend_on_the_data(fix_sizes, target, tmp_path):
 
 
 @static_and_open
+def test_long_reductions_to_64_bit_integers(fix_sizes, target, tmp_path):
+    cases = [single("NonZero", [normal(4096) > 0]), single("ArgMax", [normal(3, 3001)], axis=1)]
+    check_both_ways(cases, fix_sizes, target, tmp_path)
+
+
+@static_and_open
 def test_fourier_transforms(fix_sizes, target, tmp_path):
     window = np.hanning(64).astype(f32)
     cases = [

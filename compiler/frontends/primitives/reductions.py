@@ -8,7 +8,7 @@ import numpy as np
 from iree.compiler.dialects import flow, util
 
 from padc.frontends.primitives import arithmetic, functions, views
-from padc.frontends.primitives.dtypes import BOOL, INT32, INT64, bounds, is_float, wide
+from padc.frontends.primitives.dtypes import BOOL, INT32, INT64, UINT64, bounds, is_float, wide
 from padc.frontends.primitives.loops import in_passes
 from padc.frontends.primitives.scalar import Number, Scalar
 from padc.frontends.primitives.tensor import (
@@ -48,6 +48,8 @@ def reduce(x: Tensor, axes: Axes, keepdims: bool, combine: Combine, start: Numbe
         return views.reshape(x, final)
     if x.known is not None:
         return views.reshape(constant(reduce_constant(x.known, reduced, combine)), final)
+    if x.dtype in (INT64, UINT64):  # On a GPU, IREE fails to fuse narrower operands.
+        x = stored(x)
     op = maps.generic(
         range(x.ndim),
         [(x.value, maps.identity(range(x.ndim)))],
@@ -65,6 +67,13 @@ def reduce_constant(elements: np.ndarray, axes: Sequence[int], combine: Combine)
             pairs: Any = combine(Scalar(first), Scalar(second)).known
             elements = np.concatenate([pairs, odd], axis)
     return elements
+
+
+def stored(x: Tensor) -> Tensor:
+    """`x`, which IREE then writes to memory, and does not compute where it is used."""
+    opaque = util.OptimizationBarrierOp([x.value.type], [x.value]).result
+    sizes = [size.index for size in x.shape if isinstance(size, Scalar)]
+    return Tensor(flow.tensor_tie_shape(opaque, sizes), x.dtype, x.shape)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -130,10 +139,6 @@ def place_of(extremum: Tensor, x: Tensor, axis: int, keepdims: bool, last: bool 
         return arithmetic.where(is_found, at[axis], 0 if last else extent - 1).astype(dtype)
 
     candidates = tabulate(x.shape, candidate, x, extremum)
-    if not isinstance(extent, int):  # On a GPU, IREE cannot fuse an index into such a reduction.
-        stored = util.OptimizationBarrierOp([candidates.value.type], [candidates.value]).result
-        sizes = [size.index for size in x.shape if isinstance(size, Scalar)]
-        candidates = Tensor(flow.tensor_tie_shape(stored, sizes), dtype, x.shape)
     return (amax if last else amin)(candidates, [axis], keepdims).astype(INT64)
 
 
