@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow
+from iree.compiler.dialects import arith, flow, util
 
 from padc import (
     alignment,
@@ -91,6 +91,7 @@ def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:
     with reporting(module.context):
         inline_fp8(module)
     formed = ir.Module.parse(run_iree(module, *flags, "--compile-to=flow", "--emit-mlir-bytecode"))
+    drop_barriers(formed)
     for dispatch in edit.find(formed.operation, flow.DispatchOp):
         if kernel_of(dispatch).by == "padc":
             alignment.align_buffers(dispatch)
@@ -99,6 +100,13 @@ def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:
     ownership.protect_borrowed(formed)
     host_loops.mend(formed)
     return formed
+
+
+def drop_barriers(module: ir.Module) -> None:
+    """Having kept tensors from being fused or hoisted, they would only split a call's commands."""
+    for barrier in edit.find(module.operation, util.OptimizationBarrierOp, host_only=True):
+        if [isinstance(kind, ir.RankedTensorType) for kind in barrier.results.types] == [True]:
+            edit.replace(barrier, barrier.operands[0])
 
 
 def inline_fp8(module: ir.Module) -> None:

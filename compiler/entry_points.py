@@ -3,6 +3,7 @@
 from iree.compiler import ir
 from iree.compiler.dialects import flow, hal, util
 
+from padc import ownership
 from padc.passes.support import edit
 from padc.runtime.signature import MAIN_INTO, Signature
 
@@ -33,8 +34,12 @@ def add_main_into(main: ir.OpView, signature: Signature) -> None:
 
     end = body.operations[-1]
     with ir.InsertionPoint(end):
-        for number, (storage, value) in enumerate(zip(storages, signature.results)):
-            result = store(exported(end.operands[number], value.nbytes), storage)
+        # All are stored first: IREE would allocate a copy of a result that is read once exported.
+        stored = [
+            store(exported(end.operands[number], value.nbytes), storage)
+            for number, (storage, value) in enumerate(zip(storages, signature.results))
+        ]
+        for number, result in enumerate(stored):
             result = hal.tensor_transients(result, [], scratch)
             end.operands[number] = hal.tensor_export(view, result, result.type, [])
     for reader in edit.find(function, util.OptimizationBarrierOp):
@@ -61,7 +66,8 @@ def store(result: ir.Value, storage: ir.Value) -> ir.Value:
     source = result
     while isinstance(source.owner, flow.TensorReshapeOp):
         source = source.owner.source
-    if not isinstance(source.owner, flow.DispatchOp):
+    # To write to a stored result in place, IREE would allocate a copy outside the scratch.
+    if not isinstance(source.owner, flow.DispatchOp) or ownership.is_written(source):
         return hal.tensor_alias(result, [], storage)
     with ir.InsertionPoint.after(source.owner):
         alias = hal.TensorAliasOp(source, [], storage)

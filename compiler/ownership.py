@@ -36,6 +36,10 @@ def written(op: ir.OpView) -> list[ir.Value]:
     return [op.arguments[number] for number in tied if number >= 0]
 
 
+def is_written(value: ir.Value) -> bool:
+    return any(isinstance(op, IN_PLACE) and value in written(op) for op in edit.users(value))
+
+
 def may_be_borrowed(value: ir.Value) -> bool:
     """Whether the tensor `value` may share memory with one that this function did not make.
 

@@ -1,5 +1,6 @@
 """Refuses what eager torch refuses. Export checks less, and often leaves the numbers out."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from padc.errors import Error
+from padc.frontends.aten.places import users_line
 from padc.runtime.signature import describe
 
 aten = torch.ops.aten
 
 
 class NamingFailedCalls(TorchFunctionMode):
-    """Notes on an exception which torch function raised it, and for what arguments."""
+    """Notes on an exception which torch function raised it, for what arguments and where."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None
@@ -23,7 +25,10 @@ class NamingFailedCalls(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         except Exception as error:
             given = [*map(show, args), *(f"{k}={show(v)}" for k, v in (kwargs or {}).items())]
-            error.add_note(f"in {getattr(function, '__name__', function)}({', '.join(given)})")
+            call = f"in {getattr(function, '__name__', function)}({', '.join(given)})"
+            stack = reversed(traceback.extract_stack())
+            line = users_line((frame.filename, frame.lineno) for frame in stack)
+            error.add_note(f"{call} at {line}" if line else call)
             raise
 
 

@@ -139,11 +139,36 @@ def histogram(x: torch.Tensor, bins: int = 100, least: float = 0, most: float = 
     return values.new_zeros(bins).index_add(0, places, is_inside.to(values.dtype)).to(x.dtype)
 
 
+def covariance(
+    x: torch.Tensor,
+    correction: int = 1,
+    fweights: torch.Tensor | None = None,
+    aweights: torch.Tensor | None = None,
+) -> torch.Tensor:
+    rows = torch.atleast_2d(widened(x))
+    ones = rows.new_ones(rows.shape[1])
+    counts, reliability = (ones if w is None else ones * w for w in (fweights, aweights))
+    weights = counts * reliability
+    centred = rows - (rows * weights).sum(1, keepdim=True) / weights.sum()
+    share = 1 if aweights is None else (weights * reliability).sum() / weights.sum()
+    freedom = (weights.sum() - correction * share).clamp(min=0)
+    return (centred @ (centred * weights).mH / freedom).squeeze().to(torch.result_type(x, 1.0))
+
+
+def correlation(x: torch.Tensor) -> torch.Tensor:
+    covariances = torch.atleast_2d(covariance(widened(x)))
+    deviations = covariances.diagonal().sqrt()
+    result = (covariances / deviations / deviations[:, None]).clamp(-1, 1)
+    return result.squeeze().to(torch.result_type(x, 1.0))
+
+
 # The calls that export cannot trace, because they check the values of their operands.
 UNTRACEABLE: dict[Any, Callable[..., Any]] = {
     F.ctc_loss: lambda *args, reduction="mean", **kwargs: ctc_loss(
         *args, reduction=F._Reduction.get_enum(reduction), **kwargs
     ),
+    torch.corrcoef: correlation,
+    torch.cov: covariance,
     F.gaussian_nll_loss: gaussian_nll_loss,
 }
 

@@ -302,6 +302,16 @@ def test_only_what_is_borrowed_is_copied():
     assert copies(twice) == copies(lambda x, u: twice(x.exp(), u)) + 1
 
 
+def test_a_result_that_is_also_written_needs_no_allocation():
+    def forward(x, u):
+        return (y := x.exp()), assign(y, np.s_[:, 2:6], u), y
+
+    inputs = write_into_a_clone()[1]
+    model = padc.compile(Call(forward), inputs)
+    torch.testing.assert_close(model(*inputs), forward(*inputs))
+    assert has_commands(model._module)
+
+
 def test_an_input_of_any_size(tmp_path):
     (tmp_path / "m.mlir").write_text("""
 func.func @main(%x: tensor<?xf32>, %four: tensor<4xf32>) -> tensor<?xf32> {

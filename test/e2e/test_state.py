@@ -17,6 +17,7 @@ from torch import nn
 import padc
 from padc.frontends.torch import TorchSource
 from padc.frontends.torch_attributes import Snapshot
+from padc.runtime.session import has_commands
 
 CALLS = 5
 
@@ -177,6 +178,7 @@ def test_state_wherever_it_is_kept(target):
     assert contents(module) == before
     assert {"list.frames.1", "tuple.hc.0", "closure.function.total"} <= set(f.state)
     assert "dictionary.kept.sums.0" not in f.state
+    assert has_commands(f._module)  # or else each call would wait for IREE's own queue
     close(stream(f, inputs.to(target)), stream(module, inputs))
 
 

@@ -1,6 +1,7 @@
 """Where in the user's model a node comes from."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -23,11 +24,16 @@ def location_of(node: fx.Node) -> ir.Location:
     return frames[0] if frames else ir.Location.unknown()
 
 
+def users_line(frames: Iterable[tuple[str, int | None]]) -> str | None:
+    """The first of `frames` that is outside torch and padc."""
+    lines = (f"{file}:{line}" for file, line in frames if not file.startswith((*LIBRARIES, "<")))
+    return next(lines, None)
+
+
 def place_of(node: fx.Node) -> str:
-    """The innermost line outside torch and padc, and else the layer or the node."""
-    for file, line in frames_of(node):
-        if not file.startswith(LIBRARIES):
-            return f"{file}:{line}"
+    """The innermost line of the user's, and else the layer or the node."""
+    if line := users_line(frames_of(node)):
+        return line
     layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
     return f"layer {layers[-1]}" if layers else f"node {node.name}"
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from padc.frontends.primitives.dtypes import Unsupported
+from padc.frontends.primitives.dtypes import ELEMENT_TYPES, Unsupported
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Size, Tensor
 
@@ -55,10 +55,10 @@ def lowers(
 
 
 def numpy_type(dtype: torch.dtype) -> np.dtype:
-    try:
-        return np.dtype(str(dtype).removeprefix("torch."))
-    except TypeError:
-        raise Unsupported(f"padc has no type {dtype}") from None
+    name = str(dtype).removeprefix("torch.")
+    if name not in ELEMENT_TYPES:
+        raise Unsupported(f"padc has no type {dtype}")
+    return np.dtype(name)
 
 
 def promoted(a: Any, b: Any) -> np.dtype:

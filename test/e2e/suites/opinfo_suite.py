@@ -9,11 +9,10 @@ eager's, or if the call changes an input that torch leaves alone.
 import random
 import re
 import warnings
+from unittest import mock
 
 import harness  # first: it sets the environment
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
 import padc
@@ -21,6 +20,12 @@ from padc.check import TOLERANCES
 from padc.errors import InternalError
 from padc.frontends.program import UnvouchedOpWarning
 from padc.runtime.tensors import to_numpy
+
+# A process that has touched CUDA cannot use it in a forked child.
+NO_GPU = mock.patch("torch.cuda.is_available", lambda: False)
+with NO_GPU:
+    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Ops whose results are random or unwritten, or that are not for the cpu or for dense tensors.
@@ -217,5 +222,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", UnvouchedOpWarning)
     torch._C._set_cudnn_allow_tf32(False)  # Importing OpInfo has frozen `torch.backends`.
-    padc.api.lower(torch.nn.ReLU(), [torch.ones(2)])  # The first export is slow, so do it once.
+    with NO_GPU:
+        padc.api.lower(torch.nn.ReLU(), [torch.ones(2)])  # The first export is slow, so do it once.
     harness.main(lambda cases: check(cases, args), groups(args), args)

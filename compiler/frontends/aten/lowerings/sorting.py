@@ -1,11 +1,13 @@
 """Sorts, and the ops that pick from a sorted axis."""
 
+import operator
 from typing import Any
 
 from padc.frontends.aten.table import Expected, aten, lowers, promoted
 from padc.frontends.primitives import arithmetic, indexing, reductions, sorting, views
-from padc.frontends.primitives.dtypes import INT32, INT64
-from padc.frontends.primitives.tensor import Size, Tensor, full
+from padc.frontends.primitives.dtypes import INT32, INT64, Unsupported
+from padc.frontends.primitives.scalar import Scalar
+from padc.frontends.primitives.tensor import Size, Tensor, full, tabulate
 
 
 def with_values(x: Tensor, places: Tensor, axis: int, expected: Expected) -> list[Tensor]:
@@ -68,6 +70,49 @@ def register_median(op: Any, skips_nan: bool) -> None:
 
 register_median(aten.median, skips_nan=False)
 register_median(aten.nanmedian, skips_nan=True)
+
+
+@lowers(aten._unique2)
+def unique(_: Expected, x: Tensor, *options: Any, **named: Any) -> list[Tensor]:
+    """The distinct values in order, the place among them of each element, and their counts."""
+    flat = views.reshape(x, [x.size])
+    order = sorting.argsort(flat, 0)
+    values, runs, counts = runs_of(indexing.take(flat, order, 0))
+    return [values, views.reshape(indexing.scatter(runs, [order], runs), x.shape), counts]
+
+
+@lowers(aten.unique_consecutive)
+def unique_consecutive(
+    _: Expected,
+    x: Tensor,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: Any = None,
+) -> list[Tensor]:
+    if dim is not None and x.ndim > 1:
+        raise Unsupported("padc compares elements, and not the slices along an axis")
+    values, runs, counts = runs_of(views.reshape(x, [x.size]))
+    return [values, views.reshape(runs, x.shape), counts]
+
+
+def runs_of(x: Tensor) -> list[Tensor]:
+    """The value of each run of equal elements, each element's run, and each run's length."""
+
+    def is_first(at: list[Scalar], element: Scalar) -> Scalar:
+        return (at[0] < 1) | ~arithmetic.equal(element, x.read(arithmetic.maximum(at[0] - 1, 0)))
+
+    firsts = tabulate(x.shape, is_first, x)
+    starts = indexing.true_places(firsts)
+    lengths = tabulate(
+        starts.shape,
+        lambda at, start: indexing.read_or(starts, [at[0] + 1], x.size) - start,
+        starts,
+    )
+    return [
+        indexing.take(x, starts, 0),
+        reductions.scan(firsts.astype(INT64), 0, operator.add) - 1,
+        lengths,
+    ]
 
 
 @lowers(aten.searchsorted)
