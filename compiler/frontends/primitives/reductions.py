@@ -9,7 +9,7 @@ from iree.compiler.dialects import flow, util
 
 from padc.frontends.primitives import arithmetic, functions, views
 from padc.frontends.primitives.dtypes import BOOL, INT32, INT64, UINT64, bounds, is_float, wide
-from padc.frontends.primitives.loops import in_passes
+from padc.frontends.primitives.loops import in_passes, repeat
 from padc.frontends.primitives.scalar import Number, Scalar
 from padc.frontends.primitives.tensor import (
     Size,
@@ -182,13 +182,13 @@ def scan(x: Tensor, axis: int, combine: Combine) -> Tensor:
     extent = x.shape[axis]
 
     def joined(runs: Tensor, length: Any) -> Tensor:
-        def element(at: list[Scalar], total: Scalar) -> Scalar:
-            for number in range(1, SCAN_RADIX):
-                if not isinstance(extent, int) or length * number < extent:
-                    end = at[axis] - length * number
-                    earlier = runs.read(*views.replaced(at, axis, arithmetic.maximum(end, 0)))
-                    total = arithmetic.where(end < 0, total, combine(earlier, total))
-            return total
+        def element(at: list[Scalar], last: Scalar) -> Scalar:
+            def join_run(number: Scalar, total: Scalar) -> list[Scalar]:
+                end = at[axis] - (number + 1) * length
+                earlier = runs.read(*views.replaced(at, axis, arithmetic.maximum(end, 0)))
+                return [arithmetic.where(end < 0, total, combine(earlier, total))]
+
+            return repeat(SCAN_RADIX - 1, [last], join_run)[0]
 
         return tabulate(runs.shape, element, runs)
 

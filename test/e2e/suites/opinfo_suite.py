@@ -35,7 +35,7 @@ NO_REFERENCE = re.compile(
 )
 # The ops that are no part of `nn.functional` or of the common tensor ops. `--all` adds them.
 SPECIALISED = re.compile(
-    r"^(linalg|special|masked|signal)\.(?!vector_norm|cross|vecdot)|cholesky|^lu|qr|svd|solve|pinverse"
+    r"^(linalg|special|masked|signal)\.(?!vector_norm|cross|vecdot|det)|cholesky|^lu|qr|svd|solve|pinverse"
     r"|logdet|matrix_exp|gamma[c_.]|^igamma|histogram|_segment|hash_tensor|norm\.nuc|chalf"
 )
 LARGE = """add div.floor_rounding pow remainder fmod atan2 maximum exp log log1p expm1 rsqrt sigmoid

@@ -7,6 +7,7 @@ from padc.frontends.aten.lowerings import (  # noqa: F401
     pooling,
     recurrences,
     reductions,
+    resampling,
     sorting,
     views,
 )

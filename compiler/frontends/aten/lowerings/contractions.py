@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from padc.frontends.aten.table import Expected, aten, lowers
-from padc.frontends.primitives import convolutions, products
+from padc.frontends.primitives import convolutions, determinants, products
 from padc.frontends.primitives.convolutions import Window, per_axis
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Tensor, map_elements
@@ -27,6 +27,11 @@ def multiply_and_add(
         return total.astype(expected.dtype)
 
     return map_elements(finish, products.matmul_accumulators(a, b), *([x] if beta else []))
+
+
+@lowers(aten.linalg_det.default)
+def determinant(_: Expected, x: Tensor) -> Tensor:
+    return determinants.determinant(x)
 
 
 def window_of(weight: Tensor, *lists: Sequence[int]) -> Window:

@@ -1,18 +1,17 @@
-"""Poolings, fixed and adaptive, and the resizings that torch has no decomposition for."""
+"""Poolings, fixed and adaptive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 
+from padc.frontends.aten.lowerings.resampling import resampled
 from padc.frontends.aten.table import Expected, aten, lowers
-from padc.frontends.primitives import arithmetic, convolutions, indexing, reductions, views
+from padc.frontends.primitives import arithmetic, convolutions, reductions, views
 from padc.frontends.primitives.convolutions import Window, per_axis
-from padc.frontends.primitives.dtypes import Unsupported
 from padc.frontends.primitives.scalar import Scalar
-from padc.frontends.primitives.tensor import Shape, Tensor, constant, tabulate
+from padc.frontends.primitives.tensor import Shape, Tensor, tabulate
 
 
 def window_of(
@@ -179,38 +178,3 @@ def adaptive_maximum(expected: Expected, x: Tensor, counts: list[int]) -> list[T
         reductions.amax(windows, [-1]),
         tabulate(expected.shape, place, reductions.argmax(windows, -1)),
     ]
-
-
-def resampled(x: Tensor, axis: int, weights: np.ndarray) -> Tensor:
-    """Multiply `axis` by a banded matrix of [results, elements]. Its zeros meet no element."""
-    is_set = weights != 0
-    first, last = is_set.argmax(1), is_set.cumsum(1).argmax(1)
-    length = int((last - first).max()) + 1
-    places = first[:, None] + np.arange(length)
-    band = np.take_along_axis(np.pad(weights, [(0, 0), (0, length)]), places, 1)
-    taps = indexing.take(
-        reductions.widened(x), constant(places.clip(max=weights.shape[1] - 1)), axis
-    )
-    factors = constant(band.reshape(*band.shape, *[1] * (x.ndim - 1 - axis)), taps.dtype)
-    terms = arithmetic.where(arithmetic.equal(factors, 0), 0, taps * factors)
-    return reductions.sum(terms, [axis + 1])
-
-
-def antialiased(op: Any) -> Callable[..., Tensor]:
-    """It is linear and separable, so torch's own result for a unit matrix gives its weights."""
-
-    def lower(_: Expected, x: Tensor, size: list[int], align_corners: bool, *scales: Any) -> Tensor:
-        if x.dtype.kind in "iu":
-            raise Unsupported("torch resizes integers in fixed point, which padc does not")
-        for axis, count, scale in zip((2, 3), size, [*scales, None, None]):
-            unit = torch.eye(x.shape[axis], dtype=torch.float64, device="cpu")[None, :, None]
-            x = resampled(
-                x, axis, op(unit, [1, count], align_corners, None, scale)[0, :, 0].T.numpy()
-            )
-        return x
-
-    return lower
-
-
-for resize in (aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default):
-    lowers(resize)(antialiased(resize))
