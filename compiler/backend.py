@@ -10,6 +10,7 @@ from iree.compiler.dialects import arith, flow, util
 from padc import (
     alignment,
     command_list,
+    empty_launches,
     entry_points,
     fused_gathers,
     host_loops,
@@ -99,6 +100,7 @@ def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:
     sliced_gathers.read_whole_tensors(formed)
     ownership.protect_borrowed(formed)
     host_loops.mend(formed)
+    empty_launches.skip(formed)
     return formed
 
 

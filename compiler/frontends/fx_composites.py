@@ -152,7 +152,8 @@ def covariance(
     centred = rows - (rows * weights).sum(1, keepdim=True) / weights.sum()
     share = 1 if aweights is None else (weights * reliability).sum() / weights.sum()
     freedom = (weights.sum() - correction * share).clamp(min=0)
-    return (centred @ (centred * weights).mH / freedom).squeeze().to(torch.result_type(x, 1.0))
+    dtype = torch.result_type(x, 1.0 if aweights is None else aweights)
+    return (centred @ (centred * weights).mH / freedom).squeeze().to(dtype)
 
 
 def correlation(x: torch.Tensor) -> torch.Tensor:

@@ -170,13 +170,16 @@ def read_results(path):
     return {row["name"]: row for row in map(json.loads, lines)}
 
 
-def main(check, groups, args):
-    """Run `groups`, print each case that is not right and the counts, and return the rows."""
+def main(check, groups, args, finish=dict):
+    """Run `groups`, print each case that is not right and the counts, and return the rows.
+
+    `finish` runs in this process, and may replace each row.
+    """
     rows = read_results(args.results)
     good = {name for name, row in rows.items() if row["status"] in ("right", "compiled")}
     waiting = ([pair for pair in group if pair[0] not in good] for group in groups)
     with open(args.results or os.devnull, "a") as results:
-        for row in run(check, waiting, args.jobs, args.timeout):
+        for row in map(finish, run(check, waiting, args.jobs, args.timeout)):
             rows[row["name"]] = row
             print(json.dumps(row), file=results, flush=True)
             if "why" in row:

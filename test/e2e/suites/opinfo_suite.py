@@ -6,6 +6,9 @@ A result is wrong if it misses torch both in its own type and in f64, if its str
 eager's, or if the call changes an input that torch leaves alone.
 """
 
+import collections
+import functools
+import pickle
 import random
 import re
 import warnings
@@ -13,6 +16,8 @@ from unittest import mock
 
 import harness  # first: it sets the environment
 import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
 import padc
@@ -20,12 +25,6 @@ from padc.check import TOLERANCES
 from padc.errors import InternalError
 from padc.frontends.program import UnvouchedOpWarning
 from padc.runtime.tensors import to_numpy
-
-# A process that has touched CUDA cannot use it in a forked child.
-NO_GPU = mock.patch("torch.cuda.is_available", lambda: False)
-with NO_GPU:
-    from torch.testing._internal.common_methods_invocations import op_db
-    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Ops whose results are random or unwritten, or that are not for the cpu or for dense tensors.
@@ -47,14 +46,18 @@ SAMPLES = {"f32": 4, "f16": 1, "bf16": 1}  # of each op
 GROUP = 24  # cases in one compile
 
 
+Case = collections.namedtuple("Case", "name op sample")
+CASES = {}  # those that have been drawn, by name
+
+
 class Calls(torch.nn.Module):
     """Calls each case's op on its sample, whose tensors are the module's inputs."""
 
     def __init__(self, cases):
         super().__init__()
-        self.ops = [op for op, _ in cases]
+        self.ops = [case.op for case in cases]
         self.leaves, self.tree = pytree.tree_flatten(
-            [(s.input, s.args, s.kwargs) for _, s in cases]
+            [(s.input, s.args, s.kwargs) for *_, s in cases]
         )
 
     def inputs(self, convert):
@@ -78,10 +81,10 @@ def arrays(results, like):
     return [to_numpy(torch.as_tensor(y).to(z.dtype)) for y, z in zip(results, like, strict=True)]
 
 
-def judge(case, actual, inputs, copy):
+def judge(case, actual, inputs):
     """The row of one case, whose `inputs` have been through the compiled model."""
     alone = Calls([case])
-    given = alone.inputs(copy)
+    given = alone.inputs(torch.clone)
     (expected,) = alone(*given)
     kinds = [str(x.dtype).removeprefix("torch.") for x in [*given, *expected]]
     tolerance = max(TOLERANCES.get(kind, 0) for kind in [*kinds, "float32"])
@@ -108,6 +111,7 @@ def layout(x):
     return [stride for stride, size in zip(x.stride(), x.shape) if size > 1 and x.numel()]
 
 
+@mock.patch("torch.cuda.is_available", lambda: False)
 def check(cases, args):
     """If the group is refused, importing each case alone finds the causes without compiling."""
     try:
@@ -126,7 +130,7 @@ def check(cases, args):
 def refusal(case, args):
     module = Calls([case])
     try:
-        padc.api.lower(module, module.inputs(copier(args)), args.target, until="input")
+        padc.api.lower(module, module.inputs(torch.clone), args.target, until="input")
     except UnvouchedOpWarning as warning:
         with warnings.catch_warnings(action="ignore"):
             return {**check_together([case], args)[0], "why": str(warning)}
@@ -135,20 +139,39 @@ def refusal(case, args):
     return None
 
 
-def copier(args):
-    return lambda x: x.to("cpu" if args.compile_only else args.target, copy=True)
-
-
 def check_together(cases, args):
-    module, copy = Calls(cases), copier(args)
-    inputs = module.inputs(copy)
-    compiled = padc.compile(module, inputs, args.target, threads=1)
+    """Importing OpInfo starts CUDA, which a forked child then cannot use. So the parent calls."""
+    module = Calls(cases)
+    compiled = padc.compile(module, module.inputs(torch.clone), args.target, threads=1)
     if args.compile_only:
         return [{"status": "compiled"}] * len(cases)
-    rows, rest = [], iter(inputs)
-    for case, actual in zip(cases, compiled(*inputs)):
-        rows.append(judge(case, actual, [next(rest) for _ in Calls([case]).inputs(id)], copy))
-    return rows
+    if args.target == "cpu":
+        return call(compiled, cases, "cpu")
+    later = pickle.dumps(compiled), tuple(case.name for case in cases)
+    return [{"status": "compiled", "later": later}] * len(cases)
+
+
+def call(compiled, cases, device):
+    inputs = Calls(cases).inputs(lambda x: x.to(device, copy=True))
+    results = pytree.tree_map(torch.Tensor.cpu, compiled(*inputs))
+    rest = (x.cpu() for x in inputs)
+    own_inputs = [[next(rest) for _ in Calls([case]).inputs(id)] for case in cases]
+    return list(map(judge, cases, results, own_inputs))
+
+
+@functools.lru_cache(maxsize=1)
+def call_on_the_gpu(pickled, names):
+    try:
+        return call(pickle.loads(pickled), [CASES[name] for name in names], "cuda")
+    except Exception as error:
+        return [{"status": "crash", "why": str(error)}] * len(names)
+
+
+def finish(row):
+    if "later" not in row:
+        return row
+    pickled, names = row["later"]
+    return {"name": row["name"], **call_on_the_gpu(pickled, names)[names.index(row["name"])]}
 
 
 def large_tensor(dtype, shape=(7, 101, 131), plants=3):
@@ -190,7 +213,9 @@ def cases_of(op, args):
         chosen = random.Random(seed).sample(samples, min(SAMPLES[name] * args.scale, len(samples)))
         if op.full_name in LARGE.split():
             chosen += [(f"large{n}", sample) for n, sample in enumerate(large_samples(op, dtype))]
-        yield from ((f"{op.full_name}:{name}:{number}", (op, sample)) for number, sample in chosen)
+        yield from (
+            Case(f"{op.full_name}:{name}:{number}", op, sample) for number, sample in chosen
+        )
 
 
 def groups(args):
@@ -201,7 +226,8 @@ def groups(args):
         ops = random.Random(args.seed).sample(ops, args.sample)
     done, group = harness.read_results(args.results), []
     for op in ops:
-        for name, case in cases_of(op, args):
+        for case in cases_of(op, args):
+            name, CASES[case.name] = case.name, case
             is_done = done.get(name, {}).get("status") in ("right", "compiled")
             if re.search(args.only.partition(":")[2], name) and not is_done:
                 group.append((name, case))
@@ -222,6 +248,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", UnvouchedOpWarning)
     torch._C._set_cudnn_allow_tf32(False)  # Importing OpInfo has frozen `torch.backends`.
-    with NO_GPU:
-        padc.api.lower(torch.nn.ReLU(), [torch.ones(2)])  # The first export is slow, so do it once.
-    harness.main(lambda cases: check(cases, args), groups(args), args)
+    padc.api.lower(torch.nn.ReLU(), [torch.ones(2)])  # The first export is slow, so do it once.
+    harness.main(lambda cases: check(cases, args), groups(args), args, finish)
