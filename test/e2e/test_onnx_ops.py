@@ -200,6 +200,21 @@ def test_shapes_that_a_model_computes_from_open_sizes(target, tmp_path):
     assert compiled.signature.results[0].shape == (None, None, 3, 4)
 
 
+def test_convolutions_of_a_length_that_the_data_gives(target, tmp_path):
+    text = """g (float[1,4,9] x, float[4] scales, float[4,4,3] w) => (y) {
+        rows = Constant<value_ints=[1]>()
+        image = Unsqueeze(x, rows)
+        resized = Resize(image, "", scales)
+        signal = Squeeze(resized, rows)
+        first = Conv<pads=[1,1]>(signal, w)
+        second = Conv<pads=[1,1]>(first, w)
+        joined = Add(second, first)
+        y = Add(joined, signal)
+    }"""
+    case = parsed(text, normal(1, 4, 9), f32([1, 1, 1, 2.75]), normal(4, 4, 3))
+    check([case], target, tmp_path)
+
+
 CONTROL_FLOW = """g (float[3,4] x, int64 n, bool flag)
         => (chosen, total, steps, longer, last, squares, joined) {
     chosen = If(flag) <

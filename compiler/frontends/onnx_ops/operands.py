@@ -9,7 +9,8 @@ from iree.compiler import ir
 from iree.compiler.dialects import cf
 
 from padc.frontends.onnx_ops import host
-from padc.frontends.primitives.dtypes import INT64, Unsupported
+from padc.frontends.primitives import data_sizes
+from padc.frontends.primitives.dtypes import INT64, Unsupported, is_float
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Size, Tensor, is_static
 
@@ -59,7 +60,7 @@ def scalars(given: Tensor | Sequence[Any]) -> list[Scalar]:
 def as_size(x: Scalar) -> Size:
     if x.known is not None:
         return int(x.known)
-    return x if x.is_index else host.converted(x, INT64)
+    return data_sizes.size_of(host.converted(x, INT64) if is_float(x.dtype) else x)
 
 
 def sizes(given: Integers) -> list[Size]:

@@ -86,9 +86,10 @@ def size_of(x: Tensor) -> Tensor:
 @moves_elements
 def reshape(x: Tensor, shape: Integers, *, allowzero: int = 0) -> Tensor:
     """A 0 keeps the input's size, and a -1 takes what is left."""
-    extents = sizes(shape)
+    given = operands.scalars(shape)
+    extents = list(map(operands.as_size, given))
     # A size that is computed from other sizes alone is taken to be neither.
-    unknown = [isinstance(n, Scalar) and not n.is_index for n in extents]
+    unknown = [n.known is None and not n.is_index for n in given]
     for axis, kept in enumerate(() if allowzero else x.shape[: len(extents)]):
         if extents[axis] == 0:
             extents[axis] = kept

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
-from padc.frontends.primitives import arithmetic, reductions, views
+from padc.frontends.primitives import arithmetic, data_sizes, reductions, views
 from padc.frontends.primitives.dtypes import BOOL, INT32, INT64, Unsupported, element_type, wide
 from padc.frontends.primitives.loops import repeat
 from padc.frontends.primitives.scalar import Number, Scalar
@@ -164,7 +164,7 @@ def true_places(mask: Tensor) -> Tensor:
         return constant(flat.known.nonzero()[0])
     ones = flat.astype(INT64)
     counts = reductions.scan(ones, 0, Scalar.__add__)
-    total = Scalar(reductions.sum(ones).read().index)
+    total = data_sizes.size_of(reductions.sum(ones).read())
     return tabulate([total], lambda at: first_true(flat.size, lambda i: counts.read(i) > at[0]))
 
 
