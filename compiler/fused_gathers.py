@@ -33,12 +33,22 @@ def inline_producer(op: tensor.ExtractOp) -> list[tensor.ExtractOp]:
             tensor.ExtractOp(value, [maps.evaluate(axis, at).value for axis in axes])
             for value, axes in producer.inputs
         ]
-        edit.replace(op, edit.inline(producer.body, [read.result for read in reads]))
+        copies = dict(zip(producer.body.arguments, (read.result for read in reads)))
+        *steps, end = producer.body.operations
+        for step in steps:
+            if isinstance(step, linalg.IndexOp):
+                copies[step.result] = at[step.dim.value].value
+            else:
+                copy = edit.copy_op(step, [copies.get(x, x) for x in step.operands])
+                copies.update(zip(step.results, copy.results))
+                reads += edit.find(copy, tensor.ExtractOp)
+        edit.replace(op, copies.get(end.operands[0], end.operands[0]))
     if not edit.is_used(owner):
         edit.erase(owner)
     return reads
 
 
 def is_self_contained(body: ir.Block) -> bool:
-    """Whether `body` is arithmetic on the elements of its inputs, and on nothing else."""
-    return edit.is_scalar_code(body) and not edit.has_uses(list(body.arguments)[-1])
+    """Whether `body` is straight-line code that does not read the output's old elements."""
+    is_straight = not any(op.regions for op in body.operations)
+    return is_straight and not edit.has_uses(list(body.arguments)[-1])

@@ -12,7 +12,7 @@ from padc.frontends.fx_norms import widened
 
 aten = torch.ops.aten
 
-NO_REDUCTION, MEAN = 0, 1  # torch's codes for a loss
+REDUCTIONS: dict[str, Any] = {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}
 BAG_REDUCTIONS = ("sum", "mean", "amax")  # by torch's code for a mode
 
 
@@ -22,7 +22,7 @@ def ctc_loss(
     input_lengths: torch.Tensor | Sequence[int],
     target_lengths: torch.Tensor | Sequence[int],
     blank: int = 0,
-    reduction: int = MEAN,
+    reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> torch.Tensor:
     """The forward algorithm, unrolled over the frames."""
@@ -48,9 +48,9 @@ def ctc_loss(
     is_end = (places == 2 * counts) | (places == 2 * counts - 1)
     losses = -torch.where(is_end, paths, -math.inf).logsumexp(1)
     losses = torch.where(losses == math.inf, 0.0, losses) if zero_infinity else losses
-    if reduction == NO_REDUCTION:
+    if reduction == "none":
         return (losses if is_batched else losses[0]).to(log_probs.dtype)
-    total = (losses / counts[:, 0].clamp(min=1)).mean() if reduction == MEAN else losses.sum()
+    total = (losses / counts[:, 0].clamp(min=1)).mean() if reduction == "mean" else losses.sum()
     return total.to(log_probs.dtype)
 
 
@@ -97,9 +97,7 @@ def gaussian_nll_loss(
     spread = spread.unsqueeze(-1) if spread.ndim < x.ndim else spread
     spread = torch.where(spread < 0, math.nan, spread.clamp(min=eps))
     losses = (spread.log() + (widened(x) - target) ** 2 / spread + full * math.log(2 * math.pi)) / 2
-    return {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}[reduction](losses).to(
-        x.dtype
-    )
+    return REDUCTIONS[reduction](losses).to(x.dtype)
 
 
 def bilinear(
@@ -165,9 +163,7 @@ def correlation(x: torch.Tensor) -> torch.Tensor:
 
 # The calls that export cannot trace, because they check the values of their operands.
 UNTRACEABLE: dict[Any, Callable[..., Any]] = {
-    F.ctc_loss: lambda *args, reduction="mean", **kwargs: ctc_loss(
-        *args, reduction=F._Reduction.get_enum(reduction), **kwargs
-    ),
+    F.ctc_loss: ctc_loss,
     torch.corrcoef: correlation,
     torch.cov: covariance,
     F.gaussian_nll_loss: gaussian_nll_loss,

@@ -31,6 +31,7 @@ class MlirSource:
             require_known_ops(module)
             dma.verify(module.operation)
             if edit.find_named(module.operation, "torch."):
+                torch_dialect.warn_of_unvouched(module)
                 torch_dialect.lower(module)
             main = entry.make_main(module)
             if inputs is not None:

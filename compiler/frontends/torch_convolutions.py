@@ -6,7 +6,8 @@ They are the transposed ones, the gradients, and depthwise ones with three spati
 from iree.compiler import ir
 
 from padc.frontends import torch_values as values
-from padc.frontends import windows
+from padc.frontends.primitives import convolutions
+from padc.frontends.primitives.tensor import Tensor
 from padc.passes.support import edit
 
 
@@ -19,9 +20,8 @@ def capture(module: ir.Module) -> None:
                 lower_backward(op)
 
 
-def window_of(weight: ir.Value, *lists: list[int]) -> windows.Window:
-    taps = weight.type.shape[2:]
-    return windows.Window(taps, *(windows.per_axis(given, len(taps)) for given in lists))
+def tensor_of(value: ir.Value) -> Tensor:
+    return Tensor.of(values.to_builtin(value))
 
 
 def lower_forward(op: ir.OpView) -> None:
@@ -33,26 +33,20 @@ def lower_forward(op: ir.OpView) -> None:
     channels = {values.builtin_type(source).shape[1], result.shape[1]}
     if not transposed and (result.rank, channels) != (5, {groups}):
         return
-    filters = values.to_builtin(weight)
-    window = window_of(filters, stride, dilation, padding)
-    convolve = windows.transposed_convolution if transposed else windows.convolution
-    sums = convolve(values.to_builtin(source), filters, window, groups, result.shape[2:])
-    values.replace(op, windows.finish(sums, values.optional(bias), result.element_type))
+    x, filters = tensor_of(source), tensor_of(weight)
+    window = convolutions.window_of(filters, stride, dilation, padding)
+    convolve = convolutions.transposed_convolution if transposed else convolutions.convolution
+    offsets = None if values.is_none(bias) else tensor_of(bias)
+    y = convolve(x, filters, offsets, window, groups, result.shape[2:])
+    values.replace(op, y.astype(x.dtype).value)
 
 
 def lower_backward(op: ir.OpView) -> None:
-    """A convolution and its transpose are each other's gradient for the data."""
     tensors, known = list(op.operands[:3]), list(map(values.constant, op.operands[4:10]))
     if None in known or not all(map(values.is_static_float, tensors)):
         return
     stride, padding, dilation, transposed, _, groups = known
-    gradient, x, weight = map(values.to_builtin, tensors)
-    window = window_of(weight, stride, dilation, padding)
-    convolve = windows.convolution if transposed else windows.transposed_convolution
-    large, small = (gradient, x) if transposed else (x, gradient)
-    sums = [
-        convolve(gradient, weight, window, groups, x.type.shape[2:]),
-        windows.weight_gradient(large, small, window, groups),
-        windows.bias_gradient(gradient),
-    ]
-    values.replace(op, *(windows.finish(y, None, x.type.element_type) for y in sums))
+    gradient, x, weight = map(tensor_of, tensors)
+    window = convolutions.window_of(weight, stride, dilation, padding)
+    results = convolutions.gradients(gradient, x, weight, window, groups, transposed)
+    values.replace(op, *(y.astype(x.dtype).value for y in results))

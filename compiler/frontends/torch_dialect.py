@@ -1,9 +1,11 @@
 """From the torch dialect to linalg: IREE's lowering, less the ops that padc lowers itself."""
 
+import re
+
 from iree.compiler import ir
 
 from padc.dialects import dma
-from padc.dialects.diagnostics import IRError
+from padc.dialects.diagnostics import IRError, source_line
 from padc.frontends import (
     entry,
     recurrences,
@@ -27,10 +29,29 @@ KEPT = (
 )
 
 
+# The ATen ops that padc lowers itself on this route, or whose lowering by IREE its tests check.
+VOUCHED = re.compile(
+    r"(reflection|replication)_pad[123]d(_backward)?|pad|constant_pad_nd|conv2d|convolution(_backward)?"
+    r"|linear|mm|addmm|matmul|add|sub|mul|relu|sigmoid|tanh|max_pool2d|clone|cat|stack"
+    r"|view|reshape|flatten|(un)?squeeze|t|transpose|permute|slice|select|split|chunk"
+)
+
+
 def lower(module: ir.Module) -> None:
     """Leave linalg on tensors, with a `func.func @main`."""
     to_linalg(module)
     entry.make_main(module)
+
+
+def warn_of_unvouched(module: ir.Module) -> None:
+    """Name each kind of ATen op that is not among the `VOUCHED`, where it first stands."""
+    places: dict[str, str] = {}
+    for op in edit.find_named(module.operation, "torch.aten."):
+        gives_tensor = any("tensor" in str(kind) for kind in op.results.types)
+        if gives_tensor and not VOUCHED.fullmatch(op.name.split(".")[2]):
+            places.setdefault(op.name.removeprefix("torch."), source_line(op.location))
+    for name, place in places.items():
+        warn_unvouched(name, place)
 
 
 def to_linalg(module: ir.Module) -> None:

@@ -1,10 +1,9 @@
 """Lowers fills of unsigned integers, which IREE folds to a constant that it then refuses."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, linalg, tensor
 
 from padc.frontends import torch_values as values
-from padc.frontends import windows
 from padc.passes.support import edit
 
 # The number of the operand that holds the value.
@@ -21,4 +20,6 @@ def capture(module: ir.Module) -> None:
             if number is not None:
                 with ir.InsertionPoint(op), op.location:
                     cell = arith.constant(kind.element_type, int(number))
-                    values.replace(op, windows.filled(kind.shape, cell))
+                    values.replace(
+                        op, linalg.fill(cell, outs=[tensor.empty(kind.shape, cell.type)])
+                    )

@@ -74,10 +74,6 @@ def to_builtin(value: ir.Value) -> ir.Value:
     return ir.Operation.create("torch_c.to_builtin_tensor", [kind], [value]).result
 
 
-def optional(value: ir.Value) -> ir.Value | None:
-    return None if is_none(value) else to_builtin(value)
-
-
 def from_builtin(value: ir.Value, like: ir.Value) -> ir.Value:
     """`value` as a `!torch.vtensor` with the element type of `like`, which has the sign."""
     sizes = ",".join("?" if size == DYNAMIC else str(size) for size in value.type.shape)

@@ -67,6 +67,7 @@ def to_linalg(module: ir.Module) -> None:
     mlir.require_known_ops(module)
     dma.verify(module.operation)
     if edit.find_named(module.operation, "torch."):
+        torch_dialect.warn_of_unvouched(module)
         torch_dialect.to_linalg(module)
     for prefixes, name in INPUT_PIPELINES.items():
         if edit.find_named(module.operation, *prefixes):

@@ -170,7 +170,7 @@ def norm(expected: Expected, x: Complex, *options: Any) -> Tensor:
     )
 
 
-for op, lowering in {
+POINTWISE: dict[Any, Callable[..., Any]] = {
     aten.complex: lambda _, a, b: Complex(
         views.broadcast_to(a, b.shape), views.broadcast_to(b, a.shape)
     ),
@@ -192,7 +192,8 @@ for op, lowering in {
     aten.ne: lambda _, a, b: ~are_equal(a, b),
     aten.isnan: lambda _, x: arithmetic.isnan(x.real) | arithmetic.isnan(x.imag),
     aten.linalg_vector_norm: norm,
-}.items():
+}
+for op, lowering in POINTWISE.items():
     lowers(op, table=COMPLEX)(lowering)
 
 

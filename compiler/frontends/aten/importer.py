@@ -61,10 +61,11 @@ class Importer:
             if not isinstance(weight, torch.Tensor):
                 return weight
             return complex_numbers.unpacked(constant(tensors.to_numpy(weight.resolve_conj())))
-        arguments, options = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        given: Any = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        arguments, options = given
         if node.target is operator.getitem:
             return arguments[0][arguments[1]]
-        value = node.meta.get("val")
+        value = node.meta["val"]
         if (
             isinstance(value, torch.types.py_sym_types)
             or node.target is aten._local_scalar_dense.default

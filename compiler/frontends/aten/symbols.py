@@ -39,9 +39,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Pow": functions.power,
     "ToFloat": as_float,
     "TruncToInt": lambda x: x.astype(INT64),
-    **dict.fromkeys(["FloorDiv", "CleanDiv"], operator.floordiv),
-    **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
-    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], lambda a, b: as_float(a) / as_float(b)),
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "IntTrueDiv": lambda a, b: as_float(a) / as_float(b),
+    "FloatTrueDiv": lambda a, b: as_float(a) / as_float(b),
 }
 
 

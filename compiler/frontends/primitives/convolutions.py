@@ -97,6 +97,12 @@ def per_axis(values: Sequence[int], rank: int) -> list[int]:
     return list(values) * rank if len(values) == 1 else list(values)
 
 
+def window_of(weight: Tensor, *lists: Sequence[int]) -> Window:
+    """From torch's stride, dilation and padding."""
+    taps: Any = weight.shape[2:]
+    return Window(taps, *(per_axis(given, len(taps)) for given in lists))
+
+
 def convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, positions: Shape
 ) -> Tensor:

@@ -182,14 +182,14 @@ def scan(x: Tensor, axis: int, combine: Combine) -> Tensor:
     extent = x.shape[axis]
 
     def joined(runs: Tensor, length: Any) -> Tensor:
-        def element(at: list[Scalar], last: Scalar) -> Scalar:
+        def element(at: list[Scalar]) -> Scalar:
             def join_run(number: Scalar, total: Scalar) -> list[Scalar]:
                 end = at[axis] - (number + 1) * length
                 earlier = runs.read(*views.replaced(at, axis, arithmetic.maximum(end, 0)))
                 return [arithmetic.where(end < 0, total, combine(earlier, total))]
 
-            return repeat(SCAN_RADIX - 1, [last], join_run)[0]
+            return repeat(SCAN_RADIX - 1, [runs.read(*at)], join_run)[0]
 
-        return tabulate(runs.shape, element, runs)
+        return tabulate(runs.shape, element)
 
     return in_passes(totals, extent, SCAN_RADIX, joined).astype(x.dtype)

@@ -18,7 +18,7 @@ FAR = 2.0**30  # A coordinate is held within this, so that it converts to an int
 class Tap(NamedTuple):
     """An index along one axis, which may lie outside the image, and its weight."""
 
-    index: Scalar
+    place: Scalar
     weight: Scalar
 
 
@@ -56,8 +56,8 @@ def weighted_terms(x: Tensor, image: Sequence[Scalar], taps: Sequence[list[Tap]]
     """A term for each choice of one tap along each spatial axis. Outside `x` lie zeros."""
     terms, extents = [], x.shape[len(image) :]
     for corner in itertools.product(*taps):
-        inside = [(tap.index >= 0) & (tap.index < n) for tap, n in zip(corner, extents)]
-        pixel = x.read(*image, *(clip(tap.index, 0, n - 1) for tap, n in zip(corner, extents)))
+        inside = [(tap.place >= 0) & (tap.place < n) for tap, n in zip(corner, extents)]
+        pixel = x.read(*image, *(clip(tap.place, 0, n - 1) for tap, n in zip(corner, extents)))
         weight = functools.reduce(operator.mul, [tap.weight for tap in corner])
         term = weight * pixel.astype(weight.dtype)
         terms.append(where(functools.reduce(operator.and_, inside), term, 0))

@@ -1,7 +1,7 @@
 """One element, or one size, with NumPy's operators. They build `arith` ops, or fold constants."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from iree.compiler import ir
@@ -40,7 +40,7 @@ class Scalar:
 
     def __init__(self, contents: ir.Value | np.ndarray, dtype: np.dtype | None = None) -> None:
         self.known = contents if isinstance(contents, np.ndarray) else None
-        self._value: Any = contents
+        self._value = cast(Any, contents)
         self.dtype: np.dtype = (
             dtype or getattr(contents, "dtype", None) or dtype_of(self._value.type)
         )

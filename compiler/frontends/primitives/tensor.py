@@ -193,8 +193,9 @@ def build_constant(array: np.ndarray) -> ir.Value:
 
 def broadcast_shapes(*shapes: Shape) -> tuple[Size, ...]:
     """A dynamic size is not broadcast: a check at run time holds it to the size that it meets."""
-    rank, result = max(map(len, shapes), default=0), []
-    for sizes in zip(*([1] * (rank - len(shape)) + list(shape) for shape in shapes)):
+    rank = max(map(len, shapes), default=0)
+    result: list[Any] = []
+    for sizes in zip(*([*[1] * (rank - len(shape)), *shape] for shape in shapes)):
         static = {size for size in sizes if isinstance(size, int) and size != 1}
         dynamic = [size for size in sizes if isinstance(size, Scalar)]
         if len(static) > 1:

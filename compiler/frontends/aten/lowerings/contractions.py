@@ -5,7 +5,7 @@ from typing import Any
 
 from padc.frontends.aten.table import Expected, aten, lowers
 from padc.frontends.primitives import convolutions, determinants, products
-from padc.frontends.primitives.convolutions import Window, per_axis
+from padc.frontends.primitives.convolutions import window_of
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Tensor, map_elements
 
@@ -32,11 +32,6 @@ def multiply_and_add(
 @lowers(aten.linalg_det.default)
 def determinant(_: Expected, x: Tensor) -> Tensor:
     return determinants.determinant(x)
-
-
-def window_of(weight: Tensor, *lists: Sequence[int]) -> Window:
-    taps: Any = weight.shape[2:]
-    return Window(taps, *(per_axis(given, len(taps)) for given in lists))
 
 
 @lowers(aten.convolution)

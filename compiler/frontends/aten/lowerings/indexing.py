@@ -171,8 +171,8 @@ def scatter(
 
 
 @lowers(aten.scatter_add)
-def scatter_add(*arguments: Any) -> Tensor:
-    return scatter(*arguments, reduce="sum")
+def scatter_add(expected: Expected, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+    return scatter(expected, x, dim, indices, source, "sum")
 
 
 @lowers(aten.index_reduce)

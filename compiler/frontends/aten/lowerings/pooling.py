@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-import torch
-
-from padc.frontends.aten.lowerings.resampling import resampled
+from padc.frontends.aten.lowerings.resampling import resampled, unit_matrix
 from padc.frontends.aten.table import Expected, aten, lowers
 from padc.frontends.primitives import arithmetic, convolutions, reductions, views
 from padc.frontends.primitives.convolutions import Window, per_axis
 from padc.frontends.primitives.scalar import Scalar
-from padc.frontends.primitives.tensor import Shape, Tensor, tabulate
+from padc.frontends.primitives.tensor import Shape, Size, Tensor, tabulate
 
 
 def window_of(
@@ -149,7 +147,7 @@ def adaptive_average(expected: Expected, x: Tensor, counts: list[int]) -> Tensor
 def adaptive_average_gradient(_: Expected, gradient: Tensor, x: Tensor) -> Tensor:
     for axis, (count, extent) in enumerate(zip(gradient.shape, x.shape)):
         if count != extent:
-            unit = torch.eye(extent, dtype=torch.float64, device="cpu")
+            unit = unit_matrix(extent)
             gradient = resampled(gradient, axis, aten.adaptive_avg_pool1d(unit, [count]).numpy())
     return gradient
 
@@ -169,7 +167,7 @@ def adaptive_maximum(expected: Expected, x: Tensor, counts: list[int]) -> list[T
             places.append(arithmetic.minimum(start + step, end - 1))
         return places
 
-    def place(at: list[Scalar], tap: Scalar) -> Scalar:
+    def place(at: list[Scalar], tap: Scalar) -> Size:
         return sum(i * prod(extents[n + 1 :]) for n, i in enumerate(source(at, tap)))
 
     shape = [*expected.shape, prod(lengths)]

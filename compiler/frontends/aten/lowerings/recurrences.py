@@ -1,5 +1,7 @@
 """The loops over time that `fx_recurrences` puts in the place of torch's recurrent layers."""
 
+from typing import Any
+
 import torch
 
 from padc.frontends import fx_recurrences, recurrences  # noqa: F401 (the first defines the ops)
@@ -14,23 +16,8 @@ UNROLLED_FRAMES = 512
 
 
 @lowers(torch.ops.padc.recurrence)
-def recurrence(
-    _: Expected,
-    x: Tensor,
-    state: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
-    cell: str,
-    backwards: bool,
-) -> list[Tensor]:
-    given = None if bias is None else bias.value
-    cells = recurrences.CELLS[cell]
-    return list(
-        map(
-            Tensor.of,
-            recurrences.loop(x.value, state.value, weights.value, given, cells, backwards),
-        )
-    )
+def recurrence(_: Expected, *operands: Any) -> list[Tensor]:
+    return recurrences.loop(*operands)
 
 
 @lowers(torch.ops.padc.lstm)

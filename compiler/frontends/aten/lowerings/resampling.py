@@ -12,6 +12,10 @@ from padc.frontends.primitives.dtypes import Unsupported
 from padc.frontends.primitives.tensor import Tensor, constant
 
 
+def unit_matrix(order: Any) -> torch.Tensor:
+    return torch.eye(order, dtype=torch.float64, device="cpu")
+
+
 def resampled(x: Tensor, axis: int, weights: np.ndarray) -> Tensor:
     """Multiply `axis` by a banded matrix of [results, elements]. Its zeros meet no element."""
     is_set = weights != 0
@@ -34,7 +38,7 @@ def antialiased(op: Any) -> Callable[..., Tensor]:
         if x.dtype.kind in "iu":
             raise Unsupported("torch resizes integers in fixed point, which padc does not")
         for axis, count, scale in zip((2, 3), size, [*scales, None, None]):
-            unit = torch.eye(x.shape[axis], dtype=torch.float64, device="cpu")[None, :, None]
+            unit = unit_matrix(x.shape[axis])[None, :, None]
             x = resampled(
                 x, axis, op(unit, [1, count], align_corners, None, scale)[0, :, 0].T.numpy()
             )
