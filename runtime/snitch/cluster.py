@@ -42,6 +42,7 @@ class Core:
         # Since the last barrier: its first FREP loop on streams, and the cycles of all of them.
         self.loop: banks.Loop | None = None
         self.looping = 0
+        self.multiplications: list[int] = []  # likewise, the cycle of each
 
 
 class Cluster:
@@ -91,7 +92,7 @@ class Cluster:
             start, first_span = self.core.pipeline.clock, len(self.spans)
             for core in reversed(self.cores):
                 self.take_turn(core)
-            self.add_bank_conflicts(start, first_span)
+            self.add_conflicts(start, first_span)
             waiting = [core for core in self.cores if core.next != RETURN]
             if not waiting:
                 self.engine.finish()
@@ -106,19 +107,21 @@ class Cluster:
             self.memory.pass_barrier()
             self.engine.pass_barrier()
 
-    def add_bank_conflicts(self, start: int, first_span: int) -> None:
-        """Delay the cores by what their loops have lost since the cycle `start`."""
+    def add_conflicts(self, start: int, first_span: int) -> None:
+        """Delay the cores by what they have lost to each other since the cycle `start`."""
         loops = tuple(core.loop for core in self.cores if core.loop)
+        delays = timing.multiplier_delays([core.multiplications for core in self.cores])
         stretch: dict[int, float] = {}  # by track
-        for core in self.cores:
+        for core, delay in zip(self.cores, delays):
+            running = max(core.pipeline.clock, core.pipeline.fpu) - start
             if core.loop:
-                running = max(core.pipeline.clock, core.pipeline.fpu) - start
                 beats, copying = self.engine.beats_between(start, start + 2 * running)
-                delay = banks.delay(loops, core.looping, running, beats, copying)
+                delay += banks.delay(loops, core.looping, running, beats, copying)
+            if delay:
                 core.pipeline.clock += delay
                 core.pipeline.fpu += delay
                 stretch[core.number] = stretch[FIRST_FPU + core.number] = 1 + delay / running
-            core.loop, core.looping = None, 0
+            core.loop, core.looping, core.multiplications = None, 0, []
         for number, span in enumerate(self.spans[first_span:], first_span):
             if scale := stretch.get(span.track):
                 begin, end = (start + int((t - start) * scale) for t in (span.start, span.end))
@@ -178,7 +181,9 @@ class Cluster:
             core.streaming and instruction.names_stream
         ):
             return
-        if kind is Kind.BARRIER:
+        if kind is Kind.MULTIPLY:
+            core.multiplications.append(core.pipeline.clock)
+        elif kind is Kind.BARRIER:
             core.stores.reach_barrier(address)
             core.next = address + 4
             emulator.reg_write(PC, RETURN)

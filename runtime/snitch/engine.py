@@ -111,11 +111,9 @@ class Engine:
 
     def schedule(self, read: np.ndarray, written: np.ndarray) -> int:
         """When a transfer is complete whose rows take so many beats to read and to write."""
-        is_out, has_rows = self.target >= MAIN_MEMORY, len(read) > 1
+        is_out = self.target >= MAIN_MEMORY
         counts = enumerate(np.bincount(written if is_out else read).tolist())
-        bursts = sum(
-            n * timing.burst_cycles(each, has_rows, writes=is_out) for each, n in counts if n
-        )
+        bursts = sum(n * timing.burst_cycles(each, writes=is_out) for each, n in counts if n)
         in_l1 = read if is_out else written
         cycles = max(round(bursts), int(in_l1.sum()))
         first, stride = (

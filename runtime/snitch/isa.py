@@ -22,6 +22,7 @@ DMA_STATUS = 4
 class Kind(Enum):
     BASE = auto()  # Unicorn runs it
     ARITHMETIC = auto()  # likewise, but it uses FP registers only, so FREP can repeat it
+    MULTIPLY = auto()  # Unicorn runs it. All cores share one unit for these, and for divisions.
     PACKED_FMA = auto()
     REPEAT = auto()
     CONFIGURE_STREAM = auto()
@@ -98,7 +99,7 @@ def decode(word: int) -> Instruction:
             sources = F0 + rs1, F0 + rs2, fd
             return Instruction(word, Kind.PACKED_FMA, (), sources, fd, ARITHMETIC, True)
         case hardware.OP if fields.funct7 == 1:
-            return integer(Kind.BASE, rs1, rs2, latency=MULTIPLY if funct3 < 4 else DIVIDE)
+            return integer(Kind.MULTIPLY, rs1, rs2, latency=MULTIPLY if funct3 < 4 else DIVIDE)
         case hardware.OP if fields.funct7 in (0, 0x20):
             return integer(Kind.BASE, rs1, rs2)
         case 0x07:

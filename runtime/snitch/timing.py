@@ -7,6 +7,7 @@ FREP cannot repeat bypass the queue once it is empty, and hold up the core until
 The latencies are those of the RTL, with the testbench's main memory.
 """
 
+import heapq
 from collections import deque
 from collections.abc import Sequence
 
@@ -21,7 +22,7 @@ MAIN_MEMORY_LATENCY = 8  # of a load, beyond L1's
 STORE = 4  # until a fence knows that it has landed
 BARRIER = 1  # from the last arrival to the release
 READ_BURST, WRITE_BURST, TWO_BEAT_WRITE = 1.5, 3, 33  # the least for a row, and see `burst_cycles`
-LONG_WRITE_BEAT = 1.8
+CLEARING, CLEARING_PERIOD = 0.8, 32
 SETTLED = 3  # the iterations after which each takes as long as the one before
 QUEUED = (Kind.ARITHMETIC, Kind.PACKED_FMA)
 
@@ -103,13 +104,30 @@ class Pipeline:
         self.clock = max(self.clock, self.landed)
 
 
-def burst_cycles(beats: int, has_rows: bool, *, writes: bool) -> float:
+def multiplier_delays(requests: Sequence[Sequence[int]]) -> list[int]:
+    """What each core loses to the one multiplier, which takes an operation in each cycle.
+
+    `requests` are the cycles in which each core would use it if it never had to wait.
+    """
+    delays, free = [0] * len(requests), 0
+    waiting = [(cycles[0], core, 0) for core, cycles in enumerate(requests) if cycles]
+    heapq.heapify(waiting)
+    while waiting:
+        asked, core, number = heapq.heappop(waiting)
+        served = max(asked, free)
+        delays[core], free = delays[core] + served - asked, served + 1
+        if number + 1 < len(requests[core]):
+            heapq.heappush(waiting, (requests[core][number + 1] + delays[core], core, number + 1))
+    return delays
+
+
+def burst_cycles(beats: int, *, writes: bool) -> float:
     """How long the engine takes for a row of so many beats, on the testbench's main memory.
 
-    That memory checks each write against its reservations, and is slowest with two beats.
+    That memory also clears its reservations for each write, in a time that is fitted here.
     """
     if not writes:
         return max(beats, READ_BURST)
     if beats == 2:
         return TWO_BEAT_WRITE
-    return max(beats * (LONG_WRITE_BEAT if has_rows else 1), WRITE_BURST)
+    return max(beats + CLEARING * (beats % CLEARING_PERIOD), WRITE_BURST)

@@ -206,6 +206,11 @@ MORE_LAYERS = {
     "exp": call(lambda x, y: torch.exp(x) * y, (700,), (700,)),
     "log_ratio": call(lambda x, y: torch.log(x * x / (y * y + 1)), (300,), (300,), dtype=F64),
     "scale": call(lambda x, y: x * y + 3, (50, 100), (100,), dtype=F64),
+    "integer_product": call(lambda a, b: a.int() @ b.int(), (12, 30), (30, 16)),
+    "long_product": call(lambda a, b: (a * 1e6).long() @ b.long(), (8, 20), (20, 10)),
+    "integer_cube": call(lambda x: (lambda n: n * n * n + n)((x * 9).int()), (1200,)),
+    "integer_batches": call(lambda a, b: a.int() @ b.int(), (3, 6, 20), (3, 20, 14)),
+    "integer_thirds": call(lambda x: torch.div((x * 1e4).int(), 3, rounding_mode="trunc"), (900,)),
 }
 # No constant of the estimate was chosen by looking at these.
 UNFITTED_LAYERS = {
@@ -214,7 +219,7 @@ UNFITTED_LAYERS = {
     "linear_batch": linear((6,), 90, 100, F64),
     "linear_narrow_f32": linear((1,), 1500, 20, F32),
     "attention_scores": call(lambda q, k: q @ k.mT / 6, (2, 24, 36), (2, 24, 36)),
-    "integer_product": call(lambda a, b: a.int() @ b.int(), (12, 30), (30, 16)),
+    "integer_squares": call(lambda a, b: (a * 5).int() * (b * 5).int() + 7, (20, 40), (40,)),
     "gelu": call(F.gelu, (400,), dtype=F64),
     "scalar_operand": call(lambda x, s: torch.tanh(x * s) + s, (500,), ()),
     "max_pool_f64": call(lambda x: F.max_pool2d(x, 2), (1, 6, 20, 20), dtype=F64),

@@ -204,7 +204,7 @@ class Plan:
             if len(shape) > 1 and run == operand.source.type.shape[-1]:  # Whole rows run on.
                 run *= shape[-2][0] if shape[-2][1] == 1 and as_stored else 1
         beats = ceil_div(run * operand.itemsize, DMA_BYTES)
-        rows = cells / run * timing.burst_cycles(beats, cells > run, writes=out)
+        rows = cells / run * timing.burst_cycles(beats, writes=out)
         return COPY_START + rows + (0 if packed or as_stored else self.tail(operand, tile) * cells)
 
     def tail(self, operand: Operand, tile: Sizes) -> float:
