@@ -139,10 +139,11 @@ def read(file: bytes) -> Executable:
 
 
 def write(executable: Executable) -> bytes:
-    """The file, with a section for each segment so that `objdump` and `nm` can read it."""
+    """The file, with a section for each segment that is named after its symbol."""
     segments = executable.segments
     file = bytearray(FILE_HEADER.size + len(segments) * SEGMENT.size)
     names, sections = bytearray(1), [Section()]
+    suffixes = {symbol: f".{text}" for text, symbol in reversed(executable.symbols.items())}
 
     def append(data: bytes | bytearray) -> int:
         file.extend(bytes(-len(file) % ALIGNMENT) + data)
@@ -158,7 +159,8 @@ def write(executable: Executable) -> bytes:
         header = LOAD, offset, address, address, stored, segment.size, READ_WRITE_EXECUTE, ALIGNMENT
         SEGMENT.pack_into(file, FILE_HEADER.size + number * SEGMENT.size, *header)
         is_code = segment.holds(Symbol(executable.entry))
-        title = name(".text" if is_code else ".data" if stored else ".bss")
+        suffix = suffixes.get(Symbol(address, segment.size), "")
+        title = name(".text" if is_code else (".data" if stored else ".bss") + suffix)
         flags = WRITTEN_AND_LOADED | HOLDS_CODE * is_code
         kind = BYTES if stored else ZEROS
         sections.append(Section(title, kind, flags, address, offset, stored or segment.size))
