@@ -139,7 +139,8 @@ def finish(
         start = {loop: i + first.get(loop, 0) for loop, i in origin.items()}
         here = shifted(epilogue, start)
         assert here.output
-        arguments = [partial(accumulators, start, elements), *loads(here.inputs[1:], elements)]
+        arguments: list[Load] = [partial(accumulators, start, elements)]
+        arguments += loads(here.inputs[1:], elements)
         for at, result in zip(elements, lockstep(here.op.body, arguments, len(elements), literals)):
             here.output.store(result, at, "", 1)
 
