@@ -34,7 +34,13 @@ def compile(
 
     require_threads(threads)
     options = Options(target, cpu, threads, tune, dump_to)
-    return Model(Build(model, inputs, options, kwargs).compile(), threads)
+    build = Build(model, inputs, options, kwargs)
+    compiled = Model(build.compile(), threads)
+    if not compiled.signature.inputs and getattr(build.source, "FRAMEWORK", None) == "torch":
+        import torch
+
+        compiled.default_device = torch.device("cpu")
+    return compiled
 
 
 def compile_stock(

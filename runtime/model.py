@@ -15,7 +15,7 @@ from padc.runtime import arguments, arrays, artifact, cpu_queue, devices, forks,
 from padc.runtime.cuda_session import CudaSession
 from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Mismatch, Signature, nest
-from padc.runtime.snitch.host import ClusterSession
+from padc.runtime.snitch.host import ClusterSession, read_module
 from padc.runtime.snitch.trace import Estimate
 from padc.runtime.state import State
 
@@ -48,6 +48,7 @@ class Model:
         self._takes_buffers = self._module.lookup_function(MAIN_INTO) is not None
         self._sessions: dict[int, Session] = {}
         self._calls: dict[Any, Call] = {}  # by torch device, or None for NumPy
+        self.default_device: Any = None  # of torch's, for a call that has no tensor to go by
         _models.add(self)
 
     @property
@@ -81,7 +82,8 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_count and not kwargs
         inputs = args if is_flat else self._inputs_of(args, kwargs)
-        device, state, tree = torch_device(inputs), self._state, self.signature.tree
+        device = torch_device(inputs) or self.default_device
+        state, tree = self._state, self.signature.tree
         call = self._calls.get(device) or self._calls.setdefault(device, self._prepare(device))
         try:
             results = call(inputs) if state is None else state.advance(call, inputs, device)
@@ -245,7 +247,7 @@ def torch_device(inputs: Sequence[Any]) -> Any:
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Load what `Model.save` or `padc-compile` wrote. On cpu it runs on `threads` threads."""
-    model = Model(artifact.read(path), threads)
+    model = Model(read_module(path), threads)
     if model.needs:
         model.needs.require(os.fspath(path))
     return model

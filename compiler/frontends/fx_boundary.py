@@ -45,8 +45,12 @@ def outputs(program: ExportedProgram, kind: OutputKind) -> list[Any]:
 def value_of(tensor: torch.Tensor) -> Value:
     """A size that depends on the data is left open."""
     shape = tuple(size if isinstance(size, int) else None for size in tensor.shape)
-    plain = None in shape or tensor.is_contiguous() or 0 in tensor.stride()
-    order = range(tensor.ndim) if plain else tensor.dim_order()
+    order: Sequence[int] = range(tensor.ndim)
+    if None in shape:
+        is_unit = [isinstance(stride, int) and stride == 1 for stride in tensor.stride()]
+        order = (1, 0) if is_unit == [True, False] else order  # as `nonzero` gives it
+    elif not tensor.is_contiguous() and 0 not in tensor.stride():
+        order = tensor.dim_order()
     return Value(str(tensor.dtype).removeprefix("torch."), shape, tuple(order))
 
 

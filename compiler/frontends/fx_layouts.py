@@ -94,6 +94,7 @@ RULES: dict[Any, Callable[..., Layout]] = {
     aten.channel_shuffle.default: kept_on_the_host,
     aten.pixel_unshuffle.default: kept_on_the_host,
     aten.glu_backward.default: lambda *_: torch.contiguous_format,
+    aten.log_sigmoid_forward.default: lambda x: torch.contiguous_format if x.is_cpu else None,
     aten.max_unpool2d.default: kept_on_the_host,
     aten.native_batch_norm.default: batch_norm,
     aten._native_batch_norm_legit.default: batch_norm,

@@ -79,7 +79,8 @@ def blaming(what: str) -> Iterator[None]:
     """Turn whatever a framework or the user's code raises into a one-line `Error`."""
     try:
         yield
-    except Error:
+    except Error as error:
+        error.args = (str(error).partition("\n\nWhile executing")[0],)  # fx appends its node.
         raise
     except Exception as error:
         pass_on_interrupt(error)

@@ -27,6 +27,7 @@ def close(actual, expected):
 
 def check(module, inputs, target, compile=padc.compile):
     """The results, their strides, the inputs and the weights are eager's after each call."""
+    vars(module).update({n: x.to(target) for n, x in vars(module).items() if torch.is_tensor(x)})
     module, reference = module.to(target), copy.deepcopy(module).to(target)
     ours, theirs = ([x.to(target, copy=True) for x in inputs] for _ in range(2))
     compiled = compile(module, ours, target)
@@ -106,6 +107,10 @@ def test_sizes_may_depend_on_the_data(target):
 def test_a_random_op_is_refused(draw):
     with pytest.raises(padc.Error, match="cannot compile aten.*: it draws random numbers"):
         padc.compile(*call(draw, torch.rand(4)))
+
+
+def test_a_model_with_no_inputs_gives_tensors():
+    close(padc.compile(*call(lambda: torch.eye(3)))(), torch.eye(3))
 
 
 def test_a_refusal_names_the_op_and_its_line_and_prints_nothing(capfd):

@@ -188,7 +188,8 @@ def causal(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     module, (x,) = state_in_a_buffer()
-    f, chunks = padc.compile(module, [x], request.param), torch.randn(CALLS, *x.shape)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # `exact_f32` comes later.
+        f, chunks = padc.compile(module, [x], request.param), torch.randn(CALLS, *x.shape)
     return f, chunks.to(f.target), stream(module, chunks)
 
 

@@ -2,7 +2,7 @@
 
 A case is OP:TYPE:NUMBER, for a seeded few samples of each op. One whose number starts with "large"
 has inputs big enough for padc's own kernels, with odd sizes and strides, NaN and infinities.
-A result is wrong if it misses torch both in its own type and in f64, if its strides are not
+A result is wrong if an element misses torch both in its own type and in f64, if its strides are not
 eager's, or if the call changes an input that torch leaves alone.
 """
 
@@ -26,6 +26,7 @@ from padc.errors import InternalError
 from padc.frontends.program import UnvouchedOpWarning
 from padc.runtime.tensors import to_numpy
 
+NO_GPU = mock.patch("torch.cuda.is_available", lambda: False)
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Ops whose results are random or unwritten, or that are not for the cpu or for dense tensors.
 NO_REFERENCE = re.compile(
@@ -81,6 +82,27 @@ def arrays(results, like):
     return [to_numpy(torch.as_tensor(y).to(z.dtype)) for y, z in zip(results, like, strict=True)]
 
 
+def nearer(actual, expected, calls):
+    """Each element of torch's result, or of its result in f64 where that is nearer."""
+    try:
+        (exact,) = calls(*calls.inputs(widen))
+    except RuntimeError:
+        return expected
+
+    def choose(y, own, wide):
+        if not (own.is_floating_point() or own.is_complex()):
+            return own
+        y, rounded = widen(y), widen(wide.to(own.dtype))
+        is_nearer = (
+            (y == rounded)
+            | (y.isnan() & rounded.isnan())
+            | ((y - rounded).abs() < (y - widen(own)).abs().nan_to_num(torch.inf))
+        )
+        return torch.where(is_nearer, wide.to(own.dtype), own)
+
+    return list(map(choose, actual, expected, exact))
+
+
 def judge(case, actual, inputs):
     """The row of one case, whose `inputs` have been through the compiled model."""
     alone = Calls([case])
@@ -90,12 +112,9 @@ def judge(case, actual, inputs):
     tolerance = max(TOLERANCES.get(kind, 0) for kind in [*kinds, "float32"])
     ours = arrays(actual, actual)
     why = harness.difference(ours, arrays(expected, expected), tolerance, tolerance / 10)
-    if why:
-        try:
-            exact = arrays(alone(*alone.inputs(widen))[0], expected)
-            why = harness.difference(ours, exact, tolerance, tolerance) and why
-        except RuntimeError:
-            why = harness.difference(ours, arrays(expected, expected), tolerance, tolerance)
+    if why and [(y.shape, y.dtype) for y in actual] == [(y.shape, y.dtype) for y in expected]:
+        nearest = nearer(actual, expected, alone)
+        why = harness.difference(ours, arrays(nearest, expected), tolerance, tolerance)
     if changed := harness.difference(
         arrays(inputs, inputs), arrays(given, given), tolerance, tolerance
     ):
@@ -111,7 +130,7 @@ def layout(x):
     return [stride for stride, size in zip(x.stride(), x.shape) if size > 1 and x.numel()]
 
 
-@mock.patch("torch.cuda.is_available", lambda: False)
+@NO_GPU
 def check(cases, args):
     """If the group is refused, importing each case alone finds the causes without compiling."""
     try:
@@ -226,7 +245,9 @@ def groups(args):
         ops = random.Random(args.seed).sample(ops, args.sample)
     done, group = harness.read_results(args.results), []
     for op in ops:
-        for case in cases_of(op, args):
+        with NO_GPU:  # Some samples would name it as a device.
+            cases = list(cases_of(op, args))
+        for case in cases:
             name, CASES[case.name] = case.name, case
             is_done = done.get(name, {}).get("status") in ("right", "compiled")
             if re.search(args.only.partition(":")[2], name) and not is_done:

@@ -59,8 +59,9 @@ def permute(_: Expected, x: Tensor, order: list[int]) -> Tensor:
 def slice_axis(
     expected: Expected, x: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
-    first, _ = views.slice_range(x.shape[axis], start, end, step)
-    return views.narrow(x, axis, first, expected.shape[axis], step)
+    first, count = views.slice_range(x.shape[axis], start, end, step)
+    is_named = expected.shape[axis] is not None  # or else this slice defines the size
+    return views.narrow(x, axis, first, expected.shape[axis] if is_named else count, step)
 
 
 @lowers(aten.select.int, linear=True)
