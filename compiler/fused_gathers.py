@@ -19,6 +19,7 @@ def read_through_producers(module: ir.Module) -> None:
         waiting = edit.find(executable, tensor.ExtractOp)
         while waiting:
             waiting += inline_producer(waiting.pop())
+        edit.erase_unused(executable)  # only now, since a producer may hold waiting reads
 
 
 def inline_producer(op: tensor.ExtractOp) -> list[tensor.ExtractOp]:
@@ -43,8 +44,6 @@ def inline_producer(op: tensor.ExtractOp) -> list[tensor.ExtractOp]:
                 copies.update(zip(step.results, copy.results))
                 reads += edit.find(copy, tensor.ExtractOp)
         edit.replace(op, copies.get(end.operands[0], end.operands[0]))
-    if not edit.is_used(owner):
-        edit.erase(owner)
     return reads
 
 

@@ -15,6 +15,9 @@ from padc.runtime.signature import describe
 aten = torch.ops.aten
 
 
+UNIQUE = (aten._unique2.default, aten.unique_consecutive.default)
+
+
 class NamingFailedCalls(TorchFunctionMode):
     """Notes on an exception which torch function raised it, for what arguments and where."""
 
@@ -44,6 +47,15 @@ def require_valid(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if check := CHECKS.get(node.target):
             check(*fx.map_arg(node.args, lambda operand: operand.meta["val"]))
+        if node.target in UNIQUE:
+            check_unique(node)
+
+
+def check_unique(node: fx.Node) -> None:
+    """Torch 2.11 traces the inverse and the counts with the type of the input."""
+    extras = [item.meta["val"] for item in node.users if item.users and item.args[1]]
+    if any(extra.dtype != torch.int64 for extra in extras):
+        raise Error(f"torch {torch.__version__} traces {node.target} wrongly: use torch 2.13")
 
 
 def check_convolution(

@@ -79,9 +79,9 @@ def embedding_bag(
     return totals[:count].to(table.dtype), *[offsets.new_empty(0)] * 3
 
 
-def pairwise_distances(x: torch.Tensor, order: float = 2) -> torch.Tensor:
+def pairwise_distances(x: torch.Tensor, p: float = 2) -> torch.Tensor:
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    return torch.linalg.vector_norm(x[first] - x[second], order, -1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
 
 
 def gaussian_nll_loss(
@@ -161,9 +161,10 @@ def correlation(x: torch.Tensor) -> torch.Tensor:
     return result.squeeze().to(torch.result_type(x, 1.0))
 
 
-# The calls that export cannot trace, because they check the values of their operands.
+# The calls that export cannot trace, most because they check their operands' values.
 UNTRACEABLE: dict[Any, Callable[..., Any]] = {
     F.ctc_loss: ctc_loss,
+    F.pdist: pairwise_distances,  # Torch 2.11 traces that of a single row to the wrong rank.
     torch.corrcoef: correlation,
     torch.cov: covariance,
     F.gaussian_nll_loss: gaussian_nll_loss,
