@@ -12,13 +12,13 @@ import math
 import operator
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, linalg, tensor, util
+from iree.compiler.dialects import arith, linalg, tensor
 
 from padc.frontends import sizes
 from padc.frontends.primitives import arithmetic, views
 from padc.frontends.primitives.dtypes import BOOL, INT64
 from padc.frontends.primitives.scalar import Scalar
-from padc.frontends.primitives.tensor import Tensor, tabulate
+from padc.frontends.primitives.tensor import Tensor, stored, tabulate
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition
 
@@ -70,20 +70,14 @@ def mask_scatter(op: ir.OpView) -> None:
         return functools.reduce(operator.and_, conditions)
 
     mask = tabulate(batch, is_inside, *masks)
-    stored = map(in_memory, (updates, indices, mask))
+    # IREE would compute what it fuses into a scatter on the stack, however large that is.
+    operands = [stored(x).value for x in (updates, indices, mask)]
     attributes = {name: op.attributes[name] for name in op.attributes}
     masked = ir.Operation.create(
-        op.name, [op.result.type], [*stored, op.operands[-1]], attributes, regions=1
+        op.name, [op.result.type], [*operands, op.operands[-1]], attributes, regions=1
     )
     op.regions[0].blocks[0].append_to(masked.regions[0])
     edit.replace(op, masked.result)
-
-
-def in_memory(x: Tensor) -> ir.Value:
-    """IREE would compute what it fuses into a scatter on the stack, however large that is."""
-    held = util.optimization_barrier([x.value.type], [x.value])
-    sizes = [size.index for size in x.shape if isinstance(size, Scalar)]
-    return flow.TensorTieShapeOp(held, sizes).result if sizes else held
 
 
 def bounded(op: tensor.ExtractOp, axes: list[int]) -> ir.Value:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from iree.compiler.dialects import flow, util
 
 from padc.frontends.primitives import arithmetic, functions, views
 from padc.frontends.primitives.dtypes import BOOL, INT32, INT64, UINT64, bounds, is_float, wide
@@ -19,6 +18,7 @@ from padc.frontends.primitives.tensor import (
     full,
     is_empty,
     map_elements,
+    stored,
     tabulate,
     volume,
 )
@@ -67,13 +67,6 @@ def reduce_constant(elements: np.ndarray, axes: Sequence[int], combine: Combine)
             pairs: Any = combine(Scalar(first), Scalar(second)).known
             elements = np.concatenate([pairs, odd], axis)
     return elements
-
-
-def stored(x: Tensor) -> Tensor:
-    """`x`, which IREE then writes to memory, and does not compute where it is used."""
-    opaque = util.OptimizationBarrierOp([x.value.type], [x.value]).result
-    sizes = [size.index for size in x.shape if isinstance(size, Scalar)]
-    return Tensor(flow.tensor_tie_shape(opaque, sizes), x.dtype, x.shape)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import arith, linalg, tensor
+from iree.compiler.dialects import arith, flow, linalg, tensor, util
 
 from padc.dialects.dma import DYNAMIC
 from padc.frontends.primitives import scalar
@@ -170,6 +170,13 @@ def filled(shape: Shape, element: Scalar) -> ir.Value:
     return linalg.fill(element.value, outs=[empty(shape, element.dtype)])
 
 
+def stored(x: Tensor) -> Tensor:
+    """`x`, which IREE then writes to memory, and does not compute where it is used."""
+    opaque = util.OptimizationBarrierOp([x.value.type], [x.value]).result
+    sizes = [size.index for size in x.shape if isinstance(size, Scalar)]
+    return Tensor(flow.tensor_tie_shape(opaque, sizes), x.dtype, x.shape)
+
+
 def function_body() -> ir.Block:
     op = ir.InsertionPoint.current.block.owner.operation
     while op.name not in ("func.func", "util.func"):
@@ -243,11 +250,11 @@ def compute(
         return folded
     tensors = [x for x in operands if isinstance(x, Tensor)]
     is_stored = {x: x.uniform is None for x in tensors}
-    stored = [x for x in is_stored if is_stored[x]]
+    in_memory = [x for x in is_stored if is_stored[x]]
     dtypes = []
 
     def body(*arguments: ir.Value) -> ir.Value:
-        elements = {x: Scalar(argument, x.dtype) for x, argument in zip(stored, arguments)}
+        elements = {x: Scalar(argument, x.dtype) for x, argument in zip(in_memory, arguments)}
         given = [elements.get(x, x.uniform) if isinstance(x, Tensor) else x for x in operands]
         if indexed:
             given.insert(0, [Scalar(linalg.IndexOp(axis).result) for axis in range(len(shape))])
@@ -257,12 +264,12 @@ def compute(
 
     # The body decides the result's type, so the output has a stand-in until it is built.
     loops, output = range(len(shape)), empty(shape, FLOAT32)
-    inputs = [broadcast_access(x, shape) for x in stored]
+    inputs = [broadcast_access(x, shape) for x in in_memory]
     op = maps.generic(loops, inputs, (output, maps.identity(loops)), body)
     kind = tensor_type(shape, dtypes[0])
     output.set_type(kind)
     op.result.set_type(kind)
-    op.regions[0].blocks[0].arguments[len(stored)].set_type(kind.element_type)
+    op.regions[0].blocks[0].arguments[len(in_memory)].set_type(kind.element_type)
     if is_empty(shape):
         edit.erase(op)
         return constant(np.empty(shape, dtypes[0]))  # type: ignore[arg-type]
@@ -276,9 +283,11 @@ def fold(
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if not is_static(shape) or any(x.known is None or x.dtype.kind == "c" for x in tensors):
         return None
-    stored = sum(prod(x.known.shape) for x in tensors if x.known is not None and x.uniform is None)
-    is_uniform = not indexed and not stored
-    most = max(stored, TABULATED_ELEMENTS if indexed else BROADCAST_ELEMENTS)
+    given_elements = sum(
+        prod(x.known.shape) for x in tensors if x.known is not None and x.uniform is None
+    )
+    is_uniform = not indexed and not given_elements
+    most = max(given_elements, TABULATED_ELEMENTS if indexed else BROADCAST_ELEMENTS)
     reads_fp8 = any(x.dtype.name.startswith("float8") for x in tensors)  # Kernels read it as it is.
     if not is_uniform and (prod(shape) > most or reads_fp8):
         return None

@@ -23,6 +23,7 @@ from padc.frontends.primitives.tensor import (
     is_static,
     mixed,
     show,
+    stored,
     tabulate,
     tensor_type,
     volume,
@@ -88,6 +89,8 @@ def regroup_flat(x: Tensor, shape: Shape) -> Tensor:
         agrees = equal(Scalar.of(flat.shape[0]), length).value
         cf.assert_(agrees, f"a reshape of {x} to {show(shape)} needs as many elements in both")
     flat = Tensor(edit.cast_to(flat.value, tensor_type([length], x.dtype)), x.dtype, [length])
+    if isinstance(length, Scalar) and is_static(x.shape):
+        flat = stored(flat)  # On a GPU, IREE fails on a loop with both a static and a dynamic size.
     return regroup(flat, shape, [([0], columns)] if columns else [])
 
 

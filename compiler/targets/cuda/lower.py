@@ -41,6 +41,7 @@ def lower_to_cuda(module: ir.Operation) -> None:
         if all(op.result.type.shape[0] <= natives.NARROW_CELLS for op in bindings):
             natives.narrow_indices(lowered)
     natives.keep_nans(module)
+    natives.generalize_packed_products(module)
 
 
 class CudaLowering(Lowering):

@@ -1,13 +1,14 @@
 """Arithmetic in the forms that the GPU has instructions for, where IREE would pick others."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from math import e, log2
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, llvm, math, vector
 
-from padc.passes.support import edit
+from padc.passes.support import edit, maps
 from padc.passes.support.index import Int
 
 EXTREMES = {arith.MaximumFOp: llvm.intr_maximum, arith.MinimumFOp: llvm.intr_minimum}
@@ -120,6 +121,19 @@ def is_relu(select: arith.SelectOp) -> bool:
 def scalar(value: ir.Value) -> ir.Value:
     is_splat = getattr(value.owner, "name", None) == "vector.broadcast"
     return value.owner.operands[0] if is_splat else value
+
+
+def generalize_packed_products(module: ir.Operation) -> None:
+    """In the ops left to IREE, which shares the sums of an `mmt4d` among threads that race."""
+    for op in edit.find_named(module, "linalg.mmt4d", "linalg.batch_mmt4d"):
+        product = maps.Structured.read(op)
+        with ir.InsertionPoint(op), op.location:
+            loops, body = range(len(product.loops)), partial(inline_body, product.body)
+            edit.replace(op, maps.generic(loops, product.inputs, product.output, body).result)
+
+
+def inline_body(body: ir.Block, *arguments: ir.Value) -> ir.Value:
+    return edit.inline(body, arguments)
 
 
 def keep_nans(module: ir.Operation) -> None:
