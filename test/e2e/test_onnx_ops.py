@@ -347,6 +347,50 @@ def test_quantised_ops_of_onnx_runtime(dtype, target, tmp_path):
     check(cases, target, tmp_path)
 
 
+@slow
+def test_the_rarer_ops_of_onnx_runtime(target, tmp_path):
+    def op(name, *operands, **options):
+        return single(f"com.microsoft.{name}", *operands, **options)
+
+    image, matrix = integers("u1", 0, 256, 2, 5, 6, 3), integers("i1", -64, 64, 3, 4)
+    before, after = [f32(1 / 32), np.uint8(100)], [f32(0.0712347), np.uint8(90)]
+    filters = quantised(integers("i1", -64, 64, 4, 3, 2, 2), 1 / 128, 0)
+    x = normal(2, 3, 4, 4)
+    cases = [
+        op("QLinearWhere", [image > 99, image], [*before, ~image, *after, *after]),
+        op("QLinearConv", [image], [*before, *filters, *after], channels_last=1),
+        op("MatMulIntegerToFloat", [image], [matrix, before[0], np.abs(normal(4)), before[1]]),
+        op("QuantizeLinear", [x], after),
+        op("DequantizeLinear", [image], before),
+        op("Gelu", [x]),
+        op("TransposeMatMul", [x, -x], transA=1),
+        op("GridSample", [x, normal(2, 3, 3, 2)]),
+        op("Trilu", [x], upper=0),
+        single("SimplifiedLayerNormalization", [x], [normal(4)]),
+    ]
+    check(cases, target, tmp_path)
+
+
+def test_sequences(target, tmp_path):
+    text = """g (float[4,3] x, int64 n) => (chosen, joined, count) {
+        one = Constant<value_int=1>()
+        negated = Neg(x)
+        pair = SequenceConstruct(x, negated)
+        chosen = SequenceAt(pair, n)
+        rows = SplitToSequence<keepdims=0>(x)
+        fewer = SequenceErase(rows, one)
+        first = SequenceAt(rows, one)
+        shifted = SequenceMap(fewer, first) <body = b (float[3] a, float[3] b) => (float[3] c) {
+            c = Add(a, b)
+        }>
+        wrapped = Optional(shifted)
+        items = OptionalGetElement(wrapped)
+        joined = ConcatFromSequence<axis=0>(items)
+        count = SequenceLength(items)
+    }"""
+    check([parsed(text, normal(4, 3), np.array(-1))], target, tmp_path)
+
+
 def test_fused_ops_of_onnx_runtime(target, tmp_path):
     x, vectors = normal(2, 5, 8), [normal(8) for _ in range(3)]
     clipped = {"activation": "Clip", "activation_params": [0.0, 0.6], "pads": [1] * 4}

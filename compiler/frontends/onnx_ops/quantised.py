@@ -372,9 +372,6 @@ register_unary("QLinearGlobalAveragePool", windows.global_average_pool)
 register_unary(
     "QLinearLeakyRelu", lambda x, alpha=0.01: map_elements(elementwise.leaky_relu, x, alpha)
 )
-register_unary(
-    "QLinearReduceMean", lambda x, axes, keepdims: reductions.mean(x, axes, bool(keepdims))
-)
 register_unary("QLinearSigmoid", functions.sigmoid)
 register_unary("QLinearSoftmax", softmax)
 
