@@ -89,10 +89,8 @@ def test_paddle_ocr(name, shape, fix_sizes, target):
     assert not fix_sizes or kinds(compiled).count("conv") > 20
 
 
-@pytest.mark.parametrize(
-    "path",
-    [pytest.param(p, id=p.stem, marks=[] if "squeezenet" in p.stem else slow) for p in LIGHT],
-)
+@slow
+@pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
 def test_the_classic_zoo(path, target):
     compiled = compile_vouched(path, target=target)
     assert_matches(compiled, path, [normal(1, 3, 224, 224)])

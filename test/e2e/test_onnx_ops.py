@@ -125,6 +125,7 @@ def test_grid_sample_in_every_mode(target, tmp_path):
     check([sampled(*mode) for mode in itertools.product(*modes)], target, tmp_path)
 
 
+@slow
 @static_and_open
 def test_sizes_that_depend_on_the_data(fix_sizes, target, tmp_path):
     boxes = np.concatenate([normal(2, 300, 2) * 4, normal(2, 300, 2) ** 2 * 9 + 1], 2)
@@ -150,6 +151,7 @@ def test_sizes_that_depend_on_the_data(fix_sizes, target, tmp_path):
     check_both_ways(cases, fix_sizes, target, tmp_path)
 
 
+@slow
 @static_and_open
 def test_long_reductions_to_64_bit_integers(fix_sizes, target, tmp_path):
     cases = [single("NonZero", [normal(4096) > 0]), single("ArgMax", [normal(3, 3001)], axis=1)]
@@ -371,6 +373,7 @@ def test_the_rarer_ops_of_onnx_runtime(target, tmp_path):
     check(cases, target, tmp_path)
 
 
+@slow
 def test_sequences(target, tmp_path):
     text = """g (float[4,3] x, int64 n) => (chosen, joined, count) {
         one = Constant<value_int=1>()

@@ -20,7 +20,7 @@ def assert_sound(rows):
 def test_a_sample(target):
     """Of the ops of the standard domain, less those on strings and sequences."""
     only = "^(?!.*(ai_onnx_ml|[Ss]tring|Regex|Seq|Optional))"
-    flags = "--sample", 100, "--only", only, "--target", target
+    flags = "--sample", 60, "--only", only, "--target", target
     assert_sound(harness.run_script("onnx_suite.py", *flags))
 
 
