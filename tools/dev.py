@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH = "torch==2.13.0"  # the release that the tests are run with; padc accepts others
+MODEL_PACKAGES = "silero-vad rapidocr-onnxruntime"  # The tests read only their ONNX files.
 
 # For each task: the extra of pyproject.toml that it needs, and its commands.
 TASKS = {
@@ -38,6 +39,8 @@ def set_up(environment: Path, extra: str) -> None:
     run(environment, f"{install} {TORCH}")
     # mypy and editors can follow the folders' mapping to packages only in the strict mode.
     run(environment, f"{install} --config-settings editable_mode=strict --editable '.[{extra}]'")
+    if extra == "dev":
+        run(environment, f"{install} --no-deps {MODEL_PACKAGES}")
 
 
 def main() -> None:

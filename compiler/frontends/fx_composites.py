@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from padc.frontends import fx_recurrences
 from padc.frontends.fx_norms import widened
 
 aten = torch.ops.aten
@@ -25,7 +26,7 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> torch.Tensor:
-    """The forward algorithm, unrolled over the frames."""
+    """The forward algorithm, on the labels with a blank before and after each."""
     device, is_batched = log_probs.device, log_probs.ndim == 3
     frames = widened(log_probs if is_batched else log_probs.unsqueeze(1))
     steps, counts = (
@@ -40,11 +41,8 @@ def ctc_loss(
     listed = torch.cat([targets.flatten().long(), places[:1] + blank])
     labels = listed[torch.where(is_label, starts + places // 2, len(listed) - 1)]
     may_skip = is_label & (labels != labels.roll(2, 1))
-    paths = torch.where(places == 0, 0.0, -math.inf).to(frames.dtype).expand(labels.shape)
-    for step, frame in enumerate(frames):
-        one_back, two_back = (aten.constant_pad_nd(paths, [n, -n], -math.inf) for n in (1, 2))
-        ways = torch.stack([paths, one_back, torch.where(may_skip, two_back, -math.inf)])
-        paths = torch.where(step < steps, ways.logsumexp(0) + frame.gather(1, labels), paths)
+    emissions = frames.gather(2, labels.expand(len(frames), *labels.shape))
+    paths = fx_recurrences.ctc_paths(emissions, may_skip, steps.long())
     is_end = (places == 2 * counts) | (places == 2 * counts - 1)
     losses = -torch.where(is_end, paths, -math.inf).logsumexp(1)
     losses = torch.where(losses == math.inf, 0.0, losses) if zero_infinity else losses
@@ -80,6 +78,8 @@ def embedding_bag(
 
 
 def pairwise_distances(x: torch.Tensor, p: float = 2) -> torch.Tensor:
+    if len(x) < 2:
+        return x.new_empty(0)
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
     return torch.linalg.vector_norm(x[first] - x[second], p, -1)
 

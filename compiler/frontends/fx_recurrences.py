@@ -1,5 +1,6 @@
 """Recurrent layers, rewritten during export: one product for all the inputs, and then a loop."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -90,6 +91,23 @@ def lstm_step(gates: torch.Tensor, memory: torch.Tensor) -> tuple[torch.Tensor, 
     enter, keep, new, leave = gates.chunk(4, 1)
     memory = keep.sigmoid() * memory + enter.sigmoid() * new.tanh()
     return leave.sigmoid() * memory.tanh(), memory
+
+
+@torch.library.custom_op("padc::ctc_paths", mutates_args=())
+def ctc_paths(emissions: torch.Tensor, may_skip: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+    """For each row and place, the log-probability of the paths that are there after `steps`."""
+    paths = torch.full_like(emissions[0], -math.inf)
+    paths[:, 0] = 0
+    for step, emitted in enumerate(emissions):
+        one_back, two_back = (F.pad(paths, [n, -n], value=-math.inf) for n in (1, 2))
+        ways = torch.stack([paths, one_back, torch.where(may_skip, two_back, -math.inf)])
+        paths = torch.where(step < steps, ways.logsumexp(0) + emitted, paths)
+    return paths
+
+
+@ctc_paths.register_fake
+def empty_paths(emissions: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    return emissions.new_empty(emissions.shape[1:])
 
 
 class AsLoops(TorchFunctionMode):

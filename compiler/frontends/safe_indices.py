@@ -31,7 +31,7 @@ def bound(module: ir.Operation) -> None:
         with ir.InsertionPoint(op), op.location:
             mask_scatter(op)
     for op in edit.find(module, tensor.ExtractOp, host_only=True):
-        indices = op.indices if sizes.in_scalar_code(op) else []
+        indices = op.indices if edit.in_scalar_code(op) else []
         if axes := [axis for axis, at in enumerate(indices) if follows_inputs(at)]:
             with ir.InsertionPoint(op), op.location:
                 edit.replace(op, bounded(op, axes))

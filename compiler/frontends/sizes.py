@@ -27,7 +27,7 @@ Needs = Iterator[tuple[Condition, str]]
 def add_checks(module: ir.Module) -> None:
     """A check that fails whatever the inputs is an error now."""
     for op in edit.find(module.operation, ir.OpView, host_only=True):
-        if (is_dynamic(op) or is_indexed(op)) and not in_scalar_code(op):
+        if (is_dynamic(op) or is_indexed(op)) and not edit.in_scalar_code(op):
             place = source_line(op.location)
             who = op.operation.name + ("" if place == "<unknown>" else f" at {place}")
             with ir.InsertionPoint(op), op.location:
@@ -50,13 +50,6 @@ def is_indexed(op: ir.OpView) -> bool:
     """Whether `op` takes an index, outside any loop: a check would hide a recurrence."""
     takes_index = any(isinstance(value.type, ir.IndexType) for value in op.operands)
     return takes_index and isinstance(op.operation.parent.opview, func.FuncOp)
-
-
-def in_scalar_code(op: ir.OpView) -> bool:
-    """Whether `op` will run on the device, which cannot fail."""
-    parent = op.operation.parent
-    device = ("linalg.", "iree_linalg_ext.", "tensor.", "scf.forall")
-    return parent is not None and (parent.name.startswith(device) or in_scalar_code(parent.opview))
 
 
 def needs(op: ir.OpView) -> Needs:

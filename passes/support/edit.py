@@ -209,6 +209,13 @@ def is_scalar_code(body: ir.Block) -> bool:
     )
 
 
+def in_scalar_code(op: ir.OpView) -> bool:
+    """Whether `op` will run on the device, which cannot fail."""
+    parent = op.operation.parent
+    device = ("linalg.", "iree_linalg_ext.", "tensor.", "scf.forall")
+    return parent is not None and (parent.name.startswith(device) or in_scalar_code(parent.opview))
+
+
 def element_of(kind: ir.Type) -> ir.Type:
     return kind.element_type if isinstance(kind, ir.ShapedType) else kind
 

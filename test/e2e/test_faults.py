@@ -1,7 +1,12 @@
 """Small programs, each of which stands for a kind, against eager torch over several calls."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
+import iree.runtime
+import numpy as np
 import pytest
 import torch
 from batches import TARGETS, layout
@@ -11,7 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 import padc
 from padc.check import TOLERANCES
+from padc.frontends.program import UnvouchedOpWarning
 
+BIN = Path(sys.executable).parent
 on_each_target = pytest.mark.parametrize("target", TARGETS)
 
 
@@ -124,3 +131,41 @@ def test_a_refusal_names_the_op_and_its_line_and_prints_nothing(capfd):
     ):
         padc.compile(Model(), [torch.eye(3)])
     assert capfd.readouterr() == ("", "")
+
+
+def test_an_op_that_only_iree_lowers_compiles_with_a_warning():
+    def trilinear(a, w, b):
+        return torch._trilinear(a, w, b, [1, 3], [0], [1, 2], [2, 3])
+
+    module, inputs = call(trilinear, torch.randn(2, 3), torch.randn(5, 3, 4), torch.randn(2, 4))
+    with pytest.warns(UnvouchedOpWarning, match="no tested lowering of aten._trilinear"):
+        close(padc.compile(module, inputs)(*inputs), module(*inputs))
+
+
+INDEXED = """
+func.func @main(%x: tensor<4x3xf32>, %i: tensor<2x1xi32>) -> (tensor<4x3xf32>, tensor<2x3xf32>) {
+  %rows = tensor.empty() : tensor<2x3xf32>
+  %read = iree_linalg_ext.gather dimension_map = [0]
+    ins(%x, %i : tensor<4x3xf32>, tensor<2x1xi32>) outs(%rows : tensor<2x3xf32>) -> tensor<2x3xf32>
+  %zeros = arith.constant dense<0.0> : tensor<4x3xf32>
+  %written = iree_linalg_ext.scatter dimension_map = [0] unique_indices(false)
+    ins(%read, %i : tensor<2x3xf32>, tensor<2x1xi32>) outs(%zeros : tensor<4x3xf32>) {
+  ^bb0(%new: f32, %old: f32):
+    iree_linalg_ext.yield %new : f32
+  } -> tensor<4x3xf32>
+  return %written, %read : tensor<4x3xf32>, tensor<2x3xf32>
+}
+"""
+
+
+def test_indices_are_bounded_in_mlir_and_in_the_plugin(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # The plugin keeps its scripts there.
+    x, indices = np.arange(12, dtype="f4").reshape(4, 3), np.int32([[1], [2**30]])
+    (path := tmp_path / "indexed.mlir").write_text(INDEXED)
+    flags = subprocess.check_output([BIN / "padc-compile", "--iree-flags"], text=True).split()
+    plugged = subprocess.check_output([BIN / "iree-compile", *flags, path])
+    by_plugin = iree.runtime.load_vm_flatbuffer(plugged, driver="local-sync").main
+    for compiled in (padc.compile(path), by_plugin):
+        written, read = map(np.asarray, compiled(x, indices))
+        assert written.tolist() == [[0, 0, 0], [3, 4, 5], [0, 0, 0], [0, 0, 0]]
+        assert read.tolist() == x[[1, 3]].tolist()

@@ -63,7 +63,7 @@ def check(cases, inputs, target, rtol=0.0, atol=0.0, dynamic=False):
 
 def numbers(dtype, count):
     """Of every magnitude and both signs, and the special ones."""
-    limits = np.finfo(dtype)
+    limits, random = np.finfo(dtype), np.random.default_rng(0)
     special = [0, 0.5, 1, 2, 3, 88.5, 89, 710, np.pi, np.inf, np.nan, limits.max, limits.tiny]
     anywhere = 2.0 ** random.uniform(limits.minexp, limits.maxexp - 1, count)
     sizes = np.concatenate(
@@ -98,12 +98,14 @@ def test_functions_of_two_numbers_of_any_size(target, dtype, rtol, atol):
     cases = {
         "atan2": (functions.atan2, np.atan2),
         "hypot": (functions.hypot, np.hypot),
-        "power": (functions.power, np.power),
         "fmod": (arithmetic.fmod, np.fmod),
         "remainder": (arithmetic.remainder, np.remainder),
     }
     pairs = [x.copy() for x in np.meshgrid(numbers(dtype, 20), numbers(dtype, 20))]
     check(cases, pairs, target, rtol, atol)
+    # An f64 power is exp(y log x), so the logarithm's rounding grows with the exponent, up to 710.
+    growth = 4 * 710 * np.finfo("float64").eps
+    check({"power": (functions.power, np.power)}, pairs, target, max(rtol, growth), atol)
 
 
 def test_integer_division_never_traps(target):

@@ -139,6 +139,9 @@ def inline_body(body: ir.Block, *arguments: ir.Value) -> ir.Value:
 def keep_nans(module: ir.Operation) -> None:
     """In the ops left to IREE, which turns `maximumf` into a maximum that drops NaN."""
     for op in edit.find(module, tuple(EXTREMES), host_only=True):
+        runs_on_host = not edit.in_scalar_code(op) and not isinstance(op.result.type, ir.ShapedType)
+        if runs_on_host:
+            continue
         with ir.InsertionPoint(op), op.location:
             extreme = arith.maxnumf if isinstance(op, arith.MaximumFOp) else arith.minnumf
             has_nan = arith.cmpf(arith.CmpFPredicate.UNO, op.lhs, op.rhs)

@@ -1,5 +1,6 @@
-"""The loops over time that `fx_recurrences` puts in the place of torch's recurrent layers."""
+"""The loops over time that `fx_recurrences` puts in the place of recurrent layers and of CTC."""
 
+from math import inf
 from typing import Any
 
 import torch
@@ -7,9 +8,11 @@ import torch
 from padc.frontends import fx_recurrences, recurrences  # noqa: F401 (the first defines the ops)
 from padc.frontends.aten.table import Expected, lowers
 from padc.frontends.primitives import control, products, reductions, views
-from padc.frontends.primitives.functions import sigmoid, tanh
+from padc.frontends.primitives.arithmetic import where
+from padc.frontends.primitives.functions import logaddexp, sigmoid, tanh
+from padc.frontends.primitives.indexing import read_or
 from padc.frontends.primitives.scalar import Scalar
-from padc.frontends.primitives.tensor import Size, Tensor, map_elements
+from padc.frontends.primitives.tensor import Size, Tensor, map_elements, tabulate
 
 # A longer LSTM is a loop on the host, which compiles at once but has no list of commands.
 UNROLLED_FRAMES = 512
@@ -43,3 +46,19 @@ def lstm(
     initial = [state, reductions.widened(memory)]
     last, states = control.scan(x.shape[0], initial, step, backwards, UNROLLED_FRAMES)
     return [*last, *states]
+
+
+@lowers(torch.ops.padc.ctc_paths)
+def ctc_paths(expected: Expected, emissions: Tensor, may_skip: Tensor, steps: Tensor) -> Tensor:
+    def step(now: Size, carried: list[Tensor]) -> control.Results:
+        def extended(at: list[Scalar], stay: Scalar, skips: Scalar, count: Scalar) -> Scalar:
+            one_back, two_back = (read_or(carried[0], [at[0], at[1] - n], -inf) for n in (1, 2))
+            total = logaddexp(logaddexp(stay, one_back), where(skips, two_back, -inf))
+            return where(count > now, total + emissions.read(now, *at), stay)
+
+        return [tabulate(expected.shape, extended, carried[0], may_skip, steps)], []
+
+    start = tabulate(
+        expected.shape, lambda at: where(at[1] < 1, Scalar.of(0, expected.dtype), -inf)
+    )
+    return control.scan(emissions.shape[0], [start], step)[0][0]
