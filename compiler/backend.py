@@ -15,14 +15,13 @@ from padc import (
     fused_gathers,
     host_loops,
     ownership,
-    reflection,
     sliced_gathers,
     targets,
 )
 from padc.dialects import dma
 from padc.frontends.program import Program, recorded_tf32, reporting
 from padc.iree_compile import run_iree
-from padc.passes.support import constants, edit
+from padc.passes.support import constants, edit, reflection
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest
 from padc.targets.cpu import machine
 from padc.targets.cpu.walk import add_walk

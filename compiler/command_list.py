@@ -6,8 +6,7 @@ IREE's runtime has a stream and threads of its own, and a call through it waits 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, stream, util
 
-from padc import reflection
-from padc.passes.support import edit, index
+from padc.passes.support import edit, index, reflection
 from padc.runtime.commands import COMMANDS, MAIN_CONSTANTS, Command, Copy, Fill, Launch, to_json
 from padc.runtime.signature import MAIN_INTO
 

@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 
@@ -117,6 +118,8 @@ RESIZES = (
     *(getattr(aten, f"_upsample_nearest_exact{rank}d") for rank in (1, 2, 3)),
 )
 
+VIEWS = (aten.view.default, aten._unsafe_view.default)
+
 _is_tracing = ContextVar("is_tracing", default=False)
 
 
@@ -149,6 +152,9 @@ def wrap_fake_dispatch() -> None:
         # The process's cache of results would hide the ops that a composite one calls.
         run = FakeTensorMode._dispatch_impl if is_composite(op) else dispatch
         results: Any = run(mode, op, types, args, kwargs or {})
+        if op in VIEWS and 1 in results.shape:
+            with mode:
+                return with_real_view_strides(results, args[0])
         if op not in RULES:
             return results
         with mode:
@@ -158,6 +164,20 @@ def wrap_fake_dispatch() -> None:
             return tuple(laid_out(y, layout) for y in results)
 
     FakeTensorMode.dispatch = dispatch_as_in_eager  # type: ignore[assignment]
+
+
+def with_real_view_strides(view: Tensor, base: Tensor) -> Tensor:
+    """Fake and real views give an axis of one element different strides.
+
+    That of a batch of one decides whether the next op takes an image to be channels last.
+    """
+    is_static = all(isinstance(size, int) for size in (*view.shape, *base.shape, *base.stride()))
+    if view.ndim < 4 or not is_static or view.is_contiguous():
+        return view
+    with _disable_current_modes():
+        real = torch.empty_strided(base.shape, base.stride(), device="meta")
+        strides = real.view(view.shape).stride()
+    return view.as_strided(view.shape, strides)
 
 
 @functools.cache

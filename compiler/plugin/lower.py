@@ -5,13 +5,13 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import flow, util
 
-from padc import backend, frontends, pipeline, reflection, targets
+from padc import backend, frontends, pipeline, targets
 from padc.dialects import dma
 from padc.dialects.diagnostics import listen_to_remarks, source_line
 from padc.frontends import make_safe, mlir, torch_dialect
 from padc.frontends.program import reporting
 from padc.options import Options
-from padc.passes.support import edit
+from padc.passes.support import edit, reflection
 from padc.runtime.signature import MAIN, Kernel, Manifest
 from padc.runtime.snitch.host import FROM_PLUGIN
 from padc.targets.cpu import machine

@@ -169,3 +169,10 @@ def test_indices_are_bounded_in_mlir_and_in_the_plugin(tmp_path, monkeypatch):
         written, read = map(np.asarray, compiled(x, indices))
         assert written.tolist() == [[0, 0, 0], [3, 4, 5], [0, 0, 0], [0, 0, 0]]
         assert read.tolist() == x[[1, 3]].tolist()
+
+
+def test_a_batch_of_one_from_a_view_has_the_layout_that_eager_torch_gives_it():
+    def as_image(tokens):
+        return F.interpolate(tokens.transpose(1, 2).reshape(1, -1, 4, 4), scale_factor=2.0)
+
+    check(*call(as_image, torch.randn(1, 16, 8)), "cpu")

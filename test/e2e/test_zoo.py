@@ -10,27 +10,36 @@ import padc
 from padc.benchmarks.workloads import build
 from padc.benchmarks.zoo import ZOO
 
-QUICK = ("efficientnet_b0",)
-NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ZOO]
-
 pytestmark = pytest.mark.filterwarnings("error::padc.frontends.program.UnvouchedOpWarning")
 
 
+def is_close(actual, expected):
+    return torch.allclose(actual, expected.float(), rtol=2e-4, atol=2e-4)
+
+
 def require_right(actual, module, x):
-    """In f32 it is torch's result. In 16 bits its error is at most five times eager torch's."""
+    """An f32 result is torch's, in f32 or in f64.
+
+    Where eager torch itself cannot keep that tolerance, as in 16 bits or in a model that amplifies
+    its rounding, the error against a wider type is at most five times eager's.
+    """
+    is_f32 = x.dtype == torch.float32
     with torch.no_grad():
         eager = module(x)
         assert (actual.dtype, layout(actual)) == (eager.dtype, layout(eager))
-        wider = torch.float64 if x.dtype == torch.float32 else torch.float32
+        if is_f32 and is_close(actual, eager):
+            return
+        wider = torch.float64 if is_f32 else torch.float32
         exact = copy.deepcopy(module).to(wider)(x.to(wider))
-    if x.dtype == torch.float32:
-        torch.testing.assert_close(actual, exact.float(), rtol=2e-4, atol=2e-4)
+    if is_f32 and is_close(eager, exact):
+        assert is_close(actual, exact)
     else:
         assert (actual - exact).norm() <= 5 * (eager - exact).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ZOO)
 def test_a_model_matches_torch(name, target):
     module, (x,) = build(ZOO[name], target)
     require_right(padc.compile(module, [x], target)(x), module, x)

@@ -6,10 +6,9 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func, hal, memref, util
 
-from padc import reflection
 from padc.errors import Error
 from padc.iree_compile import run_iree
-from padc.passes.support import edit, index
+from padc.passes.support import edit, index, reflection
 from padc.runtime import files
 from padc.runtime.signature import MAIN
 from padc.runtime.snitch import abi, elf, host

@@ -5,8 +5,7 @@ from math import prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, hal, util
 
-from padc import reflection
-from padc.passes.support import edit
+from padc.passes.support import edit, reflection
 from padc.runtime.signature import Manifest
 from padc.runtime.snitch import abi
 from padc.runtime.snitch.hardware import PLAN_BYTES
