@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 from padc.dynamo import parts
+from padc.frontends.fx_composites import Traceable
 from padc.frontends.fx_layouts import as_in_eager
 
 aten = torch.ops.aten
@@ -52,7 +53,7 @@ def specialise(module: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphModu
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
     fakes = [mode.from_tensor(x.detach()) if isinstance(x, torch.Tensor) else x for x in arguments]
     interpreter = fx.Interpreter(module, garbage_collect_values=False)
-    with mode, as_in_eager(), torch.no_grad():
+    with mode, as_in_eager(), torch.no_grad(), Traceable():
         interpreter.run(*fakes)
     graph = fx.Graph()
     copies: dict[fx.Node, Any] = {}

@@ -165,6 +165,7 @@ def correlation(x: torch.Tensor) -> torch.Tensor:
 UNTRACEABLE: dict[Any, Callable[..., Any]] = {
     F.ctc_loss: ctc_loss,
     F.pdist: pairwise_distances,  # Torch 2.11 traces that of a single row to the wrong rank.
+    aten.istft.default: torch._refs.istft,
     torch.corrcoef: correlation,
     torch.cov: covariance,
     F.gaussian_nll_loss: gaussian_nll_loss,

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -118,7 +119,7 @@ RESIZES = (
     *(getattr(aten, f"_upsample_nearest_exact{rank}d") for rank in (1, 2, 3)),
 )
 
-VIEWS = (aten.view.default, aten._unsafe_view.default)
+VIEWS = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 
 _is_tracing = ContextVar("is_tracing", default=False)
 
@@ -152,7 +153,7 @@ def wrap_fake_dispatch() -> None:
         # The process's cache of results would hide the ops that a composite one calls.
         run = FakeTensorMode._dispatch_impl if is_composite(op) else dispatch
         results: Any = run(mode, op, types, args, kwargs or {})
-        if op in VIEWS and 1 in results.shape:
+        if op in VIEWS and is_strided_image_of_one(results):
             with mode:
                 return with_real_view_strides(results, args[0])
         if op not in RULES:
@@ -166,17 +167,19 @@ def wrap_fake_dispatch() -> None:
     FakeTensorMode.dispatch = dispatch_as_in_eager  # type: ignore[assignment]
 
 
+def is_strided_image_of_one(x: Tensor) -> bool:
+    is_static = all(isinstance(size, int) for size in (*x.shape, *x.stride()))
+    return is_static and x.ndim >= 4 and x.shape[0] == 1 and not x.is_contiguous()
+
+
 def with_real_view_strides(view: Tensor, base: Tensor) -> Tensor:
     """Fake and real views give an axis of one element different strides.
 
     That of a batch of one decides whether the next op takes an image to be channels last.
     """
-    is_static = all(isinstance(size, int) for size in (*view.shape, *base.shape, *base.stride()))
-    if view.ndim < 4 or not is_static or view.is_contiguous():
-        return view
-    with _disable_current_modes():
+    with _disable_current_modes(), no_python_dispatcher():
         real = torch.empty_strided(base.shape, base.stride(), device="meta")
-        strides = real.view(view.shape).stride()
+        strides = real.reshape(view.shape).stride()
     return view.as_strided(view.shape, strides)
 
 
