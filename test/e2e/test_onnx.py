@@ -12,6 +12,7 @@ from onnx.backend.test.case import node as backend_tests
 from onnx_graphs import check, merged, normal, parsed, saved, single, with_open_sizes
 
 import padc
+from padc.crosscheck import crosscheck
 from padc.runtime.signature import leaves
 
 
@@ -196,3 +197,12 @@ def test_windows_and_recurrences_on_open_sizes(target, tmp_path):
         single("LSTM", frames, lstm, **recurrent),
     ]
     check(list(map(with_open_sizes, cases)), target, tmp_path, fix_sizes=False)
+
+
+def test_a_convolution_whose_weights_have_open_sizes(tmp_path):
+    header = "g (float[1,3,8,8] x, float[K,C,R,S] w) => (float[1,K,H,W] y)"
+    text = f'<ir_version: 9, opset_import: ["": 17]> {header} {{ y = Conv<pads=[1,0,1,2]>(x, w) }}'
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "open.onnx")
+    random = np.random.default_rng(0)
+    inputs = [random.standard_normal(shape, np.float32) for shape in ([1, 3, 8, 8], [4, 3, 2, 3])]
+    assert not crosscheck(padc.compile(path), path, inputs).wrong

@@ -22,7 +22,7 @@ from padc.frontends.primitives.convolutions import Window
 from padc.frontends.primitives.dtypes import Unsupported
 from padc.frontends.primitives.loops import repeat
 from padc.frontends.primitives.scalar import Scalar
-from padc.frontends.primitives.tensor import Shape, Size, Tensor, full, tabulate, volume
+from padc.frontends.primitives.tensor import Shape, Size, Tensor, full, show, tabulate, volume
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Sliding:
     window: Window
     high: Shape  # the padding after each spatial axis
     positions: Shape
+
+
+def is_or_may_be(size: Size, number: int) -> bool:
+    return not isinstance(size, int) or size == number
 
 
 def read_window(
@@ -46,8 +50,10 @@ def read_window(
     """The window that an op's attributes give, and the padding after each axis."""
     if unknown:
         raise Unsupported(f"padc does not take its attribute {', '.join(unknown)}")
-    counts, rank = [operands.static(n, "each size of its filter") for n in taps], len(taps)
-    require(list(kernel_shape) in ([], counts), f"a kernel_shape of {counts}, as its weights have")
+    counts: Any = list(taps)
+    rank, static = len(taps), [n for n in taps if isinstance(n, int)]
+    agrees = len(kernel_shape) == rank and all(map(is_or_may_be, taps, kernel_shape))
+    require(not kernel_shape or agrees, f"a kernel_shape of {show(taps)}, as its weights have")
     strides, dilations, pads = (
         strides or [1] * rank,
         dilations or [1] * rank,
@@ -55,7 +61,7 @@ def read_window(
     )
     lengths = len(strides), len(dilations), len(pads)
     require(lengths == (rank, rank, 2 * rank), f"strides, dilations and pads for {rank} axes")
-    require(min(*counts, *strides, *dilations) > 0, "a positive filter size, stride and dilation")
+    require(min(*static, *strides, *dilations) > 0, "a positive filter size, stride and dilation")
     return Window(counts, strides, dilations, pads[:rank]), pads[rank:]
 
 

@@ -27,6 +27,7 @@ from padc.frontends.primitives.tensor import (
     is_empty,
     is_static,
     map_elements,
+    show,
     tabulate,
     volume,
 )
@@ -149,11 +150,12 @@ def spread_out(x: Tensor, window: Window, extents: Shape) -> tuple[Tensor, Windo
 
 
 def require_channels(x: Tensor, weight: Tensor, channels: Size, groups: int) -> None:
-    if not is_static(weight.shape):
-        raise Unsupported(f"its weights, {weight}, must have static sizes")
-    disagree = x.ndim != weight.ndim or (is_static([x.shape[1]]) and x.shape[1] != channels)
-    if groups < 1 or disagree or weight.shape[0] % groups:
-        problem = f"weights of {list(weight.shape)} in {groups} group(s)"
+    """Dynamic sizes are checked as the model runs."""
+    disagree = x.ndim != weight.ndim or (
+        is_static([x.shape[1], channels]) and x.shape[1] != channels
+    )
+    if groups < 1 or disagree or (is_static(weight.shape[:1]) and weight.shape[0] % groups):
+        problem = f"weights of {show(weight.shape)} in {groups} group(s)"
         raise Unsupported(f"cannot convolve an input of {x!r} with {problem}")
 
 
@@ -200,7 +202,8 @@ def slide(
 
 
 def reverse_taps(weight: Tensor) -> Tensor:
-    if weight.known is not None or all(size == 1 for size in weight.shape[2:]):
+    has_one_tap = all(size == 1 for size in weight.shape[2:])
+    if weight.known is not None or has_one_tap or not is_static(weight.shape):
         return views.flip(weight, range(2, weight.ndim))
     # A reflection by all but one element, with as many cropped behind it, is a reversal. So is its
     # adjoint, which may crop, and which is a kernel of padc's.
