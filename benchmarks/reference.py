@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.utils._pytree import tree_leaves
 
-from padc.check import TOLERANCES
 from padc.errors import Error
+from padc.support.check import TOLERANCES
 
 CHUNK = 1 << 26  # elements compared at once, which bounds the temporaries
 

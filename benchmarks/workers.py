@@ -17,7 +17,7 @@ PRELOADED = [
     "torch",
     "torch._dynamo",
     "torch.export._trace",
-    "padc.build",
+    "padc.driver.build",
     "padc.frontends.torch",
     "padc.benchmarks.cuda_artifacts",
 ]

@@ -6,8 +6,9 @@ Its names load on first use: importing one layer, or starting a command, does no
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from padc import fingerprint  # noqa: F401 (it notes when padc's source was first read)
+from padc import moved  # noqa: F401 (it keeps the import paths of earlier releases)
 from padc.errors import Error
+from padc.support import fingerprint  # noqa: F401 (it notes when padc's source was first read)
 
 if TYPE_CHECKING:
     from padc.api import compile

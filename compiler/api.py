@@ -30,7 +30,7 @@ def compile(
     for later compiles. The IR after each step and the kernels' assembly are written to the folder
     `dump_to`.
     """
-    from padc.build import Build
+    from padc.driver.build import Build
 
     require_threads(threads)
     options = Options(target, cpu, threads, tune, dump_to)
@@ -49,8 +49,8 @@ def compile_stock(
     """Compile with IREE's own code generation and none of padc's, for comparison."""
     from iree.compiler import ir
 
-    from padc import backend
-    from padc.passes.expand_pads import expand_pads
+    from padc.iree import backend
+    from padc.passes.graph.expand_pads import expand_pads
 
     require_threads(threads)
     program = lower(model, inputs, target, until="input")
@@ -63,6 +63,6 @@ def lower(
     model: Any, inputs: Sequence[Any] | None = None, target: str = "cpu", until: str | None = None
 ) -> "Program":
     """Import `model` and run the target's steps: all, up to `until`, or none for "input"."""
-    from padc.build import Build
+    from padc.driver.build import Build
 
     return Build(model, inputs, Options(target)).lower(until)

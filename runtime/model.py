@@ -11,8 +11,9 @@ import iree.runtime as rt
 import numpy as np
 
 from padc.errors import Error
-from padc.runtime import arguments, arrays, artifact, cpu_queue, devices, forks, overlap
-from padc.runtime.cuda_session import CudaSession
+from padc.runtime import arguments, arrays, artifact, devices, forks, overlap
+from padc.runtime.cpu import queue
+from padc.runtime.cuda.session import CudaSession
 from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Mismatch, Signature, nest
 from padc.runtime.snitch.host import ClusterSession, read_module
@@ -175,10 +176,10 @@ class Model:
             return CudaSession(module, signature, index)
         if self.target == "snitch":
             return ClusterSession(module, signature, devices.cpu(threads))
-        if not (has_commands(module) and cpu_queue.is_usable(threads)):
+        if not (has_commands(module) and queue.is_usable(threads)):
             return Session(module, signature, devices.cpu(threads))
         session = Session(module, signature, devices.cpu(1))
-        session.cpu_queue = cpu_queue.CpuQueue(*session.listing(), session.scratch_bytes, threads)
+        session.cpu_queue = queue.CpuQueue(*session.listing(), session.scratch_bytes, threads)
         return session
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from padc.errors import Error
 from padc.runtime import commands, devices
 from padc.runtime.borrow import borrow, device_address
-from padc.runtime.cpu_queue import CpuQueue
+from padc.runtime.cpu.queue import CpuQueue
 from padc.runtime.signature import MAIN, MAIN_INTO, Signature
 
 # A module is also a zip archive, in which the linked kernels are one file.

@@ -12,7 +12,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy the names bfloat16 and float8_*)
 import numpy as np
 
 from padc.errors import Error
-from padc.runtime.features import Needs
+from padc.runtime.cpu.features import Needs
 from padc.runtime.records import Output, named_tuple
 
 # Format 1 has no parameters, no state and no results with named fields.

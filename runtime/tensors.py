@@ -12,9 +12,9 @@ from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from padc.errors import Error
-from padc.runtime import cuda_graphs
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
-from padc.runtime.cuda_session import CudaSession
+from padc.runtime.cuda import graphs
+from padc.runtime.cuda.session import CudaSession
 from padc.runtime.records import Output
 from padc.runtime.session import Session, has_commands
 from padc.runtime.signature import Signature, Value, describe
@@ -172,7 +172,7 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Write to `lasting_buffers`, which must then outlive a graph that captures the copy."""
     torch._foreach_copy_(targets, sources)
     if stream := torch._C._cuda_getCurrentRawStream(targets[0].device.index):
-        cuda_graphs.hold_if_capturing(stream, targets)
+        graphs.hold_if_capturing(stream, targets)
 
 
 def oddity(x: Tensor) -> str | None:

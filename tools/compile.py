@@ -40,7 +40,7 @@ def command(flags: argparse.Namespace) -> int:
 
 
 def compile_model(flags: argparse.Namespace) -> int:
-    from padc.build import Build  # A wrong flag need not wait for the compiler to load.
+    from padc.driver.build import Build  # A wrong flag need not wait for the compiler to load.
 
     options = replace(cli.options(flags), dump_to=flags.dump_to)
     build = Build(flags.model, cli.load_arrays(flags.input), options)

@@ -40,8 +40,8 @@ def command(flags: argparse.Namespace) -> int:
         return 0
 
     from padc import frontends  # running an artifact needs no compiler
-    from padc.build import Build
-    from padc.crosscheck import crosscheck
+    from padc.driver.build import Build
+    from padc.driver.crosscheck import crosscheck
 
     source = frontends.read(flags.model)
     inputs = inputs or source.examples() or random_inputs(frontends.import_model(source).signature)

@@ -20,8 +20,8 @@ from torch.utils import _pytree as pytree
 from padc.dynamo import overlap, placement
 from padc.dynamo.specialise import Specialisations
 from padc.errors import Error
-from padc.frontends.decompositions import GRADIENTS
-from padc.frontends.fx_layouts import as_in_eager
+from padc.frontends.torch.decompositions import GRADIENTS
+from padc.frontends.torch.export.layouts import as_in_eager
 
 # Without this, dynamo hands over no graph for a model with a GRU, an LSTM or an RNN. A back end
 # has no hook that runs before tracing, and a plain assignment would hold for this thread alone.

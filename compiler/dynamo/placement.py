@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from padc.dynamo.partition import value, with_items
 from padc.errors import Error
-from padc.runtime import cuda_driver
+from padc.runtime.cuda import driver
 
 aten = torch.ops.aten
 
@@ -37,7 +37,7 @@ def unusable_gpu(graph: fx.Graph) -> str | None:
     values = pytree.tree_leaves([node.meta.get("example_value") for node in graph.nodes])
     for index in {x.device.index or 0 for x in values if isinstance(x, torch.Tensor) and x.is_cuda}:
         try:
-            need = cuda_driver.HOPPER_ISA.unmet_need(cuda_driver.gpu(index))
+            need = driver.HOPPER_ISA.unmet_need(driver.gpu(index))
         except Error as error:
             return str(error)
         if need:

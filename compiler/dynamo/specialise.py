@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 from padc.dynamo import parts
-from padc.frontends.fx_composites import Traceable
-from padc.frontends.fx_layouts import as_in_eager
+from padc.frontends.torch.decompositions.composites import Traceable
+from padc.frontends.torch.export.layouts import as_in_eager
 
 aten = torch.ops.aten
 

@@ -11,11 +11,11 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from iree.compiler import ir
 
-from padc import limits
 from padc.errors import Error
-from padc.frontends import safe_indices, safe_math
+from padc.frontends import limits
 from padc.frontends.mlir import MlirSource
 from padc.frontends.program import Program, reporting
+from padc.frontends.safety import safe_indices, safe_math
 
 KINDS = "a .mlir, .mlirbc, .pt2 or .onnx file, or file.py:function"
 

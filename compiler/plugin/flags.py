@@ -6,12 +6,14 @@ from pathlib import Path
 
 import platformdirs
 
-from padc import backend, fingerprint, targets
+from padc import targets
 from padc.dialects import dma
 from padc.errors import Error
 from padc.frontends.program import reporting
+from padc.iree import backend
 from padc.plugin import scripts
 from padc.runtime import files
+from padc.support import fingerprint
 
 
 def iree_flags(target: str = "cpu", cpu: str = "host") -> list[str]:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from iree.compiler import ir
 from iree.compiler.dialects import flow, util
 
-from padc import backend, frontends, pipeline, targets
+from padc import frontends, pipeline, targets
 from padc.dialects import dma
 from padc.dialects.diagnostics import listen_to_remarks, source_line
-from padc.frontends import make_safe, mlir, torch_dialect
+from padc.frontends import make_safe, mlir
+from padc.frontends.mlir import torch_dialect
 from padc.frontends.program import reporting
+from padc.iree import backend
 from padc.options import Options
 from padc.passes.support import edit, reflection
 from padc.runtime.signature import MAIN, Kernel, Manifest

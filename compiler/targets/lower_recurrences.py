@@ -4,7 +4,7 @@ from iree.compiler import ir
 
 from padc import targets
 from padc.errors import Error
-from padc.passes.support.recurrence import recurrences
+from padc.passes.recurrences.recurrence import recurrences
 
 
 def lower_recurrences(module: ir.Operation, *, target: str = "cpu") -> None:

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from padc import check
 from padc.errors import Error
 from padc.options import Options
 from padc.runtime import Model, arrays
+from padc.support import check
 from padc.targets.cpu import machine
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from padc.errors import Error
-from padc.runtime import Model, cuda_driver, tensors
+from padc.runtime import Model, tensors
+from padc.runtime.cuda import driver
 from padc.targets.cuda.local_gpu import multiprocessors
 
 CALLS = 8  # in a sample
@@ -20,8 +21,8 @@ class CudaBench:
         if not torch.cuda.is_available():
             raise Error("cannot tune for cuda: this machine has no GPU that torch can use")
         self.device = torch.cuda.get_device_properties(torch.cuda.current_device())
-        gpu = cuda_driver.gpu(torch.cuda.current_device())
-        if need := cuda_driver.HOPPER_ISA.unmet_need(gpu):
+        gpu = driver.gpu(torch.cuda.current_device())
+        if need := driver.HOPPER_ISA.unmet_need(gpu):
             raise Error(f"cannot tune for cuda: padc's kernels need {need}")
 
     def name(self) -> str:

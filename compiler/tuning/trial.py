@@ -7,14 +7,15 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func
 
-from padc import backend, check, pipeline
-from padc.frontends import entry
-from padc.frontends.mlir import MlirSource
+from padc import pipeline
+from padc.frontends.mlir import MlirSource, entry
 from padc.frontends.program import reporting
+from padc.iree import backend
 from padc.passes.support import constants, dispatch, edit
 from padc.passes.support.kernel import TILING, Kernel, kernels
 from padc.passes.support.tiling import Tiling
 from padc.runtime.signature import MAIN
+from padc.support import check
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from functools import cached_property
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from padc import cache, fingerprint, progress, targets
+from padc import cache, targets
 from padc.errors import Error
 from padc.frontends.program import blaming
 from padc.options import Options
 from padc.passes.support import dispatch
 from padc.passes.support.kernel import TILING, Kernel
+from padc.support import fingerprint, progress
 from padc.targets.choose_tiles import untiled
 from padc.tuning import search
 from padc.tuning.benches import Bench, open_bench

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import padc
-from padc.check import TOLERANCES
 from padc.runtime.tensors import Layout, to_numpy
+from padc.support.check import TOLERANCES
 
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from padc import fingerprint
+from padc.support import fingerprint
 
 # Tests replace parts of the compiler, which no key can see. One that wants a cache makes its own.
 os.environ["PADC_CACHE"] = "off"

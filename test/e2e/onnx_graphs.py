@@ -8,8 +8,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import padc
-from padc.check import TOLERANCES
 from padc.runtime.signature import leaves
+from padc.support.check import TOLERANCES
 
 generator = np.random.default_rng(0)
 

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 import padc
 from padc import api
-from padc.check import TOLERANCES
+from padc.support.check import TOLERANCES
 
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DTYPES = {

@@ -11,7 +11,7 @@ from torch.export._trace import _ignore_backend_decomps
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
-from padc.frontends.fx_layouts import as_in_eager
+from padc.frontends.torch.export.layouts import as_in_eager
 
 # Ops that are not dense, not aten's or random. On the GPU, an input that is not contiguous also
 # gives another order to the transforms of several axes, and to the batch norms that bypass cuDNN.

@@ -13,11 +13,13 @@ from layers import Call, assert_matches, channels_last
 from torch import nn
 
 import padc
-from padc import backend, cache, fingerprint
-from padc.build import Build
-from padc.frontends import torch_identity
+from padc import cache
+from padc.driver.build import Build
 from padc.frontends.torch import TorchSource
+from padc.frontends.torch import identity as torch_identity
+from padc.iree import backend
 from padc.options import Options
+from padc.support import fingerprint
 from padc.tools import compile as padc_compile
 
 KEYS = [f"{number:064x}" for number in range(3)]

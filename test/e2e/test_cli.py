@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from padc import check, ownership, pipeline
+from padc import pipeline
+from padc.iree.workarounds import ownership
+from padc.support import check
 from padc.tools import compile as padc_compile
 from padc.tools import run as padc_run
 

@@ -15,8 +15,8 @@ import small_conv
 import torch
 
 import padc
-from padc import build
-from padc.runtime import cpu_queue
+from padc.driver import build
+from padc.runtime.cpu import queue
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is multi-threaded:DeprecationWarning")
 
@@ -53,7 +53,7 @@ def check(request, folder, monkeypatch):
 
         return check_double
     if request.param == "irees workers":
-        monkeypatch.setattr(cpu_queue, "openmp", lambda: None)
+        monkeypatch.setattr(queue, "openmp", lambda: None)
     conv = padc.load(folder / "conv.vmfb", 2)
     return lambda: check_conv(conv, "cpu")
 

@@ -10,7 +10,7 @@ from iree.compiler.tools.binaries import find_tool
 from layers import LAYERS, assert_matches, build
 
 import padc
-from padc.runtime import features
+from padc.runtime.cpu import features
 from padc.targets.cpu import machine
 from padc.tools import compile as padc_compile
 from padc.tools import run as padc_run

@@ -11,7 +11,7 @@ import torch
 from layers import Call
 
 import padc
-from padc.runtime import cpu_queue
+from padc.runtime.cpu import queue
 
 
 def forward(x, z):
@@ -53,7 +53,7 @@ def test_a_new_thread_follows_torchs_count(saved):
 
 def test_irees_own_workers_serve_a_process_without_openmp(saved, monkeypatch):
     path, inputs = saved
-    monkeypatch.setattr(cpu_queue, "openmp", lambda: None)
+    monkeypatch.setattr(queue, "openmp", lambda: None)
     model = padc.load(path, 2)
     torch.testing.assert_close(model(*inputs), forward(*inputs), rtol=2e-4, atol=2e-4)
     assert model._sessions[0].cpu_queue is None

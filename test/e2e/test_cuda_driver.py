@@ -15,8 +15,9 @@ from torch._subclasses import FakeTensorMode
 
 import padc
 from padc.dynamo import placement
-from padc.runtime import cuda_driver, cuda_graphs, cuda_queue, devices
-from padc.runtime.cuda_driver import HOPPER_ISA, Gpu, Isa
+from padc.runtime import devices
+from padc.runtime.cuda import driver, graphs, queue
+from padc.runtime.cuda.driver import HOPPER_ISA, Gpu, Isa
 from padc.targets.cuda import local_gpu
 
 H100 = Gpu("H100", (9, 0), 132, (12, 3))
@@ -49,14 +50,14 @@ def test_only_code_for_one_architecture_refuses_a_newer_gpu():
 
 @pytest.mark.parametrize(("gpu", "need"), UNUSABLE)
 def test_a_call_names_what_the_machine_lacks(gpu, need, artifact, case, monkeypatch):
-    monkeypatch.setattr(cuda_driver, "gpu", lambda index: gpu)
+    monkeypatch.setattr(driver, "gpu", lambda index: gpu)
     with pytest.raises(padc.Error, match=f"the model needs .*{need}"):
         padc.load(artifact)(*case[1])
 
 
 @pytest.mark.parametrize(("gpu", "need"), UNUSABLE)
 def test_torch_compile_leaves_such_a_gpu_to_torch(gpu, need, monkeypatch):
-    monkeypatch.setattr(cuda_driver, "gpu", lambda index: gpu)
+    monkeypatch.setattr(driver, "gpu", lambda index: gpu)
     monkeypatch.setattr(placement, "warned", set())
     with FakeTensorMode():
         x = torch.empty(4, 4, device="cuda")
@@ -68,9 +69,9 @@ def test_torch_compile_leaves_such_a_gpu_to_torch(gpu, need, monkeypatch):
 
 @pytest.mark.parametrize(("gpu", "count"), [(replace(H100, multiprocessors=78), 78), (A100, 132)])
 def test_kernels_are_sized_for_the_local_hopper(gpu, count, monkeypatch):
-    monkeypatch.setattr(cuda_driver, "is_initialized", lambda: True)
-    monkeypatch.setattr(cuda_driver, "current_index", lambda: 0)
-    monkeypatch.setattr(cuda_driver, "gpu", lambda index: gpu)
+    monkeypatch.setattr(driver, "is_initialized", lambda: True)
+    monkeypatch.setattr(driver, "current_index", lambda: 0)
+    monkeypatch.setattr(driver, "gpu", lambda index: gpu)
     monkeypatch.setattr(local_gpu, "detected", local_gpu.detected.__wrapped__)
     program = padc.api.lower(*build(conv((64, 64, 56, 56), 64, 1)), "cuda", until="choose-tiles")
     assert f"workers = {count}" in str(program.module)
@@ -88,7 +89,7 @@ def test_only_a_recurrence_is_launched_cooperatively(tmp_path):
     model = padc.compile(nn.GRU(8, 16), [torch.randn(5, 2, 8)], "cuda", dump_to=tmp_path)
     (path,) = tmp_path.glob("*.ptx")
     assert len(model.kernels) > 1
-    assert cuda_queue.cooperative_kernels(path.read_text()) == {"padc_recurrence_0"}
+    assert queue.cooperative_kernels(path.read_text()) == {"padc_recurrence_0"}
 
 
 def run_script(script, *arguments):
@@ -170,7 +171,7 @@ def test_a_graph_keeps_its_model_loaded_and_then_lets_it_go(artifact, case):
     del graph
     deadline = time.monotonic() + 10
     while session() and time.monotonic() < deadline:  # The driver tells from a thread of its own.
-        cuda_graphs.forget_destroyed()
+        graphs.forget_destroyed()
     assert session() is None
 
 
@@ -212,7 +213,7 @@ def test_a_recurrence_is_right_however_few_blocks_fit(steps, rows, units, tmp_pa
     padc.compile(layer, [x], "cuda").save(tmp_path / "gru.vmfb")
     for most in (None, 32, 7, 1):
         if most:
-            monkeypatch.setattr(cuda_queue, "resident_blocks", lambda *_, most=most: most)
+            monkeypatch.setattr(queue, "resident_blocks", lambda *_, most=most: most)
         model, graph, given = padc.load(tmp_path / "gru.vmfb"), torch.cuda.CUDAGraph(), x.cuda()
         results = [model(x), model(given)]
         with torch.cuda.graph(graph):

@@ -16,9 +16,10 @@ from iree.compiler.dialects import func
 from iree.compiler.tools.binaries import find_tool
 
 import padc
-from padc import api, pipeline, progress
+from padc import api, pipeline
 from padc.errors import InternalError
 from padc.passes.support import edit
+from padc.support import progress
 from padc.tools import compile as padc_compile
 from padc.tools import opt as padc_opt
 

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import padc
-from padc.check import TOLERANCES
 from padc.frontends.program import UnvouchedOpWarning
+from padc.support.check import TOLERANCES
 
 BIN = Path(sys.executable).parent
 on_each_target = pytest.mark.parametrize("target", TARGETS)

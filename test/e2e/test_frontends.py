@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import padc
 from padc import frontends
-from padc.crosscheck import crosscheck
+from padc.driver.crosscheck import crosscheck
 from padc.passes.support import edit
 
 DYNAMIC_PAD = """

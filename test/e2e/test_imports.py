@@ -2,12 +2,16 @@
 
 import ast
 from graphlib import TopologicalSorter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+from padc.moved import MOVED
+
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("dialects", "passes", "runtime", "compiler", "benchmarks", "tools")
+BELOW_TARGETS = ("padc.dialects", "padc.passes", "padc.runtime", "padc.codegen")
 
 
 def name_of(path):
@@ -52,7 +56,8 @@ def edges(*packages):
         ("padc.passes", ["padc.dialects"]),
         ("padc.passes.support", ["padc.dialects"]),
         ("padc.runtime", []),
-        ("padc.targets", ["padc.dialects", "padc.passes", "padc.runtime", "padc.iree_compile"]),
+        ("padc.codegen", ["padc.dialects", "padc.passes"]),
+        ("padc.targets", [*BELOW_TARGETS, "padc.iree.iree_compile"]),
     ],
 )
 def test_a_layer_imports_only_those_below_it(layer, below):
@@ -72,3 +77,8 @@ def test_the_runtime_imports_no_compiler():
 def test_no_module_imports_itself_through_others():
     order = TopologicalSorter(IMPORTS).static_order()  # A cycle raises, and is named.
     assert set(PATHS) <= set(order)
+
+
+@pytest.mark.parametrize(("old", "new"), MOVED.items())
+def test_an_import_path_of_a_release_gives_the_module_that_moved(old, new):
+    assert import_module(f"padc.{old}") is import_module(f"padc.{new}")

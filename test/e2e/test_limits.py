@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import padc
-from padc import limits
+from padc.frontends import limits
 from padc.tools import run as padc_run
 
 on_each_target = pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from onnx.backend.test.case import node as backend_tests
 from onnx_graphs import check, merged, normal, parsed, saved, single, with_open_sizes
 
 import padc
-from padc.crosscheck import crosscheck
+from padc.driver.crosscheck import crosscheck
 from padc.runtime.signature import leaves
 
 

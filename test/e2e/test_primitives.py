@@ -8,7 +8,7 @@ from batches import TARGETS
 
 import padc
 from padc.dialects import dma
-from padc.frontends import entry
+from padc.frontends.mlir import entry
 from padc.frontends.primitives import (
     arithmetic,
     convolutions,

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map
 import padc
 from padc import api, targets
 from padc.benchmarks.workloads import MODELS, build
-from padc.check import TOLERANCES
 from padc.passes.support import edit
+from padc.support.check import TOLERANCES
 
 
 class Side(nn.Module):

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 
 import padc
 from padc.benchmarks.workloads import NsNet2
-from padc.check import TOLERANCES
 from padc.runtime.snitch import abi, elf, linker
 from padc.runtime.snitch.launch import launch
+from padc.support.check import TOLERANCES
 from padc.targets.snitch import bitcasts, instructions, literals, tiling
 from padc.targets.snitch.lower import SnitchLowering
 from padc.tools import run as padc_run

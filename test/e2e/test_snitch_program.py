@@ -15,14 +15,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import padc
-from padc.build import Build
-from padc.check import TOLERANCES
+from padc.driver.build import Build
 from padc.options import Options
 from padc.runtime.signature import leaves
 from padc.runtime.snitch import elf
 from padc.runtime.snitch.hardware import L1, L1_BYTES, PLAN_BYTES
 from padc.runtime.snitch.launch import simulate
 from padc.runtime.snitch.program import Program
+from padc.support.check import TOLERANCES
 from padc.tools import compile as padc_compile
 from padc.tools import run as padc_run
 

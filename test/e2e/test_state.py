@@ -16,7 +16,7 @@ from torch import nn
 
 import padc
 from padc.frontends.torch import TorchSource
-from padc.frontends.torch_attributes import Snapshot
+from padc.frontends.torch.export.attributes import Snapshot
 from padc.runtime.session import has_commands
 
 CALLS = 5

@@ -12,9 +12,9 @@ from torch import nn
 
 import padc
 from padc import api, targets
-from padc.check import TOLERANCES
 from padc.passes.support import dispatch
 from padc.passes.support.kernel import MAP, REDUCE
+from padc.support.check import TOLERANCES
 from padc.targets.cuda import streaming
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64

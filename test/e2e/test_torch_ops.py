@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import padc
 from padc import api
-from padc.crosscheck import crosscheck
+from padc.driver.crosscheck import crosscheck
 from padc.frontends.program import recorded_tf32
 from padc.ops import circular_pad_backward
 from padc.passes.support import edit

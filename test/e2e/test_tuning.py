@@ -9,9 +9,10 @@ import torch
 from layers import LAYERS, assert_matches, build
 
 import padc
-from padc import api, backend, cache, targets
-from padc.build import Build
+from padc import api, cache, targets
+from padc.driver.build import Build
 from padc.frontends.program import reporting
+from padc.iree import backend
 from padc.options import Options
 from padc.passes.support.tiling import Tiling
 from padc.targets import cpu

@@ -5,13 +5,13 @@ The others add nothing, provided that every weight is finite. A dilated filter h
 
 from math import prod
 
+from padc.codegen import blocks
+from padc.codegen.blocks import At
+from padc.codegen.windows import Window
 from padc.dialects import dma
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div
-from padc.targets import blocks
-from padc.targets.blocks import At
-from padc.targets.windows import Window
 
 
 def spans(product: maps.Structured, window: Window, block: Sizes, origin: At) -> dict[str, Span]:

@@ -8,16 +8,16 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, math, memref
 
+from padc.codegen import blocks, executable
+from padc.codegen.blocks import At, Generic
+from padc.codegen.lowering import Lowering
+from padc.codegen.memory import Buffer
+from padc.codegen.windows import Window
 from padc.dialects import dma
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import FINITE, PANELS, Name, is_reduction, name_of
-from padc.targets import blocks, executable
-from padc.targets.blocks import At, Generic
 from padc.targets.cpu import live_taps, moves, prefetch, winograd
-from padc.targets.lowering import Lowering
-from padc.targets.memory import Buffer
-from padc.targets.windows import Window
 
 Cells = list[dict[str, Int]]
 

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from padc.errors import Error
-from padc.runtime.features import FEATURES, Needs
+from padc.runtime.cpu.features import FEATURES, Needs
 
 HOST = "host"
 CPU = "padc.cpu"  # on a module: LLVM's name for the processor. Without it, the host's.

@@ -8,13 +8,13 @@ from typing import TypeGuard
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
+from padc.codegen import blocks
+from padc.codegen.blocks import At, Generic
+from padc.codegen.memory import Buffer, Lanes
+from padc.codegen.windows import Border, Operand, Window
 from padc.dialects import dma
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Key
-from padc.targets import blocks
-from padc.targets.blocks import At, Generic
-from padc.targets.memory import Buffer, Lanes
-from padc.targets.windows import Border, Operand, Window
 
 COPY_BYTES = 256  # the most that one step of a copy moves
 EPILOGUE_LANES = 16

@@ -9,13 +9,13 @@ from math import prod
 
 from iree.compiler.dialects import memref
 
+from padc.codegen import blocks
+from padc.codegen.blocks import At, Generic
+from padc.codegen.memory import Buffer
 from padc.passes.support import index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import PANELS, ceil_div, is_reduction
 from padc.passes.support.tiling import Tiling
-from padc.targets import blocks
-from padc.targets.blocks import At, Generic
-from padc.targets.memory import Buffer
 
 NEAR_BYTES = 128 << 10
 SECOND_LEVEL = 2  # of LLVM's hints of locality

@@ -5,15 +5,15 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
+from padc.codegen import executable
+from padc.codegen.memory import Buffer, Lanes
+from padc.codegen.recurrence import RecurrenceLowering, lower_all
+from padc.passes.recurrences.recurrence import Gate, Product, Recurrence, State
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import ceil_div
-from padc.passes.support.recurrence import Gate, Product, Recurrence, State
-from padc.targets import executable
 from padc.targets.cpu import machine, tickets
 from padc.targets.cpu.lower import compute_in_f32
-from padc.targets.memory import Buffer, Lanes
-from padc.targets.recurrence import RecurrenceLowering, lower_all
 
 SPARE_REGISTERS = 4  # for the factors
 ENOUGH_SUMS = 6  # vectors of them, to hide the latency of an FMA

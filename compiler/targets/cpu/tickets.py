@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
 
+from padc.codegen import atomics
+from padc.codegen.atomics import WORD_BYTES, Ordering
 from padc.passes.support import index
 from padc.passes.support.index import Int
-from padc.targets import atomics
-from padc.targets.atomics import WORD_BYTES, Ordering
 
 LINE_WORDS = 16  # from one counter to the next, so that each has its own pair of cache lines
 # The counters: workers that have started, slices finished, and each slice's steps claimed.

@@ -1,4 +1,4 @@
-"""The loop that each thread runs through a call's commands. `runtime/cpu_queue.py` has its data.
+"""The loop that each thread runs through a call's commands. `runtime/cpu/queue.py` has its data.
 
     for step:
       for part, starting with this thread's own:
@@ -18,7 +18,7 @@ from iree.compiler.dialects import arith, hal, llvm, scf
 
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
-from padc.runtime.cpu_queue import LINE, PIECE, WALK, Job, Step, WorkgroupState
+from padc.runtime.cpu.queue import LINE, PIECE, WALK, Job, Step, WorkgroupState
 
 SHARES = 4  # A thread takes at most this fraction of what is left of a part.
 SPINS = 4096  # before a waiting thread lets others have its core

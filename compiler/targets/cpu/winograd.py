@@ -11,16 +11,16 @@ from math import gcd, prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
+from padc.codegen import blocks
+from padc.codegen.blocks import At, Generic
+from padc.codegen.memory import Buffer, Lanes
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import PANELS, ceil_div
 from padc.passes.support.tiling import Tiling
-from padc.targets import blocks
-from padc.targets.blocks import At, Generic
 from padc.targets.cpu import prefetch
 from padc.targets.cpu.costs import LINE
-from padc.targets.memory import Buffer, Lanes
 
 NAME = "winograd"
 TAPS, PATCH, CELLS = 3, 2, 4  # along one axis

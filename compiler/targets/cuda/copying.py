@@ -3,13 +3,13 @@
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
+from padc.codegen.windows import Window
 from padc.passes.support import index
 from padc.passes.support.index import Condition, Int
 from padc.targets.cuda import device, gather, tma
 from padc.targets.cuda.hopper import HOPPER, WARP
 from padc.targets.cuda.ring import Filler, Ring
 from padc.targets.cuda.swizzle import Swizzle
-from padc.targets.windows import Window
 
 
 class Copying:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref, nvvm
 
+from padc.codegen import fp8
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
-from padc.targets import fp8
 from padc.targets.cuda.hopper import HOPPER, QUAD, WARP
 
 GENERIC, GLOBAL, SHARED, CLUSTER_SHARED = 0, 1, 3, 7  # address spaces

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, llvm
 
+from padc.codegen import blocks
+from padc.codegen.blocks import Generic
+from padc.codegen.memory import Buffer, Coordinates, Lanes
+from padc.codegen.windows import Operand, Window
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Condition, Int
-from padc.targets import blocks
-from padc.targets.blocks import Generic
 from padc.targets.cuda import device
 from padc.targets.cuda.device import Variable, i32
 from padc.targets.cuda.products import Product
-from padc.targets.memory import Buffer, Coordinates, Lanes
-from padc.targets.windows import Operand, Window
 
 TURNS = 4  # the loads of a tile are started in so many batches
 

@@ -7,6 +7,8 @@ from math import gcd, prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith, nvvm, vector
 
+from padc.codegen.memory import Buffer, Lanes
+from padc.codegen.windows import Window
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import ceil_div
@@ -14,9 +16,7 @@ from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import WARP, WARPGROUP
 from padc.targets.cuda.swizzle import CHUNK, Swizzle
-from padc.targets.memory import Buffer, Lanes
 from padc.targets.search import even_split
-from padc.targets.windows import Window
 
 THREADS = WARPGROUP - WARP  # the copying warpgroup, less the warp that drives TMA
 LOADS_IN_FLIGHT = 40  # for each thread, when cells pass through its registers

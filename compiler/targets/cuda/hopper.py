@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from padc.runtime.cuda_driver import HOPPER_ISA
+from padc.runtime.cuda.driver import HOPPER_ISA
 
 WARP = 32
 WARPGROUP = 4 * WARP

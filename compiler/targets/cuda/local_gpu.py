@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from padc.errors import Error
-from padc.runtime import cuda_driver
+from padc.runtime.cuda import driver
 
 VARIABLE = "PADC_MULTIPROCESSORS"
 DEFAULT = 132  # those of an H100 SXM and an H200
@@ -26,11 +26,11 @@ def multiprocessors() -> int:
 def detected() -> int:
     """The multiprocessors of this machine's Hopper GPU, or 0 if it has none."""
     try:
-        if cuda_driver.is_initialized():
-            return cuda_driver.hopper_multiprocessors()
+        if driver.is_initialized():
+            return driver.hopper_multiprocessors()
     except Error:
         return 0
     # Another process asks, so that this one can still fork a child that uses the GPU.
-    script = f"import {cuda_driver.__name__} as driver; print(driver.hopper_multiprocessors())"
+    script = f"import {driver.__name__} as driver; print(driver.hopper_multiprocessors())"
     answer = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
     return int(answer.stdout) if answer.stdout.strip().isdecimal() else 0

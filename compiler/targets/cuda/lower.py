@@ -10,12 +10,14 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import func, hal, linalg, memref, nvvm, scf
 
+from padc.codegen import executable
+from padc.codegen.lowering import Lowering
+from padc.codegen.memory import Buffer
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, WORKERS, kernels, name_of
-from padc.targets import executable
 from padc.targets.cuda import device, natives, tma
 from padc.targets.cuda.copying import Copying
 from padc.targets.cuda.epilogue import Epilogue
@@ -24,8 +26,6 @@ from padc.targets.cuda.mma import Mma
 from padc.targets.cuda.products import Fma, Product
 from padc.targets.cuda.ring import RING_BARRIER_BYTES, Filler, Ring
 from padc.targets.cuda.wgmma import Wgmma
-from padc.targets.lowering import Lowering
-from padc.targets.memory import Buffer
 
 PRODUCTS: dict[str, type[Product]] = {"fma": Fma, "mma": Mma, "wgmma": Wgmma}
 

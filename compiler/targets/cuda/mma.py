@@ -13,17 +13,17 @@ from math import prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, nvvm, vector
 
+from padc.codegen.blocks import Generic
+from padc.codegen.memory import Buffer, Lanes
+from padc.codegen.windows import Operand
 from padc.passes.support import index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import Name, ceil_div, is_reduction
 from padc.passes.support.tiling import Tiling
-from padc.targets.blocks import Generic
 from padc.targets.cuda import device
 from padc.targets.cuda.hopper import HOPPER, QUAD, WARP
 from padc.targets.cuda.products import Piece, Product, cell_of
 from padc.targets.cuda.swizzle import ROW_BYTES, Swizzle
-from padc.targets.memory import Buffer, Lanes
-from padc.targets.windows import Operand
 
 ROWS, COLUMNS, DEPTH = 16, 8, 16  # the pixels, output channels and terms of one instruction
 WARPS = HOPPER.computing_threads // WARP

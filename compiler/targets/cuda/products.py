@@ -7,18 +7,18 @@ from math import prod
 
 from iree.compiler import ir
 
+from padc.codegen import blocks
+from padc.codegen.blocks import Generic
+from padc.codegen.memory import Buffer
+from padc.codegen.windows import Operand
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.tiling import Tiling
-from padc.targets import blocks
-from padc.targets.blocks import Generic
 from padc.targets.cuda.device import Variable
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import Swizzle
-from padc.targets.memory import Buffer
-from padc.targets.windows import Operand
 
 
 @dataclass(frozen=True)

@@ -17,19 +17,19 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, hal, llvm, math, nvvm, scf
 
+from padc.codegen import atomics, executable
+from padc.codegen.atomics import Ordering
+from padc.codegen.memory import Buffer
+from padc.codegen.recurrence import RecurrenceLowering, lower_all
 from padc.errors import Error
+from padc.passes.recurrences.recurrence import Gate, Product, Recurrence, State
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import ceil_div
-from padc.passes.support.recurrence import Gate, Product, Recurrence, State
 from padc.runtime.commands import COOPERATIVE
-from padc.targets import atomics, executable
-from padc.targets.atomics import Ordering
 from padc.targets.cuda import device, natives
 from padc.targets.cuda.hopper import DEVICE_TARGETS, WARP
 from padc.targets.cuda.local_gpu import multiprocessors
-from padc.targets.memory import Buffer
-from padc.targets.recurrence import RecurrenceLowering, lower_all
 
 SCOPE = "device"
 # After so many looks at a word, some 20 s, the kernel fails: IREE, whose launches are not

@@ -5,15 +5,15 @@ from enum import Enum, auto
 from iree.compiler import ir
 from iree.compiler.dialects import arith, nvvm
 
+from padc.codegen.memory import Buffer
 from padc.dialects import dma
-from padc.passes.plan_l1 import SLOT_BYTES
+from padc.passes.memory.plan_l1 import SLOT_BYTES
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import OFFSET
 from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier, Variable, i32
 from padc.targets.cuda.hopper import HOPPER, WARP
-from padc.targets.memory import Buffer
 
 BARRIER_BYTES = 8
 RING_BARRIER_BYTES = 2 * HOPPER.max_depth * BARRIER_BYTES

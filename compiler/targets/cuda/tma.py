@@ -8,14 +8,14 @@ from math import prod
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
+from padc.codegen.memory import Buffer
+from padc.codegen.windows import Window
 from padc.passes.support.index import Int
 from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier, i32, i64
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Swizzle
-from padc.targets.memory import Buffer
 from padc.targets.search import divisors
-from padc.targets.windows import Window
 
 DESCRIPTOR_BYTES = 128
 

@@ -7,19 +7,19 @@ from math import prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, nvvm, vector
 
+from padc.codegen.blocks import Generic
+from padc.codegen.memory import Buffer
+from padc.codegen.windows import Operand
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import Name, ceil_div
 from padc.passes.support.maps import Structured, loops_in
 from padc.passes.support.tiling import Tiling
-from padc.targets.blocks import Generic
 from padc.targets.cuda import device
 from padc.targets.cuda.hopper import HOPPER, WARP, WARPGROUP
 from padc.targets.cuda.products import Piece, Product, cell_of
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Swizzle
-from padc.targets.memory import Buffer
-from padc.targets.windows import Operand
 
 ROWS, DEPTH_BYTES = 64, 32  # the pixels of one instruction, and the bytes of its channels
 TYPES = {"f8E4M3FN": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}

@@ -6,12 +6,12 @@ from functools import partial
 
 from iree.compiler import ir
 
+from padc.codegen.blocks import At, Generic, shifted
+from padc.codegen.windows import Operand
 from padc.passes.support import edit
-from padc.targets.blocks import At, Generic, shifted
 from padc.targets.snitch.instructions import Variable, opaque
 from padc.targets.snitch.products import Product, Values
 from padc.targets.snitch.shares import loads, lockstep
-from padc.targets.windows import Operand
 
 
 class Accumulators(ABC):

@@ -12,8 +12,8 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm
 from iree.compiler.dialects import math as mlir_math
 
-from padc.passes import expand_f64_math as shared
-from padc.passes.expand_f64_math import Real, choose, integer
+from padc.passes.graph import expand_f64_math as shared
+from padc.passes.graph.expand_f64_math import Real, choose, integer
 from padc.passes.support import edit
 from padc.targets.snitch import instructions
 

@@ -7,8 +7,8 @@ cluster that load can overtake the stores.
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
 
+from padc.codegen.memory import Buffer
 from padc.passes.support import edit, index
-from padc.targets.memory import Buffer
 from padc.targets.snitch import instructions
 
 

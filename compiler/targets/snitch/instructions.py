@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
 
+from padc.codegen.memory import Buffer
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.runtime.snitch import hardware
 from padc.runtime.snitch.hardware import CUSTOM_0, CUSTOM_1, Csr, Status, Xdma
-from padc.targets.memory import Buffer
 
 BARRIER = f"csrr x0, {Csr.BARRIER:#x}"
 

@@ -7,7 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import flow, func, hal, memref, util
 
 from padc.errors import Error
-from padc.iree_compile import run_iree
+from padc.iree.iree_compile import run_iree
 from padc.passes.support import edit, index, reflection
 from padc.runtime import files
 from padc.runtime.signature import MAIN

@@ -10,9 +10,9 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
 
+from padc.codegen.memory import Buffer
 from padc.passes.support.index import Int
 from padc.runtime.snitch.hardware import DMA_BYTES
-from padc.targets.memory import Buffer
 from padc.targets.search import round_up
 from padc.targets.snitch import instructions
 

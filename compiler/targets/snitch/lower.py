@@ -16,23 +16,23 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import func, linalg, memref
 
+from padc.codegen import executable
+from padc.codegen.lowering import Lowering
+from padc.codegen.memory import Buffer
+from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.plan_l1 import SLOT_BYTES
+from padc.passes.memory.plan_l1 import SLOT_BYTES
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, OFFSET, Name, is_reduction, name_of
 from padc.runtime.snitch.hardware import COMPUTE_CORES, CORES, DMA_CORE, PLAN_BYTES
-from padc.targets import executable
-from padc.targets.lowering import Lowering
-from padc.targets.memory import Buffer
 from padc.targets.snitch import arithmetic, bitcasts, instructions, transfers
 from padc.targets.snitch.accumulators import Accumulators, Elementwise, InL1, InRegisters, OneStep
 from padc.targets.snitch.instructions import Variable
 from padc.targets.snitch.literals import Literals
 from padc.targets.snitch.products import Product, StreamedProduct
 from padc.targets.snitch.shares import Share, finish
-from padc.targets.windows import Operand, Window
 
 SLOTS = 2
 

@@ -7,17 +7,17 @@ from math import prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref
 
+from padc.codegen import blocks
+from padc.codegen.blocks import At, Generic
+from padc.codegen.memory import Buffer
+from padc.codegen.windows import Operand
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps
 from padc.passes.support.kernel import is_reduction
 from padc.runtime.snitch.hardware import STREAM_LOOPS, STREAM_WORD, StreamRegister
-from padc.targets import blocks
-from padc.targets.blocks import At, Generic
-from padc.targets.memory import Buffer
 from padc.targets.snitch import instructions
 from padc.targets.snitch.literals import Literals
 from padc.targets.snitch.shares import Share, loads, lockstep
-from padc.targets.windows import Operand
 
 MAX_BLOCK = 16  # A stream repeats a word at most so many times.
 

@@ -3,8 +3,8 @@
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
+from padc.passes.fusion.epilogue import HOST
 from padc.passes.support import edit, maps
-from padc.passes.support.epilogue import HOST
 from padc.targets.snitch import arithmetic
 
 NATIVE = (math.AbsFOp, math.AbsIOp, math.CopySignOp, math.FmaOp)

@@ -9,13 +9,13 @@ from math import prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from padc.codegen.blocks import At, Generic, shifted
+from padc.codegen.windows import Operand
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.runtime.snitch.hardware import COMPUTE_CORES
-from padc.targets.blocks import At, Generic, shifted
 from padc.targets.search import even_split
 from padc.targets.snitch.literals import Literals
-from padc.targets.windows import Operand
 
 LOCKSTEP = 5  # the most elements that go through an epilogue together; 4 keep the FPU busy
 LIVE_VALUES = 36  # the most that they hold in all: a few spill, but the stack is small

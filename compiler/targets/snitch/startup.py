@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
+from padc.codegen import executable
 from padc.passes.support.index import Int
 from padc.runtime.snitch import abi
 from padc.runtime.snitch.abi import Control
@@ -20,7 +21,6 @@ from padc.runtime.snitch.hardware import (
     Csr,
     Xdma,
 )
-from padc.targets import executable
 from padc.targets.snitch import instructions
 from padc.targets.snitch.instructions import BARRIER, waiting, xdma
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from padc.codegen.memory import Buffer
+from padc.codegen.windows import Window
 from padc.dialects import dma
 from padc.passes.support import index
 from padc.passes.support.index import Int
-from padc.targets.memory import Buffer
 from padc.targets.snitch import instructions
-from padc.targets.windows import Window
 
 Span = tuple[Int, Int]  # the first cell along an axis, and the one after the last
 

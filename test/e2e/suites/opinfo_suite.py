@@ -21,10 +21,10 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, Un
 from torch.utils import _pytree as pytree
 
 import padc
-from padc.check import TOLERANCES
 from padc.errors import InternalError
 from padc.frontends.program import UnvouchedOpWarning
 from padc.runtime.tensors import to_numpy
+from padc.support.check import TOLERANCES
 
 NO_GPU = mock.patch("torch.cuda.is_available", lambda: False)
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}

@@ -1,0 +1,139 @@
+"""The tile product and the epilogue on a block of sums that is held in vector registers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, math, vector
+
+from padc.codegen.windows import Operand
+from padc.passes.support import edit, index, maps
+from padc.passes.support.index import Int, Span
+from padc.passes.support.kernel import is_reduction
+from padc.passes.support.tiling import Tiling
+
+At = Mapping[str, Int]
+
+
+@dataclass(frozen=True)
+class Generic:
+    """A tile product or an epilogue, with the memory that its operands stand for."""
+
+    op: maps.Structured
+    inputs: Sequence[Operand | None]  # None for one that is not in memory
+    output: Operand | None
+
+
+def block_steps(loops: Sequence[str], tiling: Tiling) -> dict[str, int]:
+    return {loop: tiling.block.get(loop, 1) for loop in loops}
+
+
+def block_cells(loops: Sequence[str], tiling: Tiling) -> list[dict[str, Int]]:
+    """Where each vector of a register block starts, within the block."""
+    spans = [
+        range(0, size, tiling.width if loop == tiling.lanes else 1)
+        for loop, size in block_steps(loops, tiling).items()
+    ]
+    return [dict(zip(loops, map(Int.of, cell))) for cell in product(*spans)]
+
+
+def sums_width(tiling: Tiling) -> int:
+    """The lanes of each of a block's sums. Lanes along a reduction are added up at the end."""
+    return 1 if is_reduction(tiling.lanes) else tiling.width
+
+
+def accumulate(
+    generic: Generic,
+    tiling: Tiling,
+    origin: At,
+    sums: Sequence[ir.Value],
+    taps: Mapping[str, Span] | None = None,
+    each_step: Callable[[At], None] | None = None,
+) -> list[ir.Value]:
+    """Run the whole reduction of a tile product for the register block at `origin`.
+
+    A loop that `taps` names takes only those trips.
+    """
+    op, lanes, width = generic.op, tiling.lanes, tiling.width
+    reduced = [loop for loop in op.loops if is_reduction(loop)]
+    cells = block_cells([loop for loop in op.loops if loop not in reduced], tiling)
+    ordered, features = list(enumerate(cells)), {cell.get("k") for cell in cells}
+    if len(features) ** 2 > len(cells):  # The factors that are fewer stay in registers.
+        ordered.sort(key=lambda pair: pair[1]["k"].offset)
+    updates = [(n, cell | step) for step in block_cells(reduced, tiling) for n, cell in ordered]
+    image = op.inputs[0][1]
+    if lanes not in ("k", "c") and "k" not in op.loops:
+        # Taps and pixels meet the same cells. Taking each cell once keeps few values alive.
+        updates.sort(key=lambda update: [maps.evaluate(terms, update[1]).offset for terms in image])
+    operands = [operand and operand.shifted(origin) for operand in generic.inputs]
+    factors = fused_factors(op)
+
+    def step(at: At, carried: list[ir.Value]) -> list[ir.Value]:
+        if each_step:
+            each_step(at)
+        here = [operand and operand.shifted(at) for operand in operands]
+        loaded: dict[tuple[int, ...], ir.Value] = {}
+
+        def load(number: int, cell: At) -> ir.Value | None:
+            operand = here[number]
+            if operand is None:
+                return None
+            key = number, *(i.offset for i in operand.coordinates(cell))
+            if key not in loaded:
+                loaded[key] = edit.splat(widen(op, number, operand.load(cell, lanes, width)), width)
+            return loaded[key]
+
+        for number, cell in updates:
+            terms = [load(0, cell), load(1, cell), carried[number]]
+            carried[number] = math.fma(*terms) if factors else edit.inline(op.body, terms)
+        return carried
+
+    whole = {r: range(0, op.extents[r], size) for r, size in block_steps(reduced, tiling).items()}
+    ranges: Mapping[str, range | Span] = {**whole, **(taps or {})}
+    if width == sums_width(tiling):
+        return index.loop_nest(ranges, sums, step)
+    partial = index.loop_nest(ranges, [edit.splat(edit.zero(s.type), width) for s in sums], step)
+    return [add_lanes(lanes, total) for lanes, total in zip(partial, sums)]
+
+
+def fused_factors(op: maps.Structured) -> list[ir.Value] | None:
+    """The two factors, if the body adds their product and each comes from its own operand."""
+    total = edit.yielded(op.body).owner
+    term = total.rhs.owner if isinstance(total, arith.AddFOp) else None
+    if not isinstance(term, arith.MulFOp):
+        return None
+    by_source = {
+        (factor.owner.in_ if isinstance(factor.owner, arith.ExtFOp) else factor): factor
+        for factor in term.operands
+    }
+    sources = list(op.body.arguments)[:2]
+    return [by_source[source] for source in sources] if set(by_source) == set(sources) else None
+
+
+def widen(op: maps.Structured, number: int, cell: ir.Value) -> ir.Value:
+    """A loaded cell as `update` takes it. A factor is converted once, however often it is used."""
+    factors = fused_factors(op)
+    return edit.inline(op.body, [cell, cell], factors[number]) if factors else cell
+
+
+def add_lanes(lanes: ir.Value, total: ir.Value) -> ir.Value:
+    order = arith.FastMathFlags.reassoc
+    return vector.reduction(total.type, vector.CombiningKind.ADD, lanes, acc=total, fastmath=order)
+
+
+def load_sides(epilogue: Generic, at: At, loop: str, width: int) -> list[ir.Value]:
+    return [side.load(at, loop, width) for side in epilogue.inputs[1:] if side]
+
+
+def finish(
+    epilogue: Generic, sums: ir.Value, sides: Sequence[ir.Value], at: At, loop: str, width: int
+) -> None:
+    """Apply the epilogue to a vector of sums along `loop`, and store the result."""
+    assert epilogue.output
+    epilogue.output.store(edit.inline(epilogue.op.body, [sums, *sides]), at, loop, width)
+
+
+def shifted(generic: Generic, at: At) -> Generic:
+    inputs = [operand and operand.shifted(at) for operand in generic.inputs]
+    return Generic(generic.op, inputs, generic.output and generic.output.shifted(at))

@@ -1,0 +1,196 @@
+"""The part of the last step that all targets share.
+
+A kernel on buffers is rebuilt op by op as a function that IREE hands straight to LLVM. Loops, index
+arithmetic and views are the same everywhere. A target subclasses `Lowering` with the five things
+that differ: copy in, tile product, epilogue, copy out and synchronisation.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, ClassVar
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, func, linalg, memref, scf
+
+from padc.codegen import fp8
+from padc.codegen.blocks import Generic
+from padc.codegen.memory import Buffer
+from padc.codegen.windows import Border, Operand, Window
+from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
+from padc.passes.memory.plan_l1 import SLOT_BYTES
+from padc.passes.support import edit, index, maps, pads
+from padc.passes.support.index import Int
+from padc.passes.support.kernel import L1_BYTES, OFFSET, PART, WORKERS
+from padc.passes.support.tiling import Tiling
+
+# Index arithmetic with a constant on the right, which `Int` follows to learn alignments.
+ARITHMETIC: dict[type, Callable[[Int, int], Int]] = {
+    arith.MulIOp: Int.__mul__,
+    arith.DivUIOp: Int.__floordiv__,
+    arith.RemUIOp: Int.__mod__,
+}
+
+
+class Lowering(ABC):
+    MASKS: ClassVar[bool]  # whether the target has masked loads and stores
+
+    def __init__(self, kernel: func.FuncOp) -> None:
+        self.kernel, self.tiling = kernel, Tiling.read(kernel)
+        generics = edit.find(kernel, linalg.GenericOp)
+        parts = [str(op.attributes[PART]) if PART in op.attributes else "" for op in generics]
+        if parts != ['"product"', '"epilogue"'] or not edit.find(kernel, linalg.FillOp):
+            raise IRError(kernel, "needs a fill of its sums, one tile product and one epilogue")
+        for op in generics:
+            if maps.LOOPS not in op.attributes:
+                raise IRError(op, f"needs '{maps.LOOPS}' in a kernel")
+        require_plan(kernel)
+        self.values: dict[ir.Value, Any] = {}  # what each value of the kernel has become
+        self.grid = worker_grid(kernel)
+        self.worker: dict[int, Int] = {}
+
+    @property
+    def workers(self) -> int:
+        return prod(self.grid)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The size of a further binding, which the kernel has to itself."""
+        return 0
+
+    @abstractmethod
+    def attributes(self) -> dict[str, ir.Attribute]:
+        """The attributes of the new function."""
+
+    @abstractmethod
+    def start(self, scratch: ir.Value | None) -> None:
+        """Set up L1 and whatever else comes before the first op."""
+
+    def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
+        """Emit the kernel's work at the insertion point. Each binding is a flat buffer."""
+        for argument, binding in zip(self.kernel.arguments, bindings):
+            self.values[argument] = Buffer.dense(binding, argument.type.shape)
+        self.worker_number = worker
+        # The outer loop takes the fastest digit, so that neighbouring workers share pixels.
+        self.worker = index.unravel(worker, dict(reversed(list(enumerate(self.grid)))))
+        self.start(bindings[-1] if self.scratch_bytes else None)
+        self.block(self.kernel.entry_block)
+        fp8.expand(ir.InsertionPoint.current.block.owner)
+
+    def block(self, block: ir.Block) -> None:
+        self.emit(list(block.operations)[:-1])
+
+    def emit(self, ops: Sequence[ir.OpView]) -> None:
+        for op in ops:
+            with op.location:
+                result = self.lower(op)
+            if op.results:
+                self.values[op.results[0]] = result
+
+    def lower(self, op: ir.OpView) -> Any:
+        """Emit `op`, and give what its result stands for."""
+        match op:
+            case arith.ConstantOp():
+                return Int.of(op.value.value) if str(op.type) == "index" else op.clone().result
+            case arith.AddIOp() if str(op.result.type) == "index":
+                return self.values[op.lhs] + self.values[op.rhs]
+            case arith.MulIOp() | arith.DivUIOp() | arith.RemUIOp() if edit.is_constant(op.rhs):
+                return ARITHMETIC[type(op)](self.values[op.lhs], self.values[op.rhs].offset)
+            case scf.ForOp():
+                return self.loop(op)
+            case memref.LoadOp():
+                return self.values[op.memref].load([self.values[i] for i in op.indices])
+            case memref.TransposeOp():
+                order = [expression.position for expression in op.permutation.value.results]
+                return self.values[op.in_].transposed(order)
+            case memref.SubViewOp():
+                window = pads.read_window(op)
+                offsets = self.indices(window.offsets)
+                return self.values[op.source].part(offsets, window.sizes, window.strides)
+            case dma.WindowOp():
+                return self.window(op)
+            case linalg.GenericOp() if PART in op.attributes:
+                is_product = op.attributes[PART].value == "product"
+                return (self.product if is_product else self.epilogue)(op)
+        raise IRError(op, "cannot be lowered for this target")
+
+    @abstractmethod
+    def product(self, op: linalg.GenericOp) -> None: ...
+
+    @abstractmethod
+    def epilogue(self, op: linalg.GenericOp) -> None: ...
+
+    def indices(self, mixed: Sequence[dma.Index]) -> list[Int]:
+        return [Int.of(i) if isinstance(i, int) else self.values[i] for i in mixed]
+
+    def loop(self, op: scf.ForOp) -> None:
+        if op.results or not all(map(edit.is_constant, op.operands)):
+            raise IRError(op, "must have constant bounds and carry nothing in a kernel")
+        start, stop, step = (self.values[bound] for bound in op.operands)
+        if WORKERS in op.attributes:
+            start, step = self.worker[worker_level(op)], Int.of(op.attributes[WORKERS].value)
+
+        def body(counter: Int, carried: list[ir.Value]) -> list[ir.Value]:
+            self.values[op.induction_variable] = counter
+            self.block(op.body)
+            return carried
+
+        if step.offset >= stop.offset:
+            body(start, [])
+        else:
+            index.loop(start, stop, step.offset, [], body)
+
+    def window(self, op: dma.WindowOp) -> Window:
+        source, padding, window = self.values[op.source], op.padding, op.window
+        assert window
+        low, high = pads.static(padding.low), pads.static(padding.high)
+        if dma.DYNAMIC in [*low, *high, *op.result.type.shape] or not isinstance(source, Buffer):
+            raise IRError(op, "must have static amounts and sizes, and a buffer as its source")
+        tail = [padding.tail_of(axis) for axis in range(len(low))]
+        extents = [padding.spread(axis, extent) for axis, extent in enumerate(source.shape)]
+        interior = [padding.interior_of(axis) for axis in range(len(low))]
+        borders = list(map(Border, extents, low, high, tail, interior))
+        origin = [offset - before for offset, before in zip(self.indices(window.offsets), low)]
+        is_zero = padding.fill is None or edit.is_zero(padding.fill)
+        fill = None if is_zero else self.values[padding.fill]
+        shape = op.result.type.shape
+        return Window(source, borders, op.mode, fill, origin, shape, window.strides, self.MASKS)
+
+    def generic(self, op: linalg.GenericOp) -> Generic:
+        structured = maps.Structured.read(op)
+
+        def operand(access: maps.Access) -> Operand | None:
+            memory = self.values.get(access[0])
+            memory = memory.simplified() if isinstance(memory, Window) else memory
+            return Operand(memory, access[1]) if isinstance(memory, Buffer | Window) else None
+
+        return Generic(
+            structured, list(map(operand, structured.inputs)), operand(structured.output)
+        )
+
+
+def require_plan(kernel: func.FuncOp) -> None:
+    rings = edit.find(kernel, dma.RingOp)
+    planned = [(kernel, L1_BYTES), *((op, name) for op in rings for name in (OFFSET, SLOT_BYTES))]
+    for op, name in planned:
+        if name not in op.attributes or not isinstance(op.attributes[name], ir.IntegerAttr):
+            raise IRError(op, f"has no integer '{name}': run --plan-l1 first")
+
+
+def worker_level(loop: scf.ForOp) -> int:
+    """How many loops that are dealt to workers lie around `loop`."""
+    level, op = 0, loop.operation.parent
+    while op is not None:
+        level, op = level + (WORKERS in op.attributes), op.parent
+    return level
+
+
+def worker_grid(kernel: func.FuncOp) -> list[int]:
+    """The workers of each loop that is dealt out, the outermost first."""
+    dealt = [loop for loop in edit.find(kernel, scf.ForOp) if WORKERS in loop.attributes]
+    for loop in dealt:
+        count = loop.attributes[WORKERS]
+        if not isinstance(count, ir.IntegerAttr) or count.value < 1:
+            raise IRError(loop, f"needs '{WORKERS}' to be a positive integer")
+    return list({worker_level(loop): loop.attributes[WORKERS].value for loop in dealt}.values())

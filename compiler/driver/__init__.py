@@ -1,0 +1,1 @@
+"""One compile from end to end, with its explanation, reproducers and cross-checks."""

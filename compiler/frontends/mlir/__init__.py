@@ -1,0 +1,87 @@
+"""The front end for MLIR text and bytecode: linalg, `dma` ops, or the torch dialect."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
+from padc.errors import Error
+from padc.frontends import limits
+from padc.frontends.mlir import entry, torch_dialect
+from padc.frontends.program import Program, one_line, reporting
+from padc.frontends.safety import sizes
+from padc.passes.support import edit
+
+BYTECODE_MAGIC = b"ML\xefR"
+UNNAMED = "-"  # what MLIR calls text that was parsed from memory
+
+
+class MlirSource:
+    def __init__(self, contents: bytes, name: str) -> None:
+        self.contents, self.name = contents, name
+
+    def examples(self) -> None:
+        return None
+
+    def to_program(self, inputs: Sequence[Any] | None) -> Program:
+        with reporting(dma.new_context()):
+            module = self.parse()
+            require_known_ops(module)
+            dma.verify(module.operation)
+            if edit.find_named(module.operation, "torch."):
+                torch_dialect.warn_of_unvouched(module)
+                torch_dialect.lower(module)
+            main = entry.make_main(module)
+            if inputs is not None:
+                entry.specialise(module, main, inputs)
+            sizes.add_checks(module)
+            return Program(module, entry.signature_of(main))
+
+    def parse(self) -> ir.Module:
+        try:
+            module = ir.Module.parse(decode(self.contents, self.name))
+        except ir.MLIRError as error:
+            place, _, message = one_line(error).partition(": ")
+            line = place.removeprefix(UNNAMED) if place.startswith(f"{UNNAMED}:") else ""
+            raise Error(f"{self.name}{line}: {message}") from error
+        name_locations(module.operation, self.name)
+        return module
+
+
+def decode(contents: bytes, name: str) -> str | bytes:
+    """What MLIR's parser can be given of a file: its bytecode, or its text."""
+    if contents.startswith(BYTECODE_MAGIC):
+        return contents
+    try:
+        text = io.TextIOWrapper(io.BytesIO(contents), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise Error(f"{name} is neither MLIR bytecode nor UTF-8 text") from None
+    limits.require_shallow(text, name)
+    return text
+
+
+def name_locations(module: ir.Operation, name: str) -> None:
+    """Put the input's name in the parser's locations, since `Module.parse` takes none."""
+
+    def named(location: ir.Location) -> ir.Location:
+        if isinstance(location, ir.FileLineColLoc) and location.filename == UNNAMED:
+            return ir.Location.file(name, location.start_line, location.start_col)
+        return location
+
+    for op in edit.find(module, ir.OpView):
+        op.operation.location = named(op.location)
+        for region in op.regions:
+            for block in region:
+                for argument in block.arguments:
+                    argument.set_location(named(argument.location))
+
+
+def require_known_ops(module: ir.Module) -> None:
+    """The context accepts any op, for the sake of `dma`. IREE would crash on the others."""
+    for op in edit.find(module.operation, ir.OpView):
+        name = op.operation.name
+        if not name.startswith("dma.") and not module.context.is_registered_operation(name):
+            raise IRError(op, "is unknown")

@@ -1,0 +1,1 @@
+"""Rewrites that keep an imported program's sizes, indices and arithmetic well defined."""

@@ -1,0 +1,14 @@
+"""One module for each family of ATen ops. Importing this package fills the table."""
+
+# ruff: noqa: F401 (each module is imported for what it adds to the table)
+from padc.frontends.torch.aten.lowerings import (
+    contractions,
+    indexing,
+    pointwise,
+    pooling,
+    recurrences,
+    reductions,
+    resampling,
+    sorting,
+    views,
+)

@@ -1,0 +1,1 @@
+"""Rewrites of an exported FX graph, before it is imported."""

@@ -1,0 +1,129 @@
+"""IREE's share of the work: the ops that padc left, LLVM, the host code and the `.vmfb`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, flow, util
+
+from padc import targets
+from padc.dialects import dma
+from padc.frontends.program import Program, recorded_tf32, reporting
+from padc.iree import command_list, entry_points
+from padc.iree.iree_compile import run_iree
+from padc.iree.workarounds import (
+    alignment,
+    empty_launches,
+    fused_gathers,
+    host_loops,
+    ownership,
+    sliced_gathers,
+)
+from padc.passes.support import constants, edit, reflection
+from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest
+from padc.targets.cpu import machine
+from padc.targets.cpu.walk import add_walk
+
+FLAGS = [
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-input-demote-i64-to-i32=false",
+    "--iree-opt-const-eval=false",  # it compiles every constant expression a second time
+    "--iree-flow-inline-constants-max-byte-length=0",  # llvm-cpu fails on an inline bf16 constant
+]
+
+
+def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | None = None) -> bytes:
+    """The `.vmfb` of `program`, which holds nothing that stock IREE does not know."""
+    chosen = targets.get(target, machine.recorded_cpu(program.module.operation))
+    flags = [*FLAGS, *chosen.iree_flags]
+    if dump_to is not None:
+        flags.append(f"--iree-hal-dump-executable-intermediates-to={dump_to}")
+        flags.append(f"--iree-hal-dump-executable-binaries-to={dump_to}")
+    module = prepare(program, target, flags, dump_to)
+    has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
+    if not (has_main_into or chosen.after_translation):
+        return run_iree(module, *flags, "--compile-from=flow")
+    # IREE's own code generation needs each pass verified, which takes as long as the passes do.
+    verify = f"--verify={bool(edit.find(module.operation, flow.ExecutableOp))}".lower()
+    # Once the kernels are translated, the size of every launch is known. From here on the module
+    # travels as text, because bytecode drops the weights that IREE has packed.
+    phases = "--compile-from=flow", "--compile-to=executable-targets"
+    translated = run_iree(module, *flags, *phases, verify)
+    with reporting(dma.new_context()):
+        module = ir.Module.parse(translated)
+        if chosen.after_translation:
+            chosen.after_translation(module.operation)
+        if has_main_into and command_list.record(module) and chosen.cpu:
+            add_walk(module)
+    return run_iree(module, *flags, "--compile-from=executable-targets", as_text=True)
+
+
+def prepare(
+    program: Program,
+    target: str,
+    flags: Sequence[str],
+    dump_to: str | os.PathLike[str] | None = None,
+) -> ir.Module:
+    """A new module after IREE's flow phase, with an artifact's manifest and entry points."""
+    chosen = targets.get(target, machine.recorded_cpu(program.module.operation))
+    with reporting(dma.new_context()):
+        module = form_dispatches(program.module, flags)
+        main = ir.SymbolTable(module.operation)[MAIN]
+        signature = replace(program.signature, unread=unread_inputs(main))
+        offload = chosen.offload
+        if offload is None:
+            entry_points.add_main_into(main, signature)
+        found = [kernel_of(dispatch) for dispatch in edit.find(main, flow.DispatchOp)]
+        prefixes = tuple(f"padc_{kind}" for kind in recorded_tf32(program.module))
+        tf32 = target == "cuda" and any(kernel.name.startswith(prefixes) for kernel in found)
+        needs = machine.needs(chosen.cpu) if chosen.cpu else None
+        manifest = Manifest(target, signature, found, tf32, needs)
+        reflection.add(main, manifest.to_reflection())
+        if offload:
+            offload.link(module, dump_to)
+    return module
+
+
+def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:
+    """A new module, in the current context, after IREE's flow phase: its dispatches are final."""
+    with reporting(module.context):
+        inline_fp8(module)
+    formed = ir.Module.parse(run_iree(module, *flags, "--compile-to=flow", "--emit-mlir-bytecode"))
+    drop_barriers(formed)
+    for dispatch in edit.find(formed.operation, flow.DispatchOp):
+        if kernel_of(dispatch).by == "padc":
+            alignment.align_buffers(dispatch)
+    fused_gathers.read_through_producers(formed)
+    sliced_gathers.read_whole_tensors(formed)
+    ownership.protect_borrowed(formed)
+    host_loops.mend(formed)
+    empty_launches.skip(formed)
+    return formed
+
+
+def drop_barriers(module: ir.Module) -> None:
+    """Having kept tensors from being fused or hoisted, they would only split a call's commands."""
+    for barrier in edit.find(module.operation, util.OptimizationBarrierOp, host_only=True):
+        if [isinstance(kind, ir.RankedTensorType) for kind in barrier.results.types] == [True]:
+            edit.replace(barrier, barrier.operands[0])
+
+
+def inline_fp8(module: ir.Module) -> None:
+    """IREE cannot write a resource of 8-bit floats to the `.vmfb`, but can a dense attribute."""
+    for op in edit.find(module.operation, arith.ConstantOp, host_only=True):
+        element = edit.element_of(op.type)
+        is_fp8 = isinstance(element, ir.FloatType) and element.width == 8
+        if is_fp8 and constants.is_resource(op.value):
+            bits = constants.read_bits(op.result)
+            op.attributes["value"] = ir.DenseElementsAttr.get(bits, type=op.type)
+
+
+def unread_inputs(main: ir.OpView) -> tuple[int, ...]:
+    arguments = main.regions[0].blocks[0].arguments
+    return tuple(number for number, argument in enumerate(arguments) if not edit.users(argument))
+
+
+def kernel_of(dispatch: ir.OpView) -> Kernel:
+    executable, *_, export = dispatch.attributes["entry_points"][0].value
+    return Kernel(executable, "padc") if executable.startswith("padc_") else Kernel(export, "iree")

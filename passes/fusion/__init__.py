@@ -1,0 +1,1 @@
+"""Passes that choose which ops run in one kernel, and outline them."""

@@ -1,0 +1,184 @@
+"""A strided transposed convolution becomes plain ones, which multiply no zeros between cells."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from math import prod
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, tensor
+
+from padc.dialects import dma
+from padc.passes.fusion.fusion import cells
+from padc.passes.support import constants, edit, maps, pads, views
+from padc.passes.support.kernel import ceil_div, is_contraction, is_reduction
+from padc.passes.support.maps import Structured
+from padc.passes.support.views import Axis, View
+
+
+@dataclass(frozen=True)
+class Spread:
+    """An axis of the image with zeros between its cells, and the loops along it."""
+
+    axis: int
+    pixel: str
+    tap: str
+    step: int  # from cell to cell
+    low: int
+
+
+@dataclass(frozen=True)
+class Phases:
+    """The outputs `q * step + phase`, for successive phases that read the same cells.
+
+    Those are `taps` cells from `q + shift` on. The first phase meets them from the tap `first`.
+    """
+
+    count: int
+    taps: int
+    shift: int
+    first: int
+
+
+def split_phases(module: ir.Operation, *, least_cells: int = 0, least_saved: int = 0) -> None:
+    """Rewrite a convolution of an image with interior zeros as one for each run of phases.
+
+        y[o] = sum of spread(x)[o + r] * w[r]  ->  y0[q] = sum of x[q + j] * w[2j]
+                                                   y1[q] = sum of x[q + j + 1] * w[2j + 1]
+                                                   y = interleave(y0, y1)
+
+    Interleaving is a pass over the result. So this is done only if that has `least-cells`, and
+    each of them is spared `least-saved` products.
+    """
+    for found in edit.find(module, linalg.GenericOp, host_only=True):
+        if maps.LOOPS not in found.attributes or not is_contraction(op := Structured.read(found)):
+            continue
+        if "k" not in op.loops or not all(map(views.is_static, found.operands)):
+            continue
+        image = views.views_of(op.inputs[0][0], padded=True)[0]
+        spreads = spreads_of(op, image)
+        products = prod(extent for loop, extent in op.extents.items() if is_reduction(loop))
+        saved = products - products / prod(spread.step for spread in spreads)
+        if spreads and saved >= least_saved and cells(found.result) >= least_cells:
+            with ir.InsertionPoint(found), found.location:
+                edit.replace(found, Splitter(op, image, spreads).build())
+    edit.erase_unused(module)
+
+
+def spreads_of(op: Structured, image: View) -> list[Spread]:
+    """None at all, unless the zeros add nothing to the sums and every phase has a tap."""
+    total = edit.yielded(op.body).owner
+    is_sum = total.name == "arith.addf" and getattr(total.rhs.owner, "name", "") == "arith.mulf"
+    starts_at_zero = edit.is_zero(edit.constant_fill(op.output[0]))
+    if not (is_sum and starts_at_zero and edit.is_zero(image.fill)):
+        return []
+    found = []
+    for number, (axis, terms) in enumerate(zip(image.axes, op.inputs[0][1])):
+        pixel, tap, step = min(terms, default=""), max(terms, default=""), axis.interior + 1
+        slides = terms == {pixel: 1, tap: 1} and (pixel[0], tap[0]) == ("p", "r")
+        if axis.interior and not (slides and op.extents[tap] >= step):
+            return []
+        if axis.interior:
+            found.append(Spread(number, pixel, tap, step, axis.low))
+    is_broadcast = any(axis.extent > 1 and not axis.stride for axis in image.axes)
+    return [] if is_broadcast else found
+
+
+class Splitter:
+    def __init__(self, op: Structured, image: View, spreads: Sequence[Spread]) -> None:
+        self.op, self.image, self.spreads, self.extents = op, image, spreads, op.extents
+        self.places = {s.pixel: ceil_div(self.extents[s.pixel], s.step) for s in spreads}
+        # A part of the result has an axis for the phase of each spread, just before that of `k`.
+        self.k_axis = list(op.output[1]).index({"k": 1})
+
+    def build(self) -> ir.Value:
+        parts, spreads, axes = self.joined([]), self.spreads, self.op.output[1]
+        phase_axes = {spread.pixel: self.k_axis + n for n, spread in enumerate(spreads)}
+        groups = [
+            [n + len(spreads) * (n >= self.k_axis), *(phase_axes[p] for p in t if p in phase_axes)]
+            for n, t in enumerate(axes)
+        ]
+        order = sum(groups, [])
+        shape = [prod(parts.type.shape[axis] for axis in group) for group in groups]
+        whole = tensor.collapse_shape(
+            ir.RankedTensorType.get(shape, parts.type.element_type),
+            views.build_transpose(parts, order),
+            [list(map(order.index, group)) for group in groups],
+        )
+        return pads.build_crop(whole, self.op.op.result.type.shape)
+
+    def joined(self, chosen: list[Phases]) -> ir.Value:
+        """The part with the `chosen` phases of the first spreads, and all those of the rest."""
+        if len(chosen) == len(self.spreads):
+            return self.convolve(chosen)
+        parts = [self.joined([*chosen, run]) for run in self.runs(self.spreads[len(chosen)])]
+        if len(parts) == 1:
+            return parts[0]
+        axis, shape = self.k_axis + len(chosen), parts[0].type.shape
+        shape[axis] = self.spreads[len(chosen)].step
+        kind = ir.RankedTensorType.get(shape, parts[0].type.element_type)
+        return tensor.ConcatOp(kind, axis, parts).result
+
+    def runs(self, spread: Spread) -> list[Phases]:
+        def alone(phase: int) -> Phases:
+            first = (spread.low - phase) % spread.step
+            taps = ceil_div(self.extents[spread.tap] - first, spread.step)
+            return Phases(1, taps, (phase + first - spread.low) // spread.step, first)
+
+        alike = groupby(map(alone, range(spread.step)), lambda one: (one.taps, one.shift))
+        return [replace(run[0], count=len(run)) for run in (list(run) for _, run in alike)]
+
+    def convolve(self, chosen: Sequence[Phases]) -> ir.Value:
+        op, counts = self.op, [run.count for run in chosen]
+        extents = {**self.extents, **self.places, "k": prod(counts) * self.extents["k"]}
+        extents |= {spread.tap: run.taps for spread, run in zip(self.spreads, chosen)}
+        shape = [maps.span(terms, extents) for terms in op.output[1]]
+        element = op.op.result.type.element_type
+        sums = maps.generic(
+            op.loops,
+            [
+                (self.padded_image(chosen), op.inputs[0][1]),
+                (self.filter(chosen, extents), op.inputs[1][1]),
+            ],
+            (linalg.fill(edit.zero(element), outs=[tensor.empty(shape, element)]), op.output[1]),
+            lambda *terms: edit.inline(op.body, terms),
+        ).result
+        at, more = self.k_axis, len(counts)
+        groups = [[n + more * (n > at)] for n in range(len(shape))]
+        groups[at] = list(range(at, at + more + 1))
+        shape[at : at + 1] = *counts, self.extents["k"]
+        return tensor.expand_shape(ir.RankedTensorType.get(shape, element), sums, groups, [], shape)
+
+    def padded_image(self, chosen: Sequence[Phases]) -> ir.Value:
+        axes = self.image.axes
+        low, high = [axis.low for axis in axes], [axis.high for axis in axes]
+        for spread, run in zip(self.spreads, chosen):
+            end = self.places[spread.pixel] + run.shift + run.taps - 1
+            low[spread.axis], high[spread.axis] = -run.shift, max(end - axes[spread.axis].extent, 0)
+        bare = views.build_view(View(self.image.base, [Axis(a.extent, a.stride) for a in axes]))
+        return pads.build_pad(bare, dma.Padding(low, high, dma.Mode.CONSTANT, self.image.fill))
+
+    def filter(self, chosen: Sequence[Phases], extents: Mapping[str, int]) -> ir.Value:
+        """The taps of each phase, with the phases as the leading digits of the output channel."""
+        weights, axes = self.op.inputs[1]
+        shape, element = [maps.span(terms, extents) for terms in axes], weights.type.element_type
+
+        def source(cell: Sequence[Any]) -> list[Any]:
+            at = {loop: i for terms, i in zip(axes, cell) for loop in terms}
+            phases, at["k"] = at["k"] // self.extents["k"], at["k"] % self.extents["k"]
+            for spread, run in reversed(list(zip(self.spreads, chosen))):
+                at[spread.tap] = at[spread.tap] * spread.step + run.first - phases % run.count
+                phases //= run.count
+            return [next((at[loop] for loop in terms), i) for terms, i in zip(axes, cell)]
+
+        view = views.views_of(weights)[0]
+        if constants.is_constant(view.base):
+            cell = source(np.indices(shape, sparse=True))
+            flat = sum(i * axis.stride for i, axis in zip(cell, view.axes))
+            return constants.build_constant(constants.read_bits(view.base).ravel()[flat], element)
+
+        return maps.tabulate(
+            shape, element, lambda cell: tensor.extract(weights, [i.value for i in source(cell)])
+        )

@@ -1,0 +1,1 @@
+"""Passes that find the recurrent layers of a program."""

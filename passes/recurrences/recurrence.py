@@ -1,0 +1,353 @@
+"""The form of a recurrence: gates, which are slices of matrix products, and a cell that joins them.
+
+    for step:
+      gate[g][row, unit] = sum of state[row, c] * weights[c, g * units + unit]
+      sequence[step] = state = cell(gate.., state, sides[step]..)
+
+A single step has no loop. Its products may be several, and may multiply any tensor.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, func, scf, tensor
+
+from padc.dialects.diagnostics import IRError
+from padc.passes.fusion.epilogue import MAX_OPS, elementwise
+from padc.passes.support import edit, maps, views
+from padc.passes.support.maps import Structured, Terms
+
+RECURRENCE = "padc.recurrence"  # on a function that holds one, and nothing else
+FLOATS = ("f16", "bf16", "f32", "f64")
+MAX_DEPTH = 16384  # of all products together, so that a row of their factors fits any L1
+
+# A coordinate is a sum of these, each times a number.
+ONE, STEP, ROW, UNIT = "one", "step", "row", "unit"
+
+
+class Declined(Exception):
+    """The ops are no recurrence."""
+
+
+@dataclass(frozen=True)
+class Strided:
+    """Cells of the row-major `base`: [step, row, unit], or for weights [gate, unit, c]."""
+
+    base: ir.Value
+    strides: tuple[int, ...]
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Product:
+    factor: Strided  # in a loop, the first state
+    weights: Strided
+    gates: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Gate:
+    product: Product
+    number: int
+
+
+@dataclass(frozen=True)
+class State:
+    """What the step before gave."""
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    """A scalar body. An argument that is an `ir.Value` is a constant."""
+
+    body: ir.Block
+    arguments: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    steps: int
+    rows: int
+    units: int
+    products: Sequence[Product]
+    sides: Sequence[Strided]
+    cell: Apply
+    carries: bool  # whether the cell reads the state
+    element: ir.Type
+    # The last state, and then any sequence of all states, which is [step, row, unit].
+    results: Sequence[ir.Value]
+    backwards: bool  # whether the first step's state is the sequence's last
+    ops: Sequence[ir.OpView]  # those that it stands for, the last first
+
+    @property
+    def operands(self) -> list[Strided]:
+        return [*(x for p in self.products for x in (p.factor, p.weights)), *self.sides]
+
+    def next_state(self, leaves: Mapping[Any, ir.Value]) -> ir.Value:
+        """Emit the cell, for a scalar or a vector of each gate, each side and the state."""
+        values = dict(leaves)
+
+        def compute(part: Any) -> ir.Value | None:
+            if isinstance(part, ir.Value):
+                return part.owner.clone().result
+            if part is not None and part not in values:
+                values[part] = edit.inline(part.body, list(map(compute, part.arguments)))
+            return values.get(part)
+
+        return compute(self.cell)
+
+    @staticmethod
+    def read(function: func.FuncOp) -> "Recurrence":
+        returned = (
+            list(function.entry_block.operations[-1].operands) if function.body.blocks else []
+        )
+        try:
+            if not returned or isinstance(root := returned[0].owner, ir.Block):
+                raise Declined("it must return what it computes")
+            found = read_loop(root) if isinstance(root, scf.ForOp) else read_step(root)
+            if returned != list(found.results):
+                raise Declined("it must return its last state, and then any sequence")
+            if not all(isinstance(operand.base.owner, ir.Block) for operand in found.operands):
+                raise Declined("it must read only its arguments")
+        except Declined as reason:
+            raise IRError(function, f"is no recurrence: {reason}") from None
+        return found
+
+
+def recurrences(module: ir.Operation) -> list[func.FuncOp]:
+    return [op for op in edit.find(module, func.FuncOp) if RECURRENCE in op.attributes]
+
+
+def read_loop(loop: scf.ForOp) -> Recurrence:
+    start, steps, stride = map(number_in, list(loop.operands)[:3])
+    if (start, stride) != (0, 1) or steps is None or not 0 < steps < 2**24:
+        raise Declined("its steps must be counted from zero to a constant")
+    *body, end = loop.body.operations
+    if not all(op.name.startswith(("arith.", "tensor.", "linalg.")) for op in body) or any(
+        isinstance(value.type, ir.MemRefType) for op in body for value in op.operands
+    ):
+        raise Declined("its body must be arithmetic on tensors")
+    carried = list(zip(loop.inner_iter_args, loop.initArgs, end.operands, loop.results))
+    carried.sort(key=lambda entry: isinstance(entry[2].owner, tensor.InsertSliceOp))
+    if len(carried) not in (1, 2) or not all(views.is_static(entry[0]) for entry in carried):
+        raise Declined("it must carry one state, and may carry the sequence of them")
+    state, initial, new, _ = carried[0]
+    reader, backwards = Reader(body, new, loop.induction_variable, state, initial), False
+    for sequence, _, longer, _ in carried[1:]:
+        insert, shape = longer.owner, [steps, *new.type.shape]
+        if not (
+            isinstance(insert, tensor.InsertSliceOp)
+            and (insert.source, insert.dest, longer.type.shape) == (new, sequence, shape)
+            and list(insert.static_sizes) == [1, *shape[1:]]
+            and (first := reader.offsets(insert)[0]) in ({STEP: 1}, {ONE: steps - 1, STEP: -1})
+        ):
+            raise Declined("each step must put its state in the next place of the sequence")
+        backwards = ONE in first
+    return reader.finish(steps, [entry[3] for entry in carried], backwards, [loop])
+
+
+def read_step(root: ir.OpView) -> Recurrence:
+    """The step that ends in `root`, with all the ops before it that nothing else needs."""
+    if elementwise(root) is None:
+        raise Declined("it must end in elementwise ops")
+    ops, pending = [root], list(root.operands)
+    inner = {root.operation}
+    while pending and len(ops) < MAX_OPS:
+        op = pending.pop().owner
+        if isinstance(op, ir.Block) or op in ops or len(op.results) != 1:
+            continue
+        private = all(user.operation in inner for user in edit.users(op.results[0]))
+        if not private or op.operation.block != root.operation.block:
+            continue
+        if matrix_product(op):
+            ops.append(op)
+        elif elementwise(op) or is_slice(op) or only_moves_units(op):
+            ops.append(op)
+            inner.add(op.operation)
+            pending += op.operands
+    return Reader(ops, root.results[0]).finish(1, [root.results[0]], False, ops)
+
+
+class Reader:
+    """Follows one cell of `result` back through `ops`."""
+
+    def __init__(
+        self,
+        ops: Sequence[ir.OpView],
+        result: ir.Value,
+        counter: ir.Value | None = None,
+        state: ir.Value | None = None,
+        initial: ir.Value | None = None,
+    ) -> None:
+        self.ops, self.result = {op.operation for op in ops}, result
+        self.counter, self.state, self.initial = counter, state, initial
+        *outer, self.units = result.type.shape or [1]
+        self.rows = max(outer, default=1)
+        if not result.type.rank or sum(extent > 1 for extent in outer) > 1:
+            raise Declined("its state must be a matrix")
+        self.whole = [*(along(ROW, extent) for extent in outer), along(UNIT, self.units)]
+        self.seen: dict[tuple[ir.Value, str], Any] = {}
+
+    def finish(
+        self, steps: int, results: Sequence[ir.Value], backwards: bool, ops: Sequence[ir.OpView]
+    ) -> Recurrence:
+        cell = self.trace(self.result, self.whole)
+        parts, element = list(self.seen.values()), self.result.type.element_type
+        products = list(dict.fromkeys(part.product for part in parts if isinstance(part, Gate)))
+        sides = list(dict.fromkeys(part for part in parts if isinstance(part, Strided)))
+        if not isinstance(cell, Apply) or not products or str(element) not in FLOATS:
+            raise Declined("its next state must be an elementwise function of products of floats")
+        if self.state is not None and len(products) > 1:
+            raise Declined("a step must have one product")
+        if sum(product.depth for product in products) > MAX_DEPTH:
+            raise Declined(f"its products sum more than {MAX_DEPTH} cells")
+        sizes, carries = (steps, self.rows, self.units), any(isinstance(p, State) for p in parts)
+        return Recurrence(*sizes, products, sides, cell, carries, element, results, backwards, ops)
+
+    def trace(self, value: ir.Value, at: Sequence[Terms]) -> Any:
+        key = value, repr(at)
+        if key not in self.seen:
+            self.seen[key] = self.expression(value, at)
+        return self.seen[key]
+
+    def expression(self, value: ir.Value, at: Sequence[Terms]) -> Any:
+        op = value.owner
+        if edit.same(value, self.state) and at == self.whole:
+            return State()
+        if not isinstance(value.type, ir.ShapedType) and edit.is_constant(value):
+            return value
+        if not self.is_inner(value):
+            return self.side(value, at)
+        if product := matrix_product(op):
+            return self.gate(product, at)
+        if is_slice(op):
+            inside = respread(at, value.type.shape, list(op.static_sizes))
+            return self.trace(op.source, list(map(add, inside, self.offsets(op))))
+        if only_moves_units(op):
+            return self.trace(op.src, respread(at, value.type.shape, op.src.type.shape))
+        if (structured := elementwise(op)) is None:
+            raise Declined(f"a step cannot hold '{op.name}'")
+        loops = {loop: place for terms, place in zip(structured.output[1], at) for loop in terms}
+        arguments = [
+            self.trace(operand, [loops[next(iter(terms))] if terms else {} for terms in axes])
+            if edit.has_uses(argument)
+            else None
+            for (operand, axes), argument in zip(
+                [*structured.inputs, structured.output], structured.body.arguments
+            )
+        ]
+        return Apply(structured.body, arguments)
+
+    def is_inner(self, value: ir.Value) -> bool:
+        return not isinstance(value.owner, ir.Block) and value.owner.operation in self.ops
+
+    def view(self, value: ir.Value) -> views.View:
+        """`value`, as a view of a tensor that no step changes."""
+        if not views.is_static(value) or str(value.type.element_type) not in FLOATS:
+            raise Declined("its operands must be tensors of floats, of static sizes")
+        view = views.views_of(value)[0]
+        owner = view.base.owner
+        carried = isinstance(owner, ir.Block) and self.counter and owner == self.counter.owner
+        if carried or self.is_inner(view.base):
+            raise Declined("only the product may mix the cells of the state")
+        return view
+
+    def side(self, value: ir.Value, at: Sequence[Terms]) -> Strided:
+        view = self.view(value)
+        offset, *strides = (
+            sum(terms.get(key, 0) * axis.stride for terms, axis in zip(at, view.axes))
+            for key in (ONE, STEP, ROW, UNIT)
+        )
+        return Strided(view.base, tuple(strides), offset)
+
+    def gate(self, op: Structured, at: Sequence[Terms]) -> Gate:
+        (factor, _), (weights, axes) = op.inputs
+        (rows, columns), depth = op.output[0].type.shape, factor.type.shape[1]
+        number = at[1].get(ONE, 0) // self.units
+        wanted = [along(ROW, rows), add(along(UNIT, self.units), {ONE: number * self.units})]
+        if rows != self.rows or columns % self.units or list(at) != wanted:
+            raise Declined("each gate must be a whole block of the product's columns")
+        if self.state is not None and factor != self.state:
+            raise Declined("a step may multiply only its state")
+        first = self.side(factor if self.state is None else self.initial, [{ROW: 1}, {UNIT: 1}])
+        view = self.view(weights)
+        if any(axis.extent > 1 and not axis.stride for axis in view.axes):
+            raise Declined("its weights must not be a broadcast")
+        unit, c = (axis.stride for axis in view.axes[:: 1 if axes[0] == op.output[1][1] else -1])
+        matrix = Strided(view.base, (unit * self.units, unit, c))
+        if op.op.results[0].type.element_type != edit.sum_type(self.result.type.element_type):
+            raise Declined("its sums must have the type in which its state is summed")
+        return Gate(Product(first, matrix, columns // self.units, depth), number)
+
+    def offsets(self, op: ir.OpView) -> list[Terms]:
+        return [self.index(offset) for offset in edit.mixed(op.static_offsets, op.offsets)]
+
+    def index(self, value: int | ir.Value) -> Terms:
+        known = value if isinstance(value, int) else number_in(value)
+        if known is not None:
+            return add({}, {ONE: known})
+        assert isinstance(value, ir.Value)
+        if edit.same(value, self.counter):
+            return {STEP: 1}
+        if isinstance(op := value.owner, arith.SubIOp):
+            return add(self.index(op.lhs), {key: -n for key, n in self.index(op.rhs).items()})
+        raise Declined("a slice must move with the step, forwards or backwards")
+
+
+def matrix_product(op: ir.OpView) -> Structured | None:
+    """`op`, if it gives [row, column] from [row, c] and weights that lie either way round."""
+    product = Structured.match(op) if len(op.results) == 1 else None
+    if product is None or (len(product.inputs), len(product.loops)) != (2, 3):
+        return None
+    (_, left), (_, right), (start, kept) = *product.inputs, product.output
+    if not all(map(views.is_static, op.operands)) or (len(left), len(kept)) != (2, 2):
+        return None
+    (row, c), column = left, kept[1]
+    if sorted(map(repr, [row, column, c])) != sorted(map(repr, maps.identity(product.loops))):
+        return None
+    if row != kept[0] or list(right) not in ([c, column], [column, c]):
+        return None
+    *factors, total = product.body.arguments
+    end = edit.yielded(product.body).owner
+    terms = [x.owner for x in end.operands if x != total] if isinstance(end, arith.AddFOp) else []
+    if len(terms) != 1 or not isinstance(terms[0], arith.MulFOp):
+        return None
+    narrow = [x.owner.in_ if isinstance(x.owner, arith.ExtFOp) else x for x in terms[0].operands]
+    return (
+        product if set(narrow) == set(factors) and edit.is_zero(edit.constant_fill(start)) else None
+    )
+
+
+def is_slice(op: ir.OpView) -> bool:
+    is_static = isinstance(op, tensor.ExtractSliceOp) and views.is_static(op.result)
+    return is_static and views.is_static(op.source) and set(op.static_strides) <= {1}
+
+
+def only_moves_units(op: ir.OpView) -> bool:
+    """Whether `op` is a reshape that adds or drops axes of one cell."""
+    if not isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
+        return False
+    before, after = ([n for n in x.type.shape if n != 1] for x in (op.src, op.result))
+    return before == after and views.is_static(op.src)
+
+
+def respread(at: Sequence[Terms], old: Sequence[int], new: Sequence[int]) -> list[Terms]:
+    """Coordinates in the shape `old` as those in `new`, which differs by axes of one cell."""
+    moving = (terms for terms, extent in zip(at, old) if extent != 1)
+    return [{} if extent == 1 else next(moving) for extent in new]
+
+
+def along(key: str, extent: int) -> Terms:
+    return {key: 1} if extent > 1 else {}
+
+
+def add(first: Terms, second: Terms) -> Terms:
+    sums = {key: first.get(key, 0) + second.get(key, 0) for key in (ONE, STEP, ROW, UNIT)}
+    return {key: n for key, n in sums.items() if n}
+
+
+def number_in(value: ir.Value) -> int | None:
+    return value.owner.value.value if isinstance(value.owner, arith.ConstantOp) else None

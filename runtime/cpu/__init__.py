@@ -1,0 +1,1 @@
+"""Calls on the host's processor."""

@@ -1,0 +1,96 @@
+"""An artifact loaded on one GPU."""
+
+import math
+import sys
+from collections.abc import Sequence
+from ctypes import c_void_p
+from functools import cached_property
+from typing import Any, cast
+
+import iree.runtime as rt
+import numpy as np
+
+from padc.errors import Error
+from padc.runtime import arrays, devices
+from padc.runtime.commands import COOPERATIVE
+from padc.runtime.cuda import driver, graphs
+from padc.runtime.cuda.driver import Context, Isa
+from padc.runtime.cuda.queue import PTX, CudaQueue
+from padc.runtime.session import Session, has_commands
+from padc.runtime.signature import Signature
+
+PER_THREAD_STREAM = 2  # the driver's handle for the calling thread's own stream
+
+
+class IreeContext(Context):
+    """The context for work that goes through IREE, whose threads would invalidate a capture."""
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self.__exit__()
+            raise Error(
+                "cannot capture this call in a CUDA graph: call the model once before the capture, "
+                "which loads it. It must have static sizes, and its inputs must be on the GPU"
+            )
+
+
+class CudaSession(Session):
+    """It leaves every thread's current context as it was, and may be collected at any moment."""
+
+    def __init__(self, module: rt.VmModule, signature: Signature, index: int) -> None:
+        found = PTX.search(module.stashed_flatbuffer_blob)
+        ptx = bytes(found[0]) if found else b""
+        try:
+            gpu = driver.gpu(index)
+        except Error as error:
+            raise Error(f"cannot open the device cuda://{index}: {error}") from error
+        if ptx and (need := Isa.of(ptx).unmet_need(gpu)):
+            raise Error(f"the model needs {need}")
+        graphs.forget_destroyed()
+        self.index, self.results = index, signature.results
+        self.is_cooperative = COOPERATIVE.encode() in ptx
+        self.primary, current = Context(index), IreeContext(index)
+        with current:  # IREE replaces the current context as it opens a device.
+            device = devices.cuda(index)
+        super().__init__(module, signature, device, current=current)
+
+    @cached_property
+    def queue(self) -> CudaQueue:
+        with self.current:
+            return CudaQueue(*self.listing(), self.index)
+
+    def enqueue(self, addresses: list[int], stream: int) -> None:
+        """Queue `main_into` on `stream`, for the inputs, results and scratch at `addresses`."""
+        self.queue(addresses, stream, self)
+
+    def call(self, arguments: Sequence[Any]) -> rt.VmVariantList:
+        """IREE cannot launch a kernel cooperatively, so the queue runs a model that has one."""
+        if not (self.is_cooperative and has_commands(self.module)):
+            return super().call(arguments)
+        results = [
+            self.new_view([cast(int, value.shape[axis]) for axis in value.order], value.dtype)
+            for value in self.results
+        ]
+        views = [*arguments, *results, self.new_view([max(self.scratch_bytes, 1)], "uint8")]
+        self.enqueue(list(map(self.address_of, views)), PER_THREAD_STREAM)
+        driver.check(driver.library().cuStreamSynchronize(c_void_p(PER_THREAD_STREAM)))
+        packed = rt.VmVariantList(len(results))
+        for view in results:
+            packed.push_ref(view)
+        return packed
+
+    def new_view(self, shape: list[int], dtype: str) -> rt.HalBufferView:
+        kind = np.dtype(dtype)
+        buffer = self.device.allocator.allocate_buffer(
+            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, math.prod(shape) * kind.itemsize
+        )
+        return rt.HalBufferView(buffer, shape, arrays.element_type(kind))
+
+    def __del__(self) -> None:
+        """Free the weights and the code. The driver first waits for the kernels that are queued."""
+        if "primary" in vars(self) and not sys.is_finalizing():
+            with self.primary, driver.outside_captures():
+                vars(self).clear()
+            graphs.forget_destroyed()
