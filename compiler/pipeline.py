@@ -16,6 +16,7 @@ from padc.passes.graph.split_long_sums import split_long_sums
 from padc.passes.graph.split_phases import split_phases
 from padc.passes.memory.assign_ring_slots import assign_ring_slots
 from padc.passes.memory.bufferize import bufferize
+from padc.passes.memory.expand_winograd import expand_winograd
 from padc.passes.memory.plan_l1 import plan_l1
 from padc.passes.memory.specialize import specialize
 from padc.passes.recurrences.form_recurrences import form_recurrences
@@ -49,6 +50,7 @@ PASSES: dict[str, Pass] = {
     "expand-pads": expand_pads,
     "bufferize": bufferize,
     "assign-ring-slots": assign_ring_slots,
+    "expand-winograd": expand_winograd,
     "plan-l1": plan_l1,
     "specialize": specialize,
     "lower-recurrences": lower_recurrences,
@@ -90,6 +92,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         # Kernels on buffers: every tile has its place in L1, and every copy its side.
         "bufferize": {},
         "assign-ring-slots": {},
+        **{expansion: {} for expansion in target.expansions},
         "plan-l1": {"l1_bytes": target.l1_bytes, "alignment": target.l1_alignment},
         **({"specialize": {}} if target.has_sides else {}),
         # No op of padc's is left.

@@ -14,6 +14,7 @@ from iree.compiler import ir
 
 from padc import pipeline
 from padc.dialects import dma
+from padc.dialects.base import PREFIXES
 from padc.dialects.diagnostics import IRError, listen_to_remarks
 from padc.errors import Error
 from padc.frontends.mlir import decode, name_locations
@@ -95,7 +96,7 @@ class Driver:
         if self.flags.allow_unregistered_dialect:
             return
         for op in (found.operation for found in edit.find(module, ir.OpView)):
-            if not (op.name.startswith("dma.") or op.context.is_registered_operation(op.name)):
+            if not (op.name.startswith(PREFIXES) or op.context.is_registered_operation(op.name)):
                 raise IRError(op, "is not registered: --allow-unregistered-dialect accepts it")
 
     def text_of(self, module: ir.Operation) -> str:

@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith, math, vector
 from padc.codegen.windows import Operand
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Span
-from padc.passes.support.kernel import is_reduction
+from padc.passes.support.kernel import fused_factors, is_reduction
 from padc.passes.support.tiling import Tiling
 
 At = Mapping[str, Int]
@@ -97,20 +97,6 @@ def accumulate(
     return [add_lanes(lanes, total) for lanes, total in zip(partial, sums)]
 
 
-def fused_factors(op: maps.Structured) -> list[ir.Value] | None:
-    """The two factors, if the body adds their product and each comes from its own operand."""
-    total = edit.yielded(op.body).owner
-    term = total.rhs.owner if isinstance(total, arith.AddFOp) else None
-    if not isinstance(term, arith.MulFOp):
-        return None
-    by_source = {
-        (factor.owner.in_ if isinstance(factor.owner, arith.ExtFOp) else factor): factor
-        for factor in term.operands
-    }
-    sources = list(op.body.arguments)[:2]
-    return [by_source[source] for source in sources] if set(by_source) == set(sources) else None
-
-
 def widen(op: maps.Structured, number: int, cell: ir.Value) -> ir.Value:
     """A loaded cell as `update` takes it. A factor is converted once, however often it is used."""
     factors = fused_factors(op)
@@ -137,3 +123,23 @@ def finish(
 def shifted(generic: Generic, at: At) -> Generic:
     inputs = [operand and operand.shifted(at) for operand in generic.inputs]
     return Generic(generic.op, inputs, generic.output and generic.output.shifted(at))
+
+
+def apply_transform(
+    body: ir.Block, operands: Sequence[Operand], at: At, loop: str, width: int
+) -> None:
+    """Run a transform on one vector along `loop`. The last of its operands are its outputs."""
+    *ops, terminator = body.operations
+    values = {
+        argument: operand.load(at, loop, width)
+        for argument, operand in zip(body.arguments, operands)
+        if edit.has_uses(argument)
+    }
+
+    def value_of(value: ir.Value) -> ir.Value:
+        return values[value] if value in values else value.owner.clone().result  # a constant
+
+    for op in ops:
+        values[op.result] = edit.copy_op(op, list(map(value_of, op.operands))).results[0]
+    for result, output in zip(terminator.operands, operands[-len(terminator.operands) :]):
+        output.store(value_of(result), at, loop, width)

@@ -20,9 +20,10 @@ from padc.codegen.windows import Border, Operand, Window
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.memory.plan_l1 import SLOT_BYTES
-from padc.passes.support import edit, index, maps, pads
+from padc.passes.support import edit, index, maps, pads, stages
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import L1_BYTES, OFFSET, PART, WORKERS
+from padc.passes.support.kernel import L1_BYTES, OFFSET, WORKERS
+from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
 
 # Index arithmetic with a constant on the right, which `Int` follows to learn alignments.
@@ -35,14 +36,13 @@ ARITHMETIC: dict[type, Callable[[Int, int], Int]] = {
 
 class Lowering(ABC):
     MASKS: ClassVar[bool]  # whether the target has masked loads and stores
+    TRANSFORMS: ClassVar[bool] = False  # whether it lowers stages that are transforms
 
     def __init__(self, kernel: func.FuncOp) -> None:
         self.kernel, self.tiling = kernel, Tiling.read(kernel)
-        generics = edit.find(kernel, linalg.GenericOp)
-        parts = [str(op.attributes[PART]) if PART in op.attributes else "" for op in generics]
-        if parts != ['"product"', '"epilogue"'] or not edit.find(kernel, linalg.FillOp):
-            raise IRError(kernel, "needs a fill of its sums, one tile product and one epilogue")
-        for op in generics:
+        if not (self.TRANSFORMS and stages.find(kernel, Stage.TRANSFORM)):
+            stages.plain_form(kernel)
+        for op in edit.find(kernel, linalg.GenericOp):
             if maps.LOOPS not in op.attributes:
                 raise IRError(op, f"needs '{maps.LOOPS}' in a kernel")
         require_plan(kernel)
@@ -110,9 +110,17 @@ class Lowering(ABC):
                 return self.values[op.source].part(offsets, window.sizes, window.strides)
             case dma.WindowOp():
                 return self.window(op)
-            case linalg.GenericOp() if PART in op.attributes:
-                is_product = op.attributes[PART].value == "product"
-                return (self.product if is_product else self.epilogue)(op)
+            case memref.ReinterpretCastOp() if len(op.operands) == 1:
+                flat, (offset,) = self.values[op.source], op.static_offsets
+                shape, strides = list(op.static_sizes), list(op.static_strides)
+                return Buffer(flat.memory, shape, strides, flat.offset + offset)
+            case scf.IfOp() if not op.results and not len(op.elseRegion.blocks):
+                with index.when(self.values[op.condition]):
+                    return self.block(op.then_block)
+            case linalg.GenericOp() if stages.stage_of(op) == Stage.PRODUCT:
+                return self.product(op)
+            case linalg.GenericOp() if stages.stage_of(op) == Stage.EPILOGUE:
+                return self.epilogue(op)
         raise IRError(op, "cannot be lowered for this target")
 
     @abstractmethod
@@ -159,15 +167,21 @@ class Lowering(ABC):
 
     def generic(self, op: linalg.GenericOp) -> Generic:
         structured = maps.Structured.read(op)
+        inputs = list(map(self.operand, structured.inputs))
+        return Generic(structured, inputs, self.operand(structured.output))
 
-        def operand(access: maps.Access) -> Operand | None:
-            memory = self.values.get(access[0])
-            memory = memory.simplified() if isinstance(memory, Window) else memory
-            return Operand(memory, access[1]) if isinstance(memory, Buffer | Window) else None
+    def operand(self, access: maps.Access) -> Operand | None:
+        """The memory that a generic's operand stands for, if it is in any."""
+        memory = self.values.get(access[0])
+        memory = memory.simplified() if isinstance(memory, Window) else memory
+        return Operand(memory, access[1]) if isinstance(memory, Buffer | Window) else None
 
-        return Generic(
-            structured, list(map(operand, structured.inputs)), operand(structured.output)
-        )
+    def point(self, point: stages.Point) -> Operand:
+        """The memory that a transform's operand stands for."""
+        operand = self.operand((point.buffer, point.axes))
+        assert operand
+        memory, offsets = operand.memory, self.indices(point.offsets)
+        return Operand(memory.part(offsets, memory.shape, [1] * len(offsets)), point.axes)
 
 
 def require_plan(kernel: func.FuncOp) -> None:

@@ -71,6 +71,8 @@ class Target:
     streams: StreamOptions = StreamOptions()
     # Without it, a transposed convolution is always one kernel.
     phases: PhaseOptions | None = None
+    # The names of the passes that expand a tile product into several stages.
+    expansions: Sequence[str] = ()
     # Edits a module whose kernels IREE has translated to LLVM.
     after_translation: Callable[[ir.Operation], None] | None = None
     # Describes what the code depends on of the machine that compiles it, for the cache's key.

@@ -1,18 +1,14 @@
-"""The `dma` dialect: asynchronous copies that pad as they bring a tile to fast memory (L1).
+"""The `dma` dialect: asynchronous copies that pad as they bring a tile to fast memory (L1)."""
 
-The bindings cannot load a dialect from Python, so these ops are unregistered. They print in
-generic form, and `verify` stands in for MLIR's verifier. Each op's docstring is its contract.
-"""
-
+from padc.dialects.base import CheckedOp as DmaOp
+from padc.dialects.base import verify
 from padc.dialects.dma.base import (
-    DmaOp,
     Space,
     buffer_type,
     new_context,
     ring_type,
     space_of,
     token_type,
-    verify,
 )
 from padc.dialects.dma.padding import DYNAMIC, Index, Mode, Padding, Window, merge
 from padc.dialects.dma.pads import PadOp, StartTensorCopyOp, UnpadOp, WaitForTensorCopyOp, WindowOp

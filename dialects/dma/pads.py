@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
+from padc.dialects.base import CheckedOp
 from padc.dialects.dma.base import (
-    DmaOp,
     Space,
     buffer_type,
     register,
@@ -15,7 +15,7 @@ from padc.dialects.dma.base import (
 from padc.dialects.dma.padding import DYNAMIC, Index, Mode, Padding, Window, merge
 
 
-class PaddedRead(DmaOp):
+class PaddedRead(CheckedOp):
     """An op that reads a window of its padded source.
 
     Its operands are the source, a value for each hole in `low`, `high`, `offsets` and `sizes`,
@@ -247,7 +247,7 @@ class StartTensorCopyOp(PaddedRead):
 
 
 @register
-class WaitForTensorCopyOp(DmaOp):
+class WaitForTensorCopyOp(CheckedOp):
     """Yield the finished copy. It uses the source too, which is being read until now."""
 
     OPERATION_NAME = "dma.wait_for_tensor_copy"

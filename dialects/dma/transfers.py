@@ -4,11 +4,12 @@ from typing import ClassVar
 
 from iree.compiler import ir
 
-from padc.dialects.dma.base import DmaOp, Space, register, ring_type, space_of, token_type
+from padc.dialects.base import CheckedOp
+from padc.dialects.dma.base import Space, register, ring_type, space_of, token_type
 
 
 @register
-class StartTransferOp(DmaOp):
+class StartTransferOp(CheckedOp):
     """Start copying `source` to `target`, one of which is in L1 and the other in main memory.
 
     Until the token is waited for, `target` holds anything and `source` must not be written.
@@ -43,7 +44,7 @@ class StartTransferOp(DmaOp):
 
 
 @register
-class WaitForTransferOp(DmaOp):
+class WaitForTransferOp(CheckedOp):
     """Block until the transfer that gave the token is complete."""
 
     OPERATION_NAME = "dma.wait_for_transfer"
@@ -54,7 +55,7 @@ class WaitForTransferOp(DmaOp):
 
 
 @register
-class RingOp(DmaOp):
+class RingOp(CheckedOp):
     """`depth` L1 buffers of type `slot`, which pass from a copying side to a computing side.
 
     Each side takes the slots in turn and keeps its own place, which runs on across tiles.
@@ -92,7 +93,7 @@ class RingOp(DmaOp):
         )
 
 
-class RingUser(DmaOp):
+class RingUser(CheckedOp):
     """An op on one side's current slot of a ring."""
 
     OPERANDS: ClassVar[tuple[str, ...]] = ("!dma.ring",)
@@ -145,7 +146,7 @@ class ReleaseOp(RingUser):
 
 
 @register
-class SidesOp(DmaOp):
+class SidesOp(CheckedOp):
     """Run two regions at the same time, on different hardware. They meet only through rings."""
 
     OPERATION_NAME = "dma.sides"
@@ -176,7 +177,7 @@ class SidesOp(DmaOp):
 
 
 @register
-class EndOp(DmaOp):
+class EndOp(CheckedOp):
     """Ends a region of `SidesOp`."""
 
     OPERATION_NAME = "dma.end"

@@ -85,6 +85,20 @@ def is_contraction(op: maps.Structured) -> bool:
     )
 
 
+def fused_factors(op: maps.Structured) -> list[ir.Value] | None:
+    """The two factors, if the body adds their product and each comes from its own operand."""
+    total = edit.yielded(op.body).owner
+    term = total.rhs.owner if isinstance(total, arith.AddFOp) else None
+    if not isinstance(term, arith.MulFOp):
+        return None
+    by_source = {
+        (factor.owner.in_ if isinstance(factor.owner, arith.ExtFOp) else factor): factor
+        for factor in term.operands
+    }
+    sources = list(op.body.arguments)[:2]
+    return [by_source[source] for source in sources] if set(by_source) == set(sources) else None
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -161,7 +161,7 @@ def generic(
     kept = loops_in(output[1])
     operands = [*inputs, output]
     op = linalg.GenericOp(
-        [output[0].type],
+        [output[0].type] * isinstance(output[0].type, ir.RankedTensorType),
         [value for value, _ in inputs],
         [output[0]],
         [affine_map(loops, axes) for _, axes in operands],

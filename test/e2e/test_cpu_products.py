@@ -7,7 +7,8 @@ import torch
 from layers import BF16, F32, assert_matches, build, conv
 
 import padc
-from padc.targets.cpu import tiling, winograd
+from padc.passes.memory import expand_winograd as winograd
+from padc.targets.cpu import tiling
 
 F64 = torch.float64
 

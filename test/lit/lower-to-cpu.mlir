@@ -162,7 +162,7 @@ func.func @fp8(%x: tensor<20x6xf8E4M3FN>, %w: tensor<8x3x6xf8E4M3FN>)
 
 // -----
 
-// expected-error @+1 {{needs a fill of its sums, one tile product and one epilogue}}
+// expected-error @+1 {{needs a fill of its accumulator, one product and one epilogue}}
 func.func @no_product(%y: memref<4xf32>) attributes {padc.kernel = "fill", padc.tiling = {tile = {}, lanes = "g"}} {
   return
 }

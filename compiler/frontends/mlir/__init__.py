@@ -7,6 +7,7 @@ from typing import Any
 from iree.compiler import ir
 
 from padc.dialects import dma
+from padc.dialects.base import PREFIXES
 from padc.dialects.diagnostics import IRError
 from padc.errors import Error
 from padc.frontends import limits
@@ -80,8 +81,8 @@ def name_locations(module: ir.Operation, name: str) -> None:
 
 
 def require_known_ops(module: ir.Module) -> None:
-    """The context accepts any op, for the sake of `dma`. IREE would crash on the others."""
+    """The context accepts any op, for the sake of padc's. IREE would crash on the others."""
     for op in edit.find(module.operation, ir.OpView):
         name = op.operation.name
-        if not name.startswith("dma.") and not module.context.is_registered_operation(name):
+        if not name.startswith(PREFIXES) and not module.context.is_registered_operation(name):
             raise IRError(op, "is unknown")

@@ -14,6 +14,7 @@ def for_processor(cpu: str) -> Target:
         iree_flags=machine.iree_flags(cpu),
         candidates=lambda kernel: ranked(tiling.scored(kernel, machine.machine(cpu))),
         cpu=cpu,
+        expansions=["expand-winograd"],
         recurrences=Recurrences(recurrence.lower, f64=True, step_rows=0),
         streams=StreamOptions(stream_cells=1 << 16, threads=1),  # A core reads as a lone thread.
         phases=PhaseOptions(least_cells=1 << 16, least_saved=64),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from iree.compiler import ir
@@ -12,14 +12,17 @@ from padc.codegen import blocks, executable
 from padc.codegen.blocks import At, Generic
 from padc.codegen.lowering import Lowering
 from padc.codegen.memory import Buffer
-from padc.codegen.windows import Window
+from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
-from padc.passes.support import edit, index, maps
+from padc.dialects.kernel import AnyNotFiniteOp, Role
+from padc.passes.support import edit, index, maps, stages
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import FINITE, PANELS, Name, is_reduction, name_of
-from padc.targets.cpu import live_taps, moves, prefetch, winograd
+from padc.passes.support.kernel import FINITE, PANELS, Name, Sizes, is_reduction, name_of
+from padc.passes.support.stages import Stage
+from padc.passes.support.tiling import Tiling
+from padc.targets.cpu import live_taps, moves, prefetch
 
-Cells = list[dict[str, Int]]
+Elements = list[dict[str, Int]]
 
 
 def lower_to_cpu(module: ir.Operation) -> None:
@@ -43,7 +46,7 @@ def compute_in_f32(op: ir.OpView) -> None:
 
 
 class CpuLowering(Lowering):
-    MASKS = True
+    MASKS = TRANSFORMS = True
 
     def attributes(self) -> dict[str, ir.Attribute]:
         return {"translation_info": executable.no_pipeline()}
@@ -52,23 +55,19 @@ class CpuLowering(Lowering):
         # A copy ends before the next op starts, so one slot of each ring is enough.
         rings = edit.find(self.kernel, dma.RingOp)
         self.l1 = {op.result: allocate(op.slot.element_type, op.slot.shape) for op in rings}
-        product = next(iter(edit.find(self.kernel, linalg.GenericOp)))
         self.image: Window | None = None  # what the image's tile is a copy of
-        self.winograd = None
-        if self.tiling.product == winograd.NAME:
-            self.winograd = winograd.Winograd(maps.Structured.read(product), self.tiling, allocate)
-        self.fused = not self.winograd and self.fuses(product)
+        self.panel: Operand | None = None  # what the latest transform of the filter has read
+        self.fused = self.keeps_accumulator_in_registers()
         for op in edit.find(self.kernel, memref.AllocOp):
             if name_of(op) != Name.TAPS and not (self.fused and name_of(op) == Name.SUMS):
                 self.l1[op.result] = allocate(op.result.type.element_type, op.result.type.shape)
 
-    def fuses(self, product: linalg.GenericOp) -> bool:
-        """Whether sums can go from their start to the output without leaving the registers."""
-        *_, epilogue = edit.find(self.kernel, linalg.GenericOp)
-        along_lanes = maps.loops_in(maps.Structured.read(epilogue).output[1])[-1:] == [
-            self.tiling.lanes
-        ]
-        return along_lanes and product.operation.block == epilogue.operation.block
+    def keeps_accumulator_in_registers(self) -> bool:
+        """Whether a tile has one product, whose vectors run along the output's last axis."""
+        product, *others, epilogue = edit.find(self.kernel, linalg.GenericOp)
+        output_loops = maps.loops_in(maps.Structured.read(epilogue).output[1])
+        is_one_product = not others and product.operation.block == epilogue.operation.block
+        return is_one_product and output_loops[-1:] == [self.tiling.lanes]
 
     def lower(self, op: ir.OpView) -> Any:
         match op:
@@ -87,75 +86,112 @@ class CpuLowering(Lowering):
                 return moves.copy(self.values[op.source], self.values[op.target])
             case linalg.FillOp():
                 self.initial = self.values[op.inputs[0]]
-                return None if self.fused else moves.fill(self.initial, self.values[op.outputs[0]])
+                if self.fused or is_filled_for_one_product(op.outputs[0]):
+                    return None
+                return moves.fill(self.initial, self.values[op.outputs[0]])
+            case linalg.GenericOp() if stages.stage_of(op) == Stage.TRANSFORM:
+                return self.transform(op)
+            case AnyNotFiniteOp():
+                return moves.any_not_finite(self.values[op.operands[0]], self.tiling.block)
         return super().lower(op)
+
+    def transform(self, op: linalg.GenericOp) -> None:
+        """Vectors run along a transform's last loop."""
+        extents, points = stages.read_transform(op)
+        operands, lanes = list(map(self.point, points)), list(extents)[-1]
+        width = gcd(extents[lanes], self.tiling.width)
+        if PANELS in extents:
+            self.panel = operands[0]
+
+        def vector(at: At) -> None:
+            here = [operand.shifted(at) for operand in operands]
+            blocks.apply_transform(op.regions[0].blocks[0], here, {}, lanes, width)
+
+        ranges = {n: range(0, extent, width if n == lanes else 1) for n, extent in extents.items()}
+        index.for_each(ranges, vector)
 
     def product(self, op: linalg.GenericOp) -> None:
         self.pending = product = self.generic(op)
-        if self.winograd:
-            return self.winograd.multiply(product)
         if self.fused:
             return
         lanes, width = self.tiling.lanes, blocks.sums_width(self.tiling)
+        starts_here = is_filled_for_one_product(op.outputs[0])
 
-        def block(origin: At, cells: Cells) -> None:
+        def block(origin: At, tiling: Tiling, elements: Elements) -> None:
             assert product.output
             stored = product.output.shifted(origin)
-            sums = [stored.load(cell, lanes, width) for cell in cells]
-            for cell, total in zip(cells, self.accumulate(origin, sums)):
-                stored.store(total, cell, lanes, width)
+            if starts_here:
+                totals = [edit.splat(self.initial, width)] * len(elements)
+            else:
+                totals = [stored.load(element, lanes, width) for element in elements]
+            for element, total in zip(elements, self.accumulate(origin, tiling, totals)):
+                stored.store(total, element, lanes, width)
 
         self.for_each_block(product, block)
 
     def epilogue(self, op: linalg.GenericOp) -> None:
-        if self.winograd:
-            sums = self.values[op.inputs[0]]
-            with index.when(winograd.any_not_finite(sums, self.tiling.block["k"])):
-                self.repeat_plainly(op)
         epilogue = self.generic(op)
         if not self.fused:
             return moves.separate_epilogue(epilogue)
         lanes, width = self.tiling.lanes, self.tiling.width
 
-        def block(origin: At, cells: Cells) -> None:
-            start = [edit.splat(self.initial, width)] * len(cells)
-            sums = self.accumulate(origin, start)
+        def block(origin: At, tiling: Tiling, elements: Elements) -> None:
+            start = [edit.splat(self.initial, width)] * len(elements)
+            totals = self.accumulate(origin, tiling, start)
             channel = origin.get("k", Int()) + origin.get(PANELS, Int()) * self.tiling.panel
             here = blocks.shifted(epilogue, {**origin, "k": channel})
-            for cell, total in zip(cells, sums):
-                sides = blocks.load_sides(here, cell, lanes, width)
-                blocks.finish(here, total, sides, cell, lanes, width)
+            for element, total in zip(elements, totals):
+                operands = blocks.load_sides(here, element, lanes, width)
+                blocks.finish(here, total, operands, element, lanes, width)
 
         self.for_each_block(self.pending, block)
 
-    def accumulate(self, origin: At, sums: list[ir.Value]) -> list[ir.Value]:
+    def accumulate(self, origin: At, tiling: Tiling, totals: list[ir.Value]) -> list[ir.Value]:
         product, taps = self.pending, {}
         if self.image and FINITE in self.kernel.attributes and blocks.fused_factors(product.op):
-            taps = live_taps.spans(product.op, self.image, self.tiling.block, origin)
-        fetch = prefetch.for_block(product, self.tiling, origin)
-        return blocks.accumulate(product, self.tiling, origin, sums, taps, fetch)
+            taps = live_taps.spans(product.op, self.image, tiling.block, origin)
+        fetch = prefetch.for_block(product, tiling, origin)
+        return blocks.accumulate(product, tiling, origin, totals, taps, fetch)
 
-    def repeat_plainly(self, epilogue: linalg.GenericOp) -> None:
-        """Work out the tile's sums again, with the plain product."""
-        assert self.winograd
-        before = self.winograd, self.tiling, dict(self.values)
-        block = {"k": self.tiling.block["k"]} | dict.fromkeys(self.winograd.sliding[-1:], 2)
-        self.winograd, self.tiling = None, replace(self.tiling, block=block)
-        ops = list(epilogue.operation.block.operations)
-        (fill,) = edit.find(self.kernel, linalg.FillOp)
-        self.emit(ops[ops.index(fill) : ops.index(epilogue)])
-        self.winograd, self.tiling, self.values = before
-
-    def for_each_block(self, product: Generic, body: Callable[[At, Cells], None]) -> None:
+    def for_each_block(
+        self, product: Generic, body: Callable[[At, Tiling, Elements], None]
+    ) -> None:
+        """Cover a product with register blocks. A loop's last block is shorter if it has to be."""
         loops = [loop for loop in product.op.loops if not is_reduction(loop)]
-        steps, cells = (
-            blocks.block_steps(loops, self.tiling),
-            blocks.block_cells(loops, self.tiling),
-        )
-        if PANELS in loops:  # A panel serves all the pixels before the next is read.
-            loops.sort(key=lambda loop: loop[0] == "p")
-        ranges = {loop: range(0, product.op.extents[loop], steps[loop]) for loop in loops}
-        index.for_each(ranges, lambda origin: body(origin, cells))
+        whole = stages.block_of(product.op.op, self.tiling.block)
+        nest = sorted(loops, key=Role.PIXEL.has) if PANELS in loops else loops  # a panel at a time
+        ranges = {n: range(0, product.op.extents[n], whole.get(n, 1)) for n in nest}
+        # The product of a transformed panel is the time in which to fetch the next.
+        panel, self.panel = self.panel, None
+
+        def visit(origin: At, block: Sizes) -> None:
+            if len(origin) == len(nest):
+                if panel:
+                    turn, turns = index.ravel(origin, ranges), prod(map(len, ranges.values()))
+                    prefetch.share_of_next_panel(panel, turn, turns)
+                tiling = replace(self.tiling, block=block)
+                return body(origin, tiling, blocks.block_cells(loops, tiling))
+            loop = nest[len(origin)]
+            extent, size = ranges[loop].stop, ranges[loop].step
+            rest = extent % size
+            if extent > rest:
+                starts = {loop: range(0, extent - rest, size)}
+                index.for_each(starts, lambda at: visit({**origin, **at}, block))
+            if rest:
+                visit({**origin, loop: Int.of(extent - rest)}, {**block, loop: rest})
+
+        visit({}, whole)
+
+
+def is_filled_for_one_product(buffer: ir.Value) -> bool:
+    """Whether the only uses of `buffer` are a fill and the product that comes next."""
+    users = edit.users(buffer)
+    fills = [op for op in users if isinstance(op, linalg.FillOp)]
+    products = [op for op in users if stages.stage_of(op) == Stage.PRODUCT]
+    if not len(fills) == len(products) == len(users) - 1 == 1:
+        return False
+    ops = list(fills[0].operation.block.operations)
+    return ops[ops.index(fills[0]) + 1] == products[0]
 
 
 def allocate(element: ir.Type, shape: Sequence[int]) -> Buffer:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 from typing import TypeGuard
 
 from iree.compiler import ir
-from iree.compiler.dialects import vector
+from iree.compiler.dialects import arith, math, vector
 
 from padc.codegen import blocks
 from padc.codegen.blocks import At, Generic
@@ -151,3 +151,18 @@ def separate_epilogue(epilogue: Generic) -> None:
     else:
         box = {lanes: width} if extents else {}
         for_each_box(extents, box, lambda at: finish(sums.load(at, lanes, width), at))
+
+
+def any_not_finite(buffer: Buffer, block: Mapping[str, int]) -> ir.Value:
+    """Zero times an element is NaN unless that is finite, and the NaN survives a sum."""
+    count = prod(buffer.shape)
+    flat, lanes = Buffer.dense(buffer.memory, [count]), Lanes(0, gcd(count, block.get("k", 1)))
+    zero = edit.zero(lanes.kind(buffer.element))
+
+    def add(element: Int, total: list[ir.Value]) -> list[ir.Value]:
+        return [math.fma(flat.load([element], lanes), zero, total[0])]
+
+    (total,) = index.loop(0, count, lanes.width, [zero], add)
+    if lanes.width > 1:
+        total = blocks.add_lanes(total, edit.zero(buffer.element))
+    return arith.cmpf(arith.CmpFPredicate.UNO, total, total)

@@ -12,18 +12,20 @@ from iree.compiler.dialects import memref
 from padc.codegen import blocks
 from padc.codegen.blocks import At, Generic
 from padc.codegen.memory import Buffer
+from padc.codegen.windows import Operand
 from padc.passes.support import index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import PANELS, ceil_div, is_reduction
 from padc.passes.support.tiling import Tiling
+from padc.targets.cpu.costs import LINE
 
 NEAR_BYTES = 128 << 10
+MOST_LINES = 32  # that are fetched at once
 SECOND_LEVEL = 2  # of LLVM's hints of locality
 
 
-def panel_cells(product: Generic) -> int:
+def panel_elements(weights: Operand | None) -> int:
     """0 for a filter that is not in panels, or that is small enough to stay in the cache."""
-    weights = product.inputs[1]
     if not weights or not isinstance(weights.memory, Buffer) or {PANELS: 1} not in weights.axes:
         return 0
     is_far = weights.memory.memory.type.shape[0] * weights.memory.itemsize > NEAR_BYTES
@@ -32,21 +34,29 @@ def panel_cells(product: Generic) -> int:
 
 def for_block(product: Generic, tiling: Tiling, origin: At) -> Callable[[At], None] | None:
     """What each step of the register block at `origin` does: fetch its share of the next panel."""
-    if not (cells := panel_cells(product)):
+    if not (elements := panel_elements(product.inputs[1])):
         return None
     loops = {loop: range(0, n, tiling.block.get(loop, 1)) for loop, n in product.op.extents.items()}
     pixels = {loop: span for loop, span in loops.items() if loop[0] == "p"}
     rows = {loop: range(span.stop) for loop, span in loops.items() if is_reduction(loop)}
     sharing = min(prod(map(len, pixels.values())), tiling.panel)
-    share = ceil_div(tiling.panel, sharing)  # cells, for each row that the block reads
-    first = index.ravel(origin, pixels) % sharing * (cells // tiling.panel * share)
-    here = blocks.shifted(product, origin)
+    share = ceil_div(tiling.panel, sharing)  # elements, for each row that the block reads
+    first = index.ravel(origin, pixels) % sharing * (elements // tiling.panel * share)
+    here = blocks.shifted(product, origin).inputs[1]
     return lambda at: from_next_panel(here, first + index.ravel(at, rows) * share)
 
 
-def from_next_panel(product: Generic, cell: Int) -> None:
-    """`product` starts at a panel. Past the filter's end this does no harm."""
-    weights = product.inputs[1]
+def share_of_next_panel(weights: Operand | None, turn: Int, turns: int) -> None:
+    """Fetch the part of the next panel that falls to `turn`, out of `turns`."""
+    if weights and isinstance(weights.memory, Buffer):
+        line = LINE // weights.memory.itemsize
+        lines = ceil_div(panel_elements(weights), line * turns)
+        for number in range(min(lines, MOST_LINES)):
+            from_next_panel(weights, (turn * lines + number) * line)
+
+
+def from_next_panel(weights: Operand | None, element: Int) -> None:
+    """`weights` starts at a panel. Past the filter's end this does no harm."""
     assert weights and isinstance(weights.memory, Buffer)
-    address = weights.memory.offset + cell + panel_cells(product)
+    address = weights.memory.offset + element + panel_elements(weights)
     memref.prefetch(weights.memory.memory, [address.value], False, SECOND_LEVEL, True)

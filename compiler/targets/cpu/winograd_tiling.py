@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from math import prod
 
+from padc.passes.memory import expand_winograd as winograd
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import winograd
 from padc.targets.cpu.costs import (
     CELL_CYCLES,
     FMA_LATENCY,
@@ -50,6 +50,8 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
             ((estimate(kernel, machine, t, rows, columns, width), t) for t in tiles),
             key=lambda pair: pair[0],
         )
+        if cycles == float("inf"):
+            continue
         yield (
             cycles,
             Tiling(
@@ -88,7 +90,9 @@ def estimate(
     )
     image_cells, filter_cells = kernel.image.cells(tile), kernel.filter.cells(tile)
     copied = 0 if kernel.constant_filter else filter_cells
-    if (image_cells + copied + 4 * count * features) * itemsize > machine.l1_bytes - 4 * LINE:
+    planes = winograd.plane_bytes(count, channels, columns, itemsize)
+    tiles_bytes = (image_cells + copied + 4 * count * features) * itemsize
+    if tiles_bytes + planes > machine.l1_bytes - 6 * LINE:
         return float("inf")
 
     def block(rows: int) -> float:
@@ -99,7 +103,6 @@ def estimate(
     products = winograd.PLANES * (count // rows * block(rows) + block(count % rows)) / vectors
     moves = (products + count * PRODUCTS_CYCLES + channels * FILTER_CYCLES) * features / width
     moves += count * channels / width * IMAGE_CYCLES
-    planes = winograd.PLANES * itemsize * (count * channels + (count + channels) * columns)
     moves *= 1 + 0.5 * max(planes / machine.cache_bytes - 0.6, 0)
     is_run = kernel.image.stride("c") == 1
     moves += image_cells * (4 * itemsize / LINE if is_run else CELL_CYCLES) + copied * CELL_CYCLES

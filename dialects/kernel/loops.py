@@ -1,0 +1,56 @@
+"""The loops of a kernel, and the role that each has in its implicit GEMM."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from iree.compiler import ir
+
+
+class Role(StrEnum):
+    """A kernel's loops are in this order."""
+
+    PIXEL = "pixel"  # GEMM's M: the batch and the output's spatial axes
+    GROUP = "group"  # GEMM's batch: each group has its own channels and filters
+    FEATURE = "feature"  # GEMM's N: the output channels
+    TAP = "tap"  # GEMM's K: the filter's spatial axes
+    CHANNEL = "channel"  # GEMM's K: the input channels
+
+    @staticmethod
+    def of(loop: str) -> "Role":
+        """The role of the loop with that name."""
+        return BY_LETTER[loop[0]]
+
+    @property
+    def is_reduction(self) -> bool:
+        return self in (Role.TAP, Role.CHANNEL)
+
+    def has(self, loop: str) -> bool:
+        return Role.of(loop) is self
+
+    def among(self, loops: Iterable[str]) -> list[str]:
+        return list(filter(self.has, loops))
+
+
+# Tilings and stages refer to a loop by its name: this letter, and a number for pixels and taps.
+BY_LETTER = dict(zip("pgkrc", Role))
+
+
+@dataclass(frozen=True)
+class Loop:
+    """As an attribute it reads `#kernel.loop<p0 : pixel, 56>`."""
+
+    name: str
+    role: Role
+    extent: int
+
+    def attribute(self) -> ir.Attribute:
+        return ir.Attribute.parse(f"#kernel.loop<{self.name} : {self.role}, {self.extent}>")
+
+    @staticmethod
+    def read(attribute: ir.Attribute) -> "Loop | None":
+        roles = "|".join(Role)
+        pattern = rf"#kernel\.loop<([pr]\d+|[gkc]) *: *({roles}), *([1-9]\d*)>"
+        found = re.fullmatch(pattern, str(attribute))
+        return Loop(found[1], Role(found[2]), int(found[3])) if found else None
