@@ -24,7 +24,7 @@ MOVED = {
     "passes.expand_f64_math": "passes.graph.expand_f64_math",
     "passes.expand_pads": "passes.graph.expand_pads",
     "passes.form_elementwise_kernels": "passes.fusion.form_elementwise_kernels",
-    "passes.form_kernels": "passes.fusion.form_kernels",
+    "passes.form_kernels": "targets.stream_options",
     "passes.form_recurrences": "passes.recurrences.form_recurrences",
     "passes.pack_constants": "passes.tiling.pack_constants",
     "passes.plan_l1": "passes.memory.plan_l1",

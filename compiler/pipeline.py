@@ -8,10 +8,12 @@ from iree.compiler import ir
 
 from padc import targets
 from padc.passes.fusion.form_elementwise_kernels import form_elementwise_kernels
-from padc.passes.fusion.form_kernels import form_kernels
+from padc.passes.fusion.form_kernels import STAGES
+from padc.passes.fusion.policy import fusion_pass
 from padc.passes.graph.conv_to_implicit_gemm import conv_to_implicit_gemm
 from padc.passes.graph.expand_f64_math import expand_f64_math
 from padc.passes.graph.expand_pads import expand_pads
+from padc.passes.graph.refine_pads import refine_pads
 from padc.passes.graph.split_long_sums import split_long_sums
 from padc.passes.graph.split_phases import split_phases
 from padc.passes.memory.assign_ring_slots import assign_ring_slots
@@ -29,6 +31,7 @@ from padc.targets.cuda.lower import lower_to_cuda
 from padc.targets.lower_recurrences import lower_recurrences
 from padc.targets.snitch.lower import lower_to_snitch
 from padc.targets.snitch.select import select_for_snitch
+from padc.targets.stream_options import form_kernels
 
 # A pass is a function of the module. Its keyword-only parameters are its options, and the first
 # line of its docstring is its help. It runs inside the module's context and a location.
@@ -41,6 +44,8 @@ PASSES: dict[str, Pass] = {
     "split-phases": split_phases,
     "select-for-snitch": select_for_snitch,
     "form-kernels": form_kernels,
+    "refine-pads": refine_pads,
+    **{name: fusion_pass(stage) for name, stage in STAGES.items()},
     "form-elementwise-kernels": form_elementwise_kernels,
     "split-long-sums": split_long_sums,
     "choose-tiles": choose_tiles,
@@ -79,7 +84,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "conv-to-implicit-gemm": {},
         **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),
-        "form-kernels": asdict(target.streams),
+        "form-kernels": asdict(target.streams or target.fusion),
         **({"form-elementwise-kernels": {}} if offload else {}),
         # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.
         "choose-tiles": {"target": name},

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.support.kernel import Kernel
 from padc.passes.support.tiling import Tiling
+from padc.targets.stream_options import StreamOptions
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,6 @@ class Recurrences:
     # The options of `form-recurrences`.
     f64: bool
     step_rows: int
-
-
-@dataclass(frozen=True)
-class StreamOptions:
-    """The options of `form-kernels`: which of the ops between contractions become kernels."""
-
-    stream_cells: int = 0
-    threads: int = 0
-    features: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,7 +61,8 @@ class Target:
     cpu: str | None = None
     # Without it, a recurrence stays a loop on the host.
     recurrences: Recurrences | None = None
-    streams: StreamOptions = StreamOptions()
+    # The earlier spelling of `fusion`, which it overrides.
+    streams: StreamOptions | None = None
     # Without it, a transposed convolution is always one kernel.
     phases: PhaseOptions | None = None
     # The names of the passes that expand a tile product into several stages.
@@ -77,6 +71,8 @@ class Target:
     after_translation: Callable[[ir.Operation], None] | None = None
     # Describes what the code depends on of the machine that compiles it, for the cache's key.
     local_device: Callable[[], str] = str
+    # Which of the ops between contractions become kernels.
+    fusion: FusionPolicy = FusionPolicy()
 
 
 def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:

@@ -1,1 +1,1 @@
-"""Passes that choose which ops run in one kernel, and outline them."""
+"""Fusion: host ops become kernels. Each pass finds roots of one kind, and `group` does the rest."""

@@ -1,59 +1,38 @@
-"""Elementwise ops that no contraction took become kernels of their own."""
-
-from math import prod
+"""Kernels for all elementwise ops, on a device that IREE cannot compile for."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg, tensor
 
-from padc.dialects.diagnostics import IRError
-from padc.passes.fusion.epilogue import elementwise, is_storable, longest_epilogue, used_operands
-from padc.passes.fusion.layout import argument
-from padc.passes.fusion.roots import Root, form
-from padc.passes.support import dispatch, edit, maps, views
+from padc.passes.fusion.fusible import elementwise, is_storable
+from padc.passes.fusion.group import Root, fuse, grow
+from padc.passes.fusion.policy import outliner_for
+from padc.passes.support import edit, views
+from padc.passes.support.kernel import MAP
 
 
 def form_elementwise_kernels(module: ir.Operation) -> None:
-    """Outline each run of elementwise ops as a `flow.dispatch`, for a device that IREE cannot use.
+    """Outline each run of elementwise ops, however small, as the epilogue of a copy.
 
-        %s = sigmoid(%a + %b)    ->    %y = flow.dispatch @padc_map_0(%a, %b, %h)
-        %y = %s * %h
-
-    One operand of the first op is the kernel's image, and the ops are its epilogue.
+    %s = sigmoid(%a + %b)    ->    %y = flow.dispatch @padc_map_0(%a, %b, %h)
+    %y = %s * %h
     """
-    if module.name != "builtin.module":
-        raise IRError(module, "is no module, so it cannot hold the kernels")
-    outliner = dispatch.Outliner(module)
-    while root := next(filter(None, map(elementwise_root, outliner.find(ir.OpView))), None):
-        form(root, outliner)
+    outliner = outliner_for(module)
+    while root := next(filter(None, map(copy_root, outliner.find(ir.OpView))), None):
+        fuse(root, outliner)
         edit.erase_unused(module)
 
 
-def elementwise_root(op: ir.OpView) -> Root | None:
-    """A copy, put in front of `op`, of an operand that is as large as its result."""
+def copy_root(op: ir.OpView) -> Root | None:
+    """Insert a copy of an operand that is as large as the result, if `op` then fuses with it."""
     structured = elementwise(op)
     if structured is None or views.viewed(op) is not None or not is_storable(op.results[0].type):
         return None
-    for value, _ in used_operands(structured):
-        is_whole = views.is_static(value) and prod(value.type.shape) == prod(
-            op.results[0].type.shape
-        )
-        if is_whole and is_storable(value.type) and (root := copy_root(op, value)):
-            return root
+    for value, _ in structured.used_operands:
+        is_full_size = views.num_elements(value) == views.num_elements(op.results[0])
+        if is_full_size and views.is_static(value) and is_storable(value.type):
+            copy = edit.copy_operand(op, value)
+            if len(grow(copy).ops) > 1:
+                return Root.loading(MAP, copy, views.views_of(value)[0])
+            destination = copy.owner.operands[1]
+            edit.replace(copy.owner, value)
+            edit.erase(destination.owner)
     return None
-
-
-def copy_root(op: ir.OpView, value: ir.Value) -> Root | None:
-    with ir.InsertionPoint(op), op.location:
-        empty = tensor.empty(value.type.shape, value.type.element_type)
-        copy = linalg.copy(value, outs=[empty])
-    op.operands[list(op.operands).index(value)] = copy
-    if len(longest_epilogue(copy)[1]) == 1:
-        edit.replace(copy.owner, value)
-        edit.erase(empty.owner)
-        return None
-    view = views.views_of(value)[0]
-    order = view.storage_order()
-    names = {axis: f"p{number}" for number, axis in enumerate(order)}
-    axes = maps.identity(names[axis] for axis in range(len(names)))
-    extents = {name: view.shape[axis] for axis, name in names.items()}
-    return Root("map", copy, axes, extents, argument(view, axes))

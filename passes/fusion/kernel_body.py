@@ -7,7 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, func, linalg, tensor
 
 from padc.dialects import dma
-from padc.passes.fusion.epilogue import Expression, Sums, evaluate, sides_of
+from padc.passes.fusion.expression import Accumulator, Expression, evaluate, operands_of
 from padc.passes.fusion.layout import Argument, Problem
 from padc.passes.support import constants, edit, maps, pads, views
 from padc.passes.support.kernel import CONSTANT, KERNEL, REDUCE, is_reduction
@@ -84,22 +84,27 @@ class Blueprint:
         return op.result, axes
 
     def finish(self, sums: maps.Access, sides: Sequence[ir.Value], result: ir.Type) -> ir.Value:
-        problem, leaves = self.problem, sides_of(self.expression)
+        problem, leaves = self.problem, operands_of(self.expression)
 
         def loaded(cell: ir.Value, argument: Argument) -> ir.Value:
             return recast(cell, edit.element_of(argument.base.type))
 
         def body(total: ir.Value, *cells: ir.Value) -> ir.Value:
-            def load(leaf: Sums | views.View) -> ir.Value:
+            def load(leaf: Accumulator | views.View) -> ir.Value:
                 if isinstance(leaf, views.View):
-                    return loaded(cells[leaves.index(leaf)], problem.sides[leaves.index(leaf)])
+                    return loaded(
+                        cells[leaves.index(leaf)], problem.epilogue_inputs[leaves.index(leaf)]
+                    )
                 if self.known is not None:
                     return self.known.owner.clone().result
                 return total if self.reduction else loaded(total, problem.image)
 
             return to_stored(evaluate(self.expression, load))
 
-        inputs = [sums, *((padded(x, side), side.axes) for x, side in zip(sides, problem.sides))]
+        inputs = [
+            sums,
+            *((padded(x, side), side.axes) for x, side in zip(sides, problem.epilogue_inputs)),
+        ]
         output = tensor.empty(result.shape, result.element_type), problem.output.axes
         return maps.generic(maps.loops_in(sums[1]), inputs, output, body).result
 

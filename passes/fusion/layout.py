@@ -42,7 +42,7 @@ class Argument:
         return replace(self, axes=axes)
 
     def with_units(self, loops: Iterable[str]) -> "Argument":
-        """With an axis of one cell in front for each of `loops` that it lacks."""
+        """With an axis of one element in front for each of `loops` that it lacks."""
         new = [loop for loop in loops if loop not in maps.loops_in(self.axes)]
         stored = [*[Axis(1, prod(self.shape))] * len(new), *self.stored]
         return replace(self, stored=stored, axes=[*maps.identity(new), *self.axes])
@@ -83,17 +83,17 @@ class Problem:
     extents: dict[str, int]
     image: Argument
     filter: Argument | None
-    sides: Sequence[Argument]
+    epilogue_inputs: Sequence[Argument]
     output: Argument
 
     @property
     def inputs(self) -> list[Argument]:
-        return [self.image, *filter(None, [self.filter]), *self.sides]
+        return [self.image, *filter(None, [self.filter]), *self.epilogue_inputs]
 
     def mapped(self, extents: dict[str, int], change: Callable[[Argument], Argument]) -> "Problem":
         weights = self.filter and change(self.filter)
-        sides = [change(side) for side in self.sides]
-        return Problem(extents, change(self.image), weights, sides, change(self.output))
+        epilogue_inputs = [change(each) for each in self.epilogue_inputs]
+        return Problem(extents, change(self.image), weights, epilogue_inputs, change(self.output))
 
     def simplified(self) -> "Problem":
         """Without loops of one trip, and with pixel loops merged where no window slides."""
@@ -103,7 +103,7 @@ class Problem:
         return problem.renumbered()
 
     def with_patch_rows(self) -> "Problem":
-        """Where windows lie side by side, a row of a window serves as channels if those are few.
+        """Where windows lie each by each, a row of a window serves as channels if those are few.
 
         image[p, q*16 + s, c: 3]  ->  image[p, q, c: 48]
         image[c: 3, p, q*16 + s]  ->  image[r: 3, p, q, c: 16]
@@ -134,7 +134,7 @@ class Problem:
     def renumbered(self) -> "Problem":
         loops = [loop for loop, extent in self.extents.items() if extent > 1]
         for axis, terms in zip(self.image.stored, self.image.axes):
-            # To linalg, an axis that is one bare loop has that loop's extent, and no cell more.
+            # To linalg, an axis that is one bare loop has that loop's extent, and no element more.
             rest = [loop for loop in terms if loop in loops]
             if [terms[loop] for loop in rest] == [1] and self.extents[rest[0]] < axis.size:
                 loops += [loop for loop in terms if loop not in rest]

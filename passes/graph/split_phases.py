@@ -11,7 +11,6 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects import dma
-from padc.passes.fusion.fusion import cells
 from padc.passes.support import constants, edit, maps, pads, views
 from padc.passes.support.kernel import ceil_div, is_contraction, is_reduction
 from padc.passes.support.maps import Structured
@@ -61,7 +60,7 @@ def split_phases(module: ir.Operation, *, least_cells: int = 0, least_saved: int
         spreads = spreads_of(op, image)
         products = prod(extent for loop, extent in op.extents.items() if is_reduction(loop))
         saved = products - products / prod(spread.step for spread in spreads)
-        if spreads and saved >= least_saved and cells(found.result) >= least_cells:
+        if spreads and saved >= least_saved and views.num_elements(found.result) >= least_cells:
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, Splitter(op, image, spreads).build())
     edit.erase_unused(module)

@@ -15,7 +15,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, func, scf, tensor
 
 from padc.dialects.diagnostics import IRError
-from padc.passes.fusion.epilogue import MAX_OPS, elementwise
+from padc.passes.fusion.fusible import MAX_OPS, elementwise
 from padc.passes.support import edit, maps, views
 from padc.passes.support.maps import Structured, Terms
 

@@ -92,6 +92,12 @@ class Structured:
         return self.op.regions[0].blocks[0]
 
     @property
+    def used_operands(self) -> list[Access]:
+        """The operands that the body reads, which may include the output."""
+        pairs = zip([*self.inputs, self.output], self.body.arguments)
+        return [access for access, argument in pairs if edit.has_uses(argument)]
+
+    @property
     def is_elementwise(self) -> bool:
         """Whether each cell of the output comes from one cell of each input."""
         return (

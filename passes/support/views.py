@@ -141,6 +141,10 @@ def is_static(value: ir.Value) -> bool:
     return plain and kind.has_static_shape and all(kind.shape)
 
 
+def num_elements(value: ir.Value) -> int:
+    return prod(getattr(value.type, "shape", []))
+
+
 def widens(op: ir.OpView | ir.Block) -> bool:
     """Whether all that `op` computes is to cast one tensor to a wider float."""
     cast = maps.Structured.match(op)
@@ -174,10 +178,15 @@ def apply(op: ir.OpView, view: View) -> View | None:
         takes = view.takes(pad.padding, op.results[0].type.element_type)
         return view.pad(pad.padding) if takes else None
     if copy := maps.Structured.match(op):
-        by_loop = view.through(copy.inputs[0][1], copy.extents)
-        order = [copy.loops.index(loop) for loop in maps.loops_in(copy.output[1])]
-        return by_loop and by_loop.select(order).reshape(op.results[0].type.shape)
+        return in_result_shape(copy, view, copy.inputs[0][1])
     return view.reshape(op.results[0].type.shape)
+
+
+def in_result_shape(op: maps.Structured, view: View, axes: Sequence[maps.Terms]) -> View | None:
+    """An operand that the elementwise `op` reads along `axes`, indexed as its result is."""
+    by_loop = view.through(axes, op.extents)
+    order = [op.loops.index(loop) for loop in maps.loops_in(op.output[1])]
+    return by_loop and by_loop.select(order).reshape(op.output[0].type.shape)
 
 
 def views_of(value: ir.Value, *, padded: bool = False, widened: bool = False) -> list[View]:

@@ -19,9 +19,7 @@ from padc.targets.target import PhaseOptions
 def target(request, monkeypatch):
     """It splits however little that saves, and interleaves small results too."""
     usual = targets.get(request.param)
-    eager = replace(
-        usual, phases=PhaseOptions(0, 0), streams=replace(usual.streams, stream_cells=64)
-    )
+    eager = replace(usual, phases=PhaseOptions(0, 0), fusion=replace(usual.fusion, min_elements=64))
     monkeypatch.setattr(targets, "get", lambda *_: eager)
     return request.param
 

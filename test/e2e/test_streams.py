@@ -29,8 +29,8 @@ def target(request, monkeypatch):
     def choose(kernel):
         return (streaming.choose if kernel.kind in (MAP, REDUCE) else usual.choose_tiling)(kernel)
 
-    streams = replace(targets.get("cuda").streams, stream_cells=256)
-    changed = replace(usual, choose_tiling=choose, streams=streams)
+    fusion = replace(targets.get("cuda").fusion, min_elements=256)
+    changed = replace(usual, choose_tiling=choose, fusion=fusion)
     monkeypatch.setattr(targets, "get", lambda *_: changed)
     return request.param
 

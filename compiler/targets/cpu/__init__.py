@@ -1,7 +1,8 @@
 """A processor, the host's by default: L1 is a packed buffer that stays in a core's cache."""
 
+from padc.passes.fusion.policy import FusionPolicy
 from padc.targets.cpu import machine, recurrence, tiling
-from padc.targets.target import PhaseOptions, Recurrences, StreamOptions, Target, ranked
+from padc.targets.target import PhaseOptions, Recurrences, Target, ranked
 
 
 def for_processor(cpu: str) -> Target:
@@ -16,7 +17,15 @@ def for_processor(cpu: str) -> Target:
         cpu=cpu,
         expansions=["expand-winograd"],
         recurrences=Recurrences(recurrence.lower, f64=True, step_rows=0),
-        streams=StreamOptions(stream_cells=1 << 16, threads=1),  # A core reads as a lone thread.
+        # IREE's vector code is as fast as a kernel for a transpose, or for a short reduction.
+        fusion=FusionPolicy(
+            min_elements=1 << 16,
+            transposing_maps=False,
+            reduction_threads=1,
+            single_stage_reductions=False,
+            reduce_innermost_first=True,
+            accumulator_lanes=64,
+        ),
         phases=PhaseOptions(least_cells=1 << 16, least_saved=64),
     )
 

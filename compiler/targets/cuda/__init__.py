@@ -1,8 +1,9 @@
 """NVIDIA's Hopper GPUs (sm_90a): L1 is shared memory."""
 
+from padc.passes.fusion.policy import FusionPolicy
 from padc.targets.cuda import device, local_gpu, recurrence, streaming, tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
-from padc.targets.target import PhaseOptions, Recurrences, StreamOptions, Target, ranked
+from padc.targets.target import PhaseOptions, Recurrences, Target, ranked
 
 TARGET = Target(
     choose_tiling=tiling.choose,
@@ -13,7 +14,7 @@ TARGET = Target(
     iree_flags=IREE_FLAGS,
     candidates=lambda kernel: [] if streaming.choose(kernel) else ranked(tiling.scored(kernel)),
     recurrences=Recurrences(recurrence.lower, f64=False, step_rows=8),
-    streams=StreamOptions(stream_cells=1 << 16, threads=1 << 16, features=256),
+    fusion=FusionPolicy(min_elements=1 << 16, reduction_threads=1 << 16, channels_per_copy=256),
     phases=PhaseOptions(least_cells=1 << 20, least_saved=1500),
     after_translation=device.align_shared_memory,
     local_device=lambda: f"{local_gpu.multiprocessors()} multiprocessors",

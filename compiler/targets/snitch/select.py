@@ -3,7 +3,7 @@
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
-from padc.passes.fusion.epilogue import HOST
+from padc.passes.fusion.fusible import HOST
 from padc.passes.support import edit, maps
 from padc.targets.snitch import arithmetic
 

@@ -12,7 +12,10 @@ FOLDING = "canonicalize,resolve-shaped-type-result-dims,canonicalize"
 
 
 def refine_pads(module: ir.Operation) -> None:
-    """Make each pad static whose source and amounts are known, and so the ops after it."""
+    """Make each `dma` pad static whose source and amounts are known, and so the ops after it.
+
+    %p = dma.pad(cast(%x: 4 to ?), low = %one) : ?    ->    %p = dma.pad(%x, low = 1) : 5
+    """
     kinds = dma.PadOp, dma.UnpadOp, dma.WaitForTensorCopyOp
     while [op for op in edit.find(module, kinds, host_only=True) if refine(op)]:
         edit.erase_unused(module)
@@ -20,6 +23,7 @@ def refine_pads(module: ir.Operation) -> None:
 
 
 def refine(op: ir.OpView) -> bool:
+    """Replace `op` by a static pad, and return whether that changed anything."""
     pad = pads.read_pad(op)
     if pad is None or pad.window or (pad.padding.mode.sums and any(pad.padding.tail)):
         return False

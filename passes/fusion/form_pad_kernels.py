@@ -1,0 +1,40 @@
+"""Kernels for the pads that no contraction took."""
+
+from iree.compiler import ir
+
+from padc.passes.fusion.fusible import is_storable
+from padc.passes.fusion.group import Root, fuse
+from padc.passes.fusion.materialize import Materializer
+from padc.passes.fusion.policy import FusionPolicy
+from padc.passes.support import dispatch, edit, pads, views
+
+
+def form_pad_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) -> None:
+    """Outline each static pad, or backward of one, with the elementwise ops after it.
+
+    %p = pad(transpose(%x))    ->    %y = flow.dispatch @padc_pad_0(%x)
+    %y = relu(%p)
+    """
+    materializer = Materializer(outliner, policy)
+    # The last pad goes first: a pad of a pad may be one kernel, which leaves the inner unused.
+    while any(fuse_pad(op, materializer) for op in reversed(outliner.find(pads.PAD_OPS))):
+        edit.erase_unused(outliner.module)
+
+
+def fuse_pad(op: ir.OpView, materializer: Materializer) -> bool:
+    root = pad_root(op)
+    if root and materializer.materialize(root.image.base):
+        root = pad_root(op)
+    if root:
+        fuse(root, materializer.outliner)
+    return root is not None
+
+
+def pad_root(op: ir.OpView) -> Root | None:
+    if views.viewed(op, padded=True) is None or not is_storable(op.result.type):
+        return None
+    view = views.views_of(op.result, padded=True)[0]
+    adds_bools = view.mode.sums and str(op.result.type.element_type) == "i1"
+    if not view.is_padded or adds_bools:
+        return None
+    return Root.loading("unpad" if view.mode.sums else "pad", op.result, view, innermost="g")

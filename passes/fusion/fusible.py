@@ -1,0 +1,56 @@
+"""Which ops a kernel can absorb, and which values must be in memory."""
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, tensor
+
+from padc.passes.support import edit, maps, views
+
+HOST = "padc.host"  # on a linalg op: no kernel may take it
+MAX_OPS = 100  # the most ops that fuse into one kernel
+STORABLE = ("f8E4M3FN", "f8E5M2", "f16", "bf16", "f32", "f64", "i1", "i8", "i16", "i32", "i64")
+
+
+def is_storable(kind: ir.Type) -> bool:
+    """Whether kernels read and write elements of this type."""
+    return str(edit.element_of(kind)) in STORABLE
+
+
+def elementwise(op: ir.OpView | ir.Block) -> maps.Structured | None:
+    """`op`, if it is an elementwise op of static sizes whose body a kernel can compute."""
+    structured = maps.Structured.match(op)
+    if structured is None or not structured.is_elementwise or len(op.results) != 1:
+        return None
+    tensors = [value for value in op.operands if isinstance(value.type, ir.ShapedType)]
+    is_simple = edit.is_scalar_code(structured.body) and all(map(views.is_static, tensors))
+    return structured if is_simple and HOST not in op.attributes else None
+
+
+def is_fusible(op: ir.OpView | ir.Block) -> bool:
+    """Whether `op` is elementwise, or only moves the elements of static tensors."""
+    if isinstance(op, tensor.ConcatOp | tensor.ExtractSliceOp):
+        return all(map(views.is_static, [*op.operands, op.result]))
+    return views.viewed(op) is not None or elementwise(op) is not None
+
+
+def reads_only_parameters(op: maps.Structured) -> bool:
+    """Whether `op` reads one constant or argument at most, so that no kernel ends in it."""
+    bases = [views.views_of(value)[0].base for value, _ in op.used_operands]
+    return len(bases) <= 1 and all(
+        edit.is_constant(base) or isinstance(base.owner, ir.Block) for base in bases
+    )
+
+
+def splat_value(value: ir.Value) -> ir.Attribute | None:
+    """The number in every element of `value`, if that is a splat constant."""
+    op = value.owner
+    is_dense = isinstance(op, arith.ConstantOp) and isinstance(op.value, ir.DenseElementsAttr)
+    return op.value.get_splat_value() if is_dense and op.value.is_splat else None
+
+
+def stored_operands(op: ir.OpView) -> range:
+    """The numbers of the operands that a host op stores or returns, and so needs in memory."""
+    if isinstance(op, tensor.InsertSliceOp):
+        return range(1)
+    name = op.operation.name
+    escapes = name in ("func.return", "util.return") or name.endswith("global.store")
+    return range(len(op.operands) if escapes or name.startswith("hal.tensor.") else 0)

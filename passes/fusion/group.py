@@ -1,0 +1,242 @@
+"""A fusion group grows from a root over its consumers, and is outlined as a kernel.
+
+    %s = root(...)
+    %t = %s + broadcast(%bias)    ->    %y = flow.dispatch @padc_conv_0(..., %bias)
+    %y = relu(transpose(%t))
+
+The consumers become the kernel's epilogue, and bring along the producers that `Trace` absorbs.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+from iree.compiler.dialects import flow, linalg, tensor
+
+from padc.passes.fusion.dims import Dim
+from padc.passes.fusion.expression import Accumulator, Expression, operands_of
+from padc.passes.fusion.fusible import MAX_OPS, elementwise, is_storable, reads_only_parameters
+from padc.passes.fusion.kernel_body import Blueprint, recast
+from padc.passes.fusion.layout import Argument, Problem, argument
+from padc.passes.fusion.producers import Shift, Trace
+from padc.passes.support import dispatch, edit, maps, views
+from padc.passes.support.kernel import is_reduction
+from padc.passes.support.maps import Structured
+from padc.passes.support.views import View
+
+MAX_EPILOGUE_INPUTS = 8
+
+
+@dataclass(frozen=True)
+class Root:
+    """What a kernel does before its epilogue: it reduces its operands, or only loads `image`."""
+
+    kind: str
+    result: ir.Value
+    axes: Sequence[maps.Terms]  # the loop along each axis of `result`
+    extents: dict[str, int]
+    image: Argument
+    filter: Argument | None = None
+    reduction: Structured | None = None
+
+    @staticmethod
+    def loading(kind: str, result: ir.Value, view: View, innermost: str = "") -> "Root":
+        """A root that loads `view` in the order of its storage. `innermost` names the last loop."""
+        order = view.storage_order()
+        names = {axis: f"p{number}" for number, axis in enumerate(order)}
+        if innermost:
+            names[order[-1]] = innermost
+        axes = maps.identity(names[axis] for axis in range(len(names)))
+        extents = {name: view.shape[axis] for axis, name in names.items()}
+        return Root(kind, result, axes, extents, argument(view, axes))
+
+
+@dataclass(frozen=True)
+class Group:
+    """A root's op and its consumers up to the one that gives `value`, in program order."""
+
+    ops: Sequence[ir.OpView]
+    value: ir.Value
+    view: View  # where each element of `value` lies in the root's result
+    expression: Expression = Accumulator()
+
+    def in_root_shape(self, other: View) -> View | None:
+        """`other`, which has the shape of `value`, in the shape and order of the root's result."""
+        return other.select(self.view.storage_order()).reshape(self.view.base.type.shape)
+
+
+def fuse(root: Root, outliner: dispatch.Outliner) -> None:
+    """Replace the root's op and the consumers that fuse with it by a dispatch."""
+    group = grow(root.result)
+    row_major = group.in_root_shape(View.whole(group.value))
+    users_can_fold_layout = all(
+        op.operation.name.startswith(("linalg.", "tensor.", "dma."))
+        and not isinstance(op, tensor.CastOp)
+        for op in edit.users(group.value)
+    )
+    layout = in_loop_order(root) if users_can_fold_layout or row_major is None else row_major
+    with ir.InsertionPoint.after(group.ops[-1]), root.result.owner.location:
+        stored = build_dispatch(root, group.expression, layout, group.value.type, outliner)
+        group.value.replace_all_uses_with(build_value(group, stored, layout))
+    for op in reversed(group.ops):
+        edit.erase(op)
+
+
+def build_dispatch(
+    root: Root,
+    epilogue: Expression,
+    layout: View,
+    result: ir.Type,
+    outliner: dispatch.Outliner,
+    constant: ir.Value | None = None,
+) -> ir.Value:
+    """Outline a kernel and call it. It uses `constant`, if given, and does not load its image."""
+    inputs = [argument(view, root.axes) for view in operands_of(epilogue)]
+    problem = Problem(root.extents, root.image, root.filter, inputs, argument(layout, root.axes))
+    element = result.element_type
+    kernel = Blueprint(root.kind, problem.simplified(), root.reduction, epilogue, element, constant)
+    operands = kernel.build_operands()
+    function = kernel.build_function(operands)
+    results = function.type.results
+    name = outliner.outline(function, f"padc_{root.kind}")
+    return recast(flow.DispatchOp(results, [], [[name, name]], operands, [], []).result, element)
+
+
+def in_loop_order(root: Root) -> View:
+    """The layout of the root's result that follows its loops, and so has the channels last."""
+    stride, axes = 1, {}
+    for loop in reversed([loop for loop in root.extents if not is_reduction(loop)]):
+        axes[loop] = views.Axis(root.extents[loop], stride)
+        stride *= root.extents[loop]
+    unit = views.Axis(1, 1)
+    return View(root.result, [axes[next(iter(terms))] if terms else unit for terms in root.axes])
+
+
+def build_value(group: Group, stored: ir.Value, layout: View) -> ir.Value:
+    """The group's value, from what its kernel `stored` in `layout`."""
+    if layout == group.in_root_shape(View.whole(group.value)):
+        return views.build_reshape(stored, group.value.type.shape)
+    # Build one view where possible, so that the next kernel sees through it to what was stored.
+    result, order = replace(layout, base=stored), group.view.storage_order()
+    if direct := result.reshape(group.view.select(order).shape):
+        return views.build_view(direct.select([order.index(axis) for axis in range(len(order))]))
+    return views.build_view(replace(group.view, base=views.build_view(result)))
+
+
+def grow(result: ir.Value) -> Group:
+    """The largest group from a root's `result` of which only the last value is used outside."""
+    root = result.owner
+    best = group = Group([root], result, View.whole(result))
+    members, consumers = {result: group}, set(edit.users(result))
+    while consumers and len(members) < MAX_OPS:
+        if any(op.operation.block != root.operation.block for op in consumers):
+            break
+        op = next(iter(consumers))
+        for other in consumers:
+            op = other if other.is_before_in_block(op) else op
+        larger = with_consumer(group, op, members)
+        if larger is None or belongs_to_later_kernel(op, members, root):
+            break
+        consumers.remove(op)
+        members[larger.value] = group = larger
+        if not consumers and is_storable(group.value.type):
+            best = group
+        consumers.update(edit.users(group.value))
+    return best
+
+
+def with_consumer(group: Group, op: ir.OpView, members: Mapping[ir.Value, Group]) -> Group | None:
+    """`group` with `op` added, if each element of its result needs one element of the root's."""
+    if len(op.results) != 1 or not views.is_static(value := op.results[0]):
+        return None
+    if views.num_elements(value) != views.num_elements(group.value):
+        return None
+    if (source := views.viewed(op)) is not None and source in members:
+        view = views.apply(op, members[source].view)
+        return view and Group([*group.ops, op], value, view, members[source].expression)
+    if (structured := elementwise(op)) is None:
+        return None
+    inner = [(members[x].view, axes) for x, axes in structured.used_operands if x in members]
+    placed = [views.in_result_shape(structured, view, axes) for view, axes in inner]
+    if not placed or placed[0] is None:
+        return None
+    strides = [view and [axis for axis in view.axes if axis.extent > 1] for view in placed]
+    if any(each != strides[0] for each in strides):
+        return None
+    larger = Group([*group.ops, op], value, placed[0])
+    trace = EpilogueTrace(larger, members)
+    found = trace.of((value, trace.dims))
+    if not found or len(operands_of(*found)) > MAX_EPILOGUE_INPUTS:
+        return None
+    return replace(larger, expression=found[0])
+
+
+class EpilogueTrace(Trace):
+    """Expresses the last op of `group`. Of other arithmetic, it absorbs only casts and fills."""
+
+    inlines_constants = False
+
+    def __init__(self, group: Group, members: Mapping[ir.Value, Group]) -> None:
+        super().__init__(group.ops[0].operation.block, [Dim(n) for n in group.value.type.shape])
+        self.group, self.members = group, members
+
+    def express(
+        self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        member = self.members.get(value)
+        return member.expression if member else super().express(value, at, shifts)
+
+    def absorbs(self, op: Structured, at: Sequence[Dim]) -> bool:
+        is_consumer = op.op == self.group.ops[-1]
+        return is_consumer or (len(op.body.operations) <= 2 and reads_only_parameters(op))
+
+    def leaf(self, view: View) -> Expression | None:
+        if view.base == self.group.value or not is_storable(view.base.type):
+            return None
+        reshaped = view.reshape(self.group.value.type.shape)
+        return reshaped and self.group.in_root_shape(reshaped)
+
+
+def belongs_to_later_kernel(op: ir.OpView, members: Container[ir.Value], root: ir.OpView) -> bool:
+    """Whether the consumer `op` is better fused into a kernel after that of `root`."""
+    value = op.results[0]
+    if views.widens(op):  # A contraction or reduction can read the narrow elements itself.
+        is_f32 = value.type.element_type.width == 32
+        if only_feeds_contractions(value) or (is_f32 and feeds_reduction(value)):
+            return True
+    # The later of two contractions takes `op`, once the layout of the earlier is settled.
+    pending, seen = [op], set()
+    while pending:
+        for operand in pending.pop().operands:
+            source = operand.owner
+            if operand in members or operand in seen or isinstance(source, ir.Block):
+                continue
+            seen.add(operand)
+            if source.operation.block == root.operation.block and root.is_before_in_block(source):
+                if maps.LOOPS in source.attributes:
+                    return True
+                pending.append(source)
+    return False
+
+
+def only_feeds_contractions(value: ir.Value) -> bool:
+    return all(
+        only_feeds_contractions(op.results[0])
+        if edit.same(views.viewed(op, padded=True), value)
+        else maps.LOOPS in op.attributes
+        for op in edit.users(value)
+    )
+
+
+def feeds_reduction(value: ir.Value) -> bool:
+    """Whether a reduction that is no contraction uses `value`, or a view of it."""
+    return any(
+        feeds_reduction(op.results[0])
+        if edit.same(views.viewed(op), value)
+        else is_reducing_generic(op) and maps.LOOPS not in op.attributes
+        for op in edit.users(value)
+    )
+
+
+def is_reducing_generic(op: ir.OpView) -> bool:
+    return isinstance(op, linalg.GenericOp) and "reduction" in str(op.iterator_types)

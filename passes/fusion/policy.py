@@ -1,0 +1,61 @@
+"""What a target wants fused, and how that becomes the options of a pass."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+
+from iree.compiler import ir
+
+from padc.dialects.diagnostics import IRError
+from padc.passes.support import dispatch, edit
+
+
+@dataclass(frozen=True)
+class FusionPolicy:
+    """Which ops between contractions become kernels. By default, IREE compiles them all."""
+
+    # The smallest tensor that is worth a map or reduce kernel. With 0, none is.
+    min_elements: int = 0
+    # Whether a map kernel may read a large operand across the innermost axis of its result.
+    transposing_maps: bool = True
+    # How many threads a reduce kernel should keep busy. With 0, reductions are left to IREE.
+    reduction_threads: int = 0
+    # Whether a reduction that needs only one stage is worth a kernel.
+    single_stage_reductions: bool = True
+    # Whether a stage reduces the innermost elements, so that one thread reads memory in order.
+    # Otherwise it reduces the outermost, so that neighbouring threads read neighbouring elements.
+    reduce_innermost_first: bool = False
+    # How many of the innermost elements a stage keeps apart, as the lanes of its accumulators.
+    accumulator_lanes: int = 8
+    # The output channels that one copy of an image's tile serves. An image that such copies would
+    # transpose repeatedly is transposed once, by a kernel. With 0, none is.
+    channels_per_copy: int = 0
+
+    def is_large(self, elements: int) -> bool:
+        return 0 < self.min_elements <= elements
+
+
+def options_from(*records: type) -> inspect.Signature:
+    """The signature of a pass whose options are the fields of the dataclasses `records`."""
+    fields = [field for each in records for field in inspect.signature(each).parameters.values()]
+    return inspect.Signature([field.replace(kind=field.KEYWORD_ONLY) for field in fields])
+
+
+def fusion_pass(rewrite: Callable[[dispatch.Outliner, FusionPolicy], None]) -> Callable[..., None]:
+    """`rewrite` as a pass on a module, whose options are the fields of `FusionPolicy`."""
+
+    @wraps(rewrite)
+    def run(module: ir.Operation, **options: int) -> None:
+        outliner = outliner_for(module)
+        edit.erase_unused(module)
+        rewrite(outliner, FusionPolicy(**options))  # type: ignore[arg-type]
+
+    run.__signature__ = options_from(FusionPolicy)  # type: ignore[attr-defined]
+    return run
+
+
+def outliner_for(module: ir.Operation) -> dispatch.Outliner:
+    if module.name != "builtin.module":
+        raise IRError(module, "is no module, so it cannot hold the kernels")
+    return dispatch.Outliner(module)

@@ -1,0 +1,178 @@
+"""Producer fusion: a value as an expression of tensors in memory, through the ops before it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, tensor
+
+from padc.dialects import dma
+from padc.passes.fusion.dims import Dim, by_axis, flat, operand_dims, volume
+from padc.passes.fusion.expression import Apply, Expression
+from padc.passes.fusion.fusible import MAX_OPS, is_fusible, is_storable, splat_value
+from padc.passes.support import edit, maps, views
+from padc.passes.support.views import Axis, View
+
+# Under a wider broadcast, anything but a cast is cheaper to compute once and read.
+MAX_RECOMPUTATION = 8
+
+
+@dataclass(frozen=True)
+class Shift:
+    """The dim `outer` runs over `inner` with `low` zeros before it. A negative amount crops."""
+
+    outer: Dim
+    inner: Dim
+    low: int
+
+    @staticmethod
+    def of(outer: Dim, extent: int, low: int) -> "Shift":
+        outer.splittable = False
+        return Shift(outer, Dim(extent, splittable=False), low)
+
+
+class Trace:
+    """Walks up from values, and expresses them over the loop `dims` of a kernel in `block`.
+
+    Every kind of kernel absorbs its producers by this walk. A kind may override which arithmetic
+    it `absorbs`, and what a `leaf` is. In each method, `at` is the dims that index the value.
+    """
+
+    max_ops = MAX_OPS
+    inlines_constants = True
+    sees_through_slices = False  # and through concatenations
+
+    def __init__(self, block: ir.Block, dims: Sequence[Dim]) -> None:
+        self.block, self.dims, self.ops_left = block, dims, self.max_ops
+        # The values that were absorbed, producers first.
+        self.fused: dict[tuple[ir.Value, tuple[Dim, ...]], Expression] = {}
+
+    def absorbs(self, op: maps.Structured, at: Sequence[Dim]) -> bool:
+        """Whether the kernel should compute the elementwise `op`, and not read its result."""
+        operands = [value for value, _ in op.used_operands]
+        is_recomputed = MAX_RECOMPUTATION * volume(at) < volume(self.dims)
+        is_free = not operands or views.widens(op.op)
+        is_loadable = all(is_storable(v.type) or constant_of(v) is not None for v in operands)
+        return (
+            op.op.operation.block == self.block and is_loadable and (is_free or not is_recomputed)
+        )
+
+    def leaf(self, view: View) -> Expression | None:
+        """How the kernel reads `view` from memory. With None, the walk stops one op earlier."""
+        return view
+
+    def of(self, *reads: tuple[ir.Value, Sequence[Dim]]) -> list[Expression]:
+        """The expression of each value at its dims, or an empty list if one has none."""
+        while True:  # Splitting a dim outdates the views that were made before.
+            self.dims, self.fused, self.ops_left = flat(self.dims), {}, self.max_ops
+            found = [self.express(value, at, ()) for value, at in reads]
+            if self.dims == flat(self.dims):
+                return [each for each in found if each] if all(found) else []
+
+    def express(
+        self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        key = value, tuple(flat(at))
+        if not shifts and key in self.fused:
+            return self.fused[key]
+        found = self.through_producer(value, at, shifts)
+        if found and not shifts:
+            self.fused[key] = found
+        return found or self.leaf(self.view(value, at, shifts))
+
+    def through_producer(
+        self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        op = value.owner
+        if self.inlines_constants and not shifts and (number := constant_of(value)) is not None:
+            return Apply(partial(arith.constant, number.type, number), [])
+        if self.ops_left <= 0 or not is_fusible(op):
+            return None
+        if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
+            return self.express(op.src, at, shifts)
+        if isinstance(op, tensor.ConcatOp | tensor.ExtractSliceOp):
+            through = self.concatenation if isinstance(op, tensor.ConcatOp) else self.slice
+            axes = by_axis(at, value.type.shape) if self.sees_through_slices else None
+            return through(op, axes, shifts) if axes else None
+        structured = maps.Structured.read(op)
+        if (reads := self.reads_of(structured, at)) is None:
+            return None
+        if (source := views.viewed(op)) is not None:
+            broadcasts_shift = {*flat(shift.inner for shift in shifts)} - {*flat(reads[0])}
+            return None if broadcasts_shift else self.express(source, reads[0], shifts)
+        if shifts or not self.absorbs(structured, at):  # Arithmetic would change a shift's zeros.
+            return None
+        self.ops_left -= 1
+        arguments: list[Expression | None] = [None] * len(reads)
+        for number, argument in enumerate(structured.body.arguments):
+            if edit.has_uses(argument):
+                arguments[number] = self.express(op.operands[number], reads[number], ())
+                if arguments[number] is None:
+                    return None
+        return Apply(structured.body, arguments)
+
+    def reads_of(self, op: maps.Structured, at: Sequence[Dim]) -> list[list[Dim]] | None:
+        """The dims that index each operand of an elementwise op."""
+        result, result_axes = op.output
+        if (axes := by_axis(at, result.type.shape)) is None:
+            return None
+        loops = {loop: axis for terms, axis in zip(result_axes, axes) for loop in terms}
+        reads = [operand_dims(access, loops) for access in [*op.inputs, op.output]]
+        return None if None in reads else [dims or [] for dims in reads]
+
+    def concatenation(
+        self, op: tensor.ConcatOp, axes: list[list[Dim]], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        """The bitwise or of the pieces, each padded with zeros to the size of the whole."""
+        axis, low, pieces = op.dim.value, 0, []
+        is_shifted = any(shift.inner in axes[axis] for shift in shifts)
+        if len(axes[axis]) != 1 or is_shifted or op.operation.block != self.block:
+            return None
+        for piece in op.inputs:
+            shift = Shift.of(axes[axis][0], piece.type.shape[axis], low)
+            at = [*axes[:axis], [shift.inner], *axes[axis + 1 :]]
+            pieces.append(self.express(piece, sum(at, []), [*shifts, shift]))
+            low += shift.inner.extent
+        return Apply(bitwise_or, pieces)
+
+    def slice(
+        self, op: tensor.ExtractSliceOp, axes: list[list[Dim]], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        """The source of a slice with unit strides, shifted along each axis that is cut."""
+        shape, shifts = op.source.type.shape, list(shifts)
+        if len(shape) != len(axes) or set(op.static_strides) != {1}:
+            return None
+        for axis, (size, offset) in enumerate(zip(shape, op.static_offsets)):
+            if size != volume(axes[axis]):
+                if len(axes[axis]) != 1 or axes[axis][0] not in self.dims:
+                    return None
+                shifts.append(Shift.of(axes[axis][0], size, -offset))
+                axes[axis] = [shifts[-1].inner]
+        return self.express(op.source, sum(axes, []), shifts)
+
+    def view(self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift] = ()) -> View:
+        """The row-major `value`, with an axis for each of the kernel's dims."""
+        at = flat(at)
+        axes = {dim: Axis(dim.extent, volume(at[n + 1 :])) for n, dim in enumerate(at)}
+        for shift in shifts:
+            extent, stride = shift.inner.extent, axes.get(shift.inner, Axis(1, 1)).stride
+            high = shift.outer.extent - shift.low - extent
+            axes[shift.outer] = Axis(extent, stride, shift.low, high)
+        along = [axes.get(dim, Axis(dim.extent, 0)) for dim in self.dims]
+        return View(value, along, dma.Mode.CONSTANT if shifts else dma.Mode.POISON)
+
+
+def constant_of(value: ir.Value) -> ir.Attribute | None:
+    """The number that a scalar or splat constant holds."""
+    op = value.owner
+    is_scalar = isinstance(op, arith.ConstantOp) and not isinstance(value.type, ir.ShapedType)
+    return op.value if is_scalar else splat_value(value)
+
+
+def bitwise_or(*pieces: ir.Value) -> ir.Value:
+    element = pieces[0].type
+    if not isinstance(element, ir.FloatType):
+        return reduce(arith.ori, pieces)
+    bits = ir.IntegerType.get_signless(8 * edit.element_bytes(element))
+    return arith.bitcast(element, reduce(arith.ori, [arith.bitcast(bits, x) for x in pieces]))
