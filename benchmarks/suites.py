@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from padc.benchmarks import workloads
 from padc.benchmarks.networks import NETWORKS
 from padc.benchmarks.other_convs import OTHER_CONVS, TWINS
+from padc.benchmarks.recurrent import RECURRENT
 
 
 @dataclass(frozen=True)
@@ -56,4 +57,5 @@ SUITES = {
     ),
     "fills": Suite(workloads.FILLS, peers=("torch",), unread_input=0),
     "models": Suite(NETWORKS | workloads.MODELS),
+    "recurrent": Suite(RECURRENT),
 }

@@ -3,22 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import flow, linalg, tensor
 
 from padc.codegen import executable, fp8
-from padc.codegen.memory import Buffer
+from padc.codegen.memory import SCALAR, Buffer, Lanes
 from padc.dialects.diagnostics import IRError
-from padc.passes.recurrences.recurrence import Product, Recurrence, Strided, recurrences
+from padc.passes.recurrences.recurrence import Product, Recurrence, State, Strided, recurrences
 from padc.passes.support import constants, dispatch, edit, index, views
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import ceil_div
 
 
 class RecurrenceLowering(ABC):
-    """Its bindings are the inputs, each product's weights, any flags, and the results."""
+    """Its bindings are the inputs, each product's weights, any flags, and the results.
+
+    A target multiplies, and passes the first state between its workers. The other states are read
+    and written in their results, by whichever thread computes that row and unit.
+    """
 
     workers: int
     # With a tile, the weights are packed as [tile, c, gate, unit]. With 0 they are [gate, unit, c].
@@ -28,7 +33,8 @@ class RecurrenceLowering(ABC):
 
     def __init__(self, found: Recurrence) -> None:
         self.found, self.sum_type = found, edit.sum_type(found.element)
-        read = [*(product.factor for product in found.products), *found.sides]
+        read = [*(product.factor for product in found.products), *found.cell_operands]
+        read += found.initial.values()
         self.inputs = list(dict.fromkeys(operand.base for operand in read))
 
     @abstractmethod
@@ -45,12 +51,13 @@ class RecurrenceLowering(ABC):
         return [ceil_div(self.found.units, self.tile), product.depth, product.gates, self.tile]
 
     def written(self) -> list[ir.RankedTensorType]:
-        """Any flags, the last state, and the sequence unless that is the same."""
+        """Any flags, the last states, and the sequence unless one step makes it the last state."""
         found = self.found
         flags = ir.RankedTensorType.get([self.flag_words], ir.IntegerType.get_signless(64))
         sequence = ir.RankedTensorType.get([found.steps, found.rows, found.units], found.element)
-        has_sequence = found.steps > 1 or len(found.results) > 1
-        return [*[flags] * bool(self.flag_words), found.results[0].type, *[sequence] * has_sequence]
+        lasts = [result.type for result in found.results[: len(found.cell)]]
+        has_sequence = found.steps > 1 or len(found.results) > len(lasts)
+        return [*[flags] * bool(self.flag_words), *lasts, *[sequence] * has_sequence]
 
     def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
         found, rest = self.found, iter(bindings)
@@ -58,9 +65,9 @@ class RecurrenceLowering(ABC):
         self.weights = {p: Buffer.dense(next(rest), self.weights_shape(p)) for p in found.products}
         self.flags = next(rest) if self.flag_words else None
         shape, size = [found.steps, found.rows, found.units], found.rows * found.units
-        self.last = Buffer(next(rest), shape, [0, found.units, 1])
+        self.lasts = [Buffer(next(rest), shape, [0, found.units, 1]) for _ in found.cell]
         # In the order of the steps.
-        self.sequence = Buffer.dense(next(rest, self.last.memory), shape)
+        self.sequence = Buffer.dense(next(rest, self.lasts[0].memory), shape)
         if found.backwards:
             end = Int.of((found.steps - 1) * size)
             self.sequence = Buffer(self.sequence.memory, shape, [-size, found.units, 1], end)
@@ -69,12 +76,34 @@ class RecurrenceLowering(ABC):
     def buffer(self, operand: Strided) -> Buffer:
         return Buffer(self.memory[operand.base], [], operand.strides, Int.of(operand.offset))
 
-    def for_each_result(self, step: Int, store: Callable[[Buffer], None]) -> None:
-        """Visit the buffers that take the state which `step` gives."""
-        store(self.sequence)
-        if self.sequence.memory != self.last.memory:
-            with index.when(step >= self.found.steps - 1):
-                store(self.last)
+    def load(self, buffer: Buffer, at: Sequence[Int], lanes: Lanes = SCALAR) -> ir.Value:
+        return buffer.load(at, lanes)
+
+    def load_leaves(self, at: Sequence[Int], lanes: Lanes = SCALAR) -> dict[Any, ir.Value]:
+        """What the cell reads at [step, row, unit], other than the gates and the first state."""
+        found = self.found
+
+        def carried(state: State) -> ir.Value:
+            first, later = self.buffer(found.initial[state]), self.lasts[state.number]
+            return index.branch(
+                at[0] < 1,
+                [lanes.kind(later.element)],
+                lambda: [self.load(first, at, lanes)],
+                lambda: [later.load(at, lanes)],
+            )[0]
+
+        operands = {x: self.load(self.buffer(x), at, lanes) for x in found.cell_operands}
+        return {**operands, **{state: carried(state) for state in found.initial if state.number}}
+
+    def store_states(
+        self, states: Sequence[ir.Value], at: Sequence[Int], lanes: Lanes = SCALAR
+    ) -> None:
+        """Store what the cell gives for [step, row, unit]."""
+        for buffer, state in zip([self.sequence, *self.lasts[1:]], states):
+            buffer.store(state, at, lanes)
+        if self.sequence.memory != self.lasts[0].memory:
+            with index.when(at[0] >= self.found.steps - 1):
+                self.lasts[0].store(states[0], at, lanes)
 
 
 def lower_all(

@@ -18,22 +18,22 @@ from padc.passes.support import dispatch, edit, views
 
 
 def form_recurrences(module: ir.Operation, *, f64: bool = True, step_rows: int = 0) -> None:
-    """Outline each loop whose step is a product of its state and a cell, as a `flow.dispatch`.
+    """Outline each loop whose step is a product of a state and a cell, as a `flow.dispatch`.
 
-        %h, %all = scf.for %t (%state = %h0)
-          %s = matmul(%state, %w)                 ->    %h, %all = flow.dispatch
-          %new = cell(slices of %s, %x[%t], %state)         @padc_recurrence_0(%h0, %w, %x)
+        %h, %c, %all = scf.for %t (%h = %h0, %c = %c0)
+          %s = matmul(%h, %w)                         ->    %h, %c, %all = flow.dispatch
+          %h, %c = cell(slices of %s, %x[%t], %h, %c)         @padc_recurrence_0(%h0, %c0, %w, %x)
 
-    The cell may be any elementwise ops, on any number of gates. A state in f64 is taken only with
-    `f64`. A step with no loop round it is taken too, with all its products, if it has several
-    gates and at most `step_rows` rows.
+    The cell may be any elementwise ops, on any number of gates and states. A state in f64 is taken
+    only with `f64`. A step with no loop round it is taken too, with all its products, if it has
+    several gates and at most `step_rows` rows.
     """
     if module.name != "builtin.module":
         raise IRError(module, "is no module, so it cannot hold the kernels")
     outliner = dispatch.Outliner(module)
 
     def take(found: Recurrence) -> None:
-        if str(found.element) == "f64" and not f64:
+        if not f64 and any(str(result.type.element_type) == "f64" for result in found.results):
             raise Declined("the target has no recurrence in f64")
         form(found, outliner)
 

@@ -1,15 +1,17 @@
 """The form of a recurrence: gates, which are slices of matrix products, and a cell that joins them.
 
     for step:
-      gate[g][row, unit] = sum of state[row, c] * weights[c, g * units + unit]
-      sequence[step] = state = cell(gate.., state, sides[step]..)
+      gate[g][row, unit] = sum of state[0][row, c] * weights[c, g * units + unit]
+      state[0], state[1].. = cell(gate.., state.., operand[step]..)
+      sequence[step] = state[0]
 
+The cell is elementwise, so only the first state, which is multiplied, passes from unit to unit.
 A single step has no loop. Its products may be several, and may multiply any tensor.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, scf, tensor
@@ -33,7 +35,7 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Strided:
-    """Cells of the row-major `base`: [step, row, unit], or for weights [gate, unit, c]."""
+    """Elements of the row-major `base`: [step, row, unit], or for weights [gate, unit, c]."""
 
     base: ir.Value
     strides: tuple[int, ...]
@@ -42,7 +44,7 @@ class Strided:
 
 @dataclass(frozen=True)
 class Product:
-    factor: Strided  # in a loop, the first state
+    factor: Strided  # in a loop, the initial value of the first state
     weights: Strided
     gates: int
     depth: int
@@ -56,7 +58,9 @@ class Gate:
 
 @dataclass(frozen=True)
 class State:
-    """What the step before gave."""
+    """A carried state, as the step before left it."""
+
+    number: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,21 +77,26 @@ class Recurrence:
     rows: int
     units: int
     products: Sequence[Product]
-    sides: Sequence[Strided]
-    cell: Apply
-    carries: bool  # whether the cell reads the state
-    element: ir.Type
-    # The last state, and then any sequence of all states, which is [step, row, unit].
+    cell_operands: Sequence[Strided]  # what the cell reads besides gates and states
+    cell: Sequence[Any]  # for each state, the expression of its next value
+    initial: Mapping[State, Strided]  # of the states that the cell reads
+    # The last value of each state, and then any sequence of the first, which is [step, row, unit].
     results: Sequence[ir.Value]
     backwards: bool  # whether the first step's state is the sequence's last
     ops: Sequence[ir.OpView]  # those that it stands for, the last first
 
     @property
-    def operands(self) -> list[Strided]:
-        return [*(x for p in self.products for x in (p.factor, p.weights)), *self.sides]
+    def element(self) -> ir.Type:
+        """The element type of the first state."""
+        return self.results[0].type.element_type
 
-    def next_state(self, leaves: Mapping[Any, ir.Value]) -> ir.Value:
-        """Emit the cell, for a scalar or a vector of each gate, each side and the state."""
+    @property
+    def operands(self) -> list[Strided]:
+        factors = (x for product in self.products for x in (product.factor, product.weights))
+        return [*factors, *self.cell_operands, *self.initial.values()]
+
+    def next_states(self, leaves: Mapping[Any, ir.Value]) -> list[ir.Value]:
+        """Emit the cell, given a scalar or a vector for each gate, cell operand and state."""
         values = dict(leaves)
 
         def compute(part: Any) -> ir.Value | None:
@@ -97,7 +106,7 @@ class Recurrence:
                 values[part] = edit.inline(part.body, list(map(compute, part.arguments)))
             return values.get(part)
 
-        return compute(self.cell)
+        return list(map(compute, self.cell))
 
     @staticmethod
     def read(function: func.FuncOp) -> "Recurrence":
@@ -109,12 +118,21 @@ class Recurrence:
                 raise Declined("it must return what it computes")
             found = read_loop(root) if isinstance(root, scf.ForOp) else read_step(root)
             if returned != list(found.results):
-                raise Declined("it must return its last state, and then any sequence")
+                raise Declined("it must return its last states, and then any sequence")
             if not all(isinstance(operand.base.owner, ir.Block) for operand in found.operands):
                 raise Declined("it must read only its arguments")
         except Declined as reason:
             raise IRError(function, f"is no recurrence: {reason}") from None
         return found
+
+
+class Carried(NamedTuple):
+    """The values that stand for one `iter_arg` of an `scf.for`."""
+
+    current: ir.Value
+    initial: ir.Value
+    next: ir.Value
+    last: ir.Value
 
 
 def recurrences(module: ir.Operation) -> list[func.FuncOp]:
@@ -130,23 +148,29 @@ def read_loop(loop: scf.ForOp) -> Recurrence:
         isinstance(value.type, ir.MemRefType) for op in body for value in op.operands
     ):
         raise Declined("its body must be arithmetic on tensors")
-    carried = list(zip(loop.inner_iter_args, loop.initArgs, end.operands, loop.results))
-    carried.sort(key=lambda entry: isinstance(entry[2].owner, tensor.InsertSliceOp))
-    if len(carried) not in (1, 2) or not all(views.is_static(entry[0]) for entry in carried):
-        raise Declined("it must carry one state, and may carry the sequence of them")
-    state, initial, new, _ = carried[0]
-    reader, backwards = Reader(body, new, loop.induction_variable, state, initial), False
-    for sequence, _, longer, _ in carried[1:]:
-        insert, shape = longer.owner, [steps, *new.type.shape]
+    carried = list(map(Carried, loop.inner_iter_args, loop.initArgs, end.operands, loop.results))
+    if not all(views.is_static(entry.current) for entry in carried):
+        raise Declined("it must carry only tensors of static sizes")
+    sequences = [entry for entry in carried if isinstance(entry.next.owner, tensor.InsertSliceOp)]
+    factors = {product.inputs[0][0] for product in map(matrix_product, body) if product}
+    states = [entry for entry in carried if entry not in sequences]
+    states.sort(key=lambda state: state.current not in factors)
+    if not states or len(sequences) > 1:
+        raise Declined("it must carry states, and may carry the sequence of one")
+    new = states[0].next
+    if any(state.next.type.shape != new.type.shape for state in states):
+        raise Declined("its states must have one shape")
+    reader, backwards = Reader(body, new, loop.induction_variable, states), False
+    for sequence in sequences:
+        insert, shape = sequence.next.owner, [steps, *new.type.shape]
         if not (
-            isinstance(insert, tensor.InsertSliceOp)
-            and (insert.source, insert.dest, longer.type.shape) == (new, sequence, shape)
+            (insert.source, insert.dest, insert.dest.type.shape) == (new, sequence.current, shape)
             and list(insert.static_sizes) == [1, *shape[1:]]
             and (first := reader.offsets(insert)[0]) in ({STEP: 1}, {ONE: steps - 1, STEP: -1})
         ):
-            raise Declined("each step must put its state in the next place of the sequence")
+            raise Declined("each step must put the multiplied state next in the sequence")
         backwards = ONE in first
-    return reader.finish(steps, [entry[3] for entry in carried], backwards, [loop])
+    return reader.finish(steps, [entry.last for entry in (*states, *sequences)], backwards, [loop])
 
 
 def read_step(root: ir.OpView) -> Recurrence:
@@ -172,18 +196,17 @@ def read_step(root: ir.OpView) -> Recurrence:
 
 
 class Reader:
-    """Follows one cell of `result` back through `ops`."""
+    """Follows one element of `result`, and of each other state, back through `ops`."""
 
     def __init__(
         self,
         ops: Sequence[ir.OpView],
         result: ir.Value,
         counter: ir.Value | None = None,
-        state: ir.Value | None = None,
-        initial: ir.Value | None = None,
+        states: Sequence[Carried] = (),
     ) -> None:
         self.ops, self.result = {op.operation for op in ops}, result
-        self.counter, self.state, self.initial = counter, state, initial
+        self.counter, self.states = counter, states
         *outer, self.units = result.type.shape or [1]
         self.rows = max(outer, default=1)
         if not result.type.rank or sum(extent > 1 for extent in outer) > 1:
@@ -194,18 +217,26 @@ class Reader:
     def finish(
         self, steps: int, results: Sequence[ir.Value], backwards: bool, ops: Sequence[ir.OpView]
     ) -> Recurrence:
-        cell = self.trace(self.result, self.whole)
-        parts, element = list(self.seen.values()), self.result.type.element_type
+        updated = [state.next for state in self.states] or [self.result]
+        if any(str(value.type.element_type) not in FLOATS for value in updated):
+            raise Declined("its states must be floats")
+        cell = [self.trace(value, self.whole) for value in updated]
+        parts = list(self.seen.values())
         products = list(dict.fromkeys(part.product for part in parts if isinstance(part, Gate)))
-        sides = list(dict.fromkeys(part for part in parts if isinstance(part, Strided)))
-        if not isinstance(cell, Apply) or not products or str(element) not in FLOATS:
-            raise Declined("its next state must be an elementwise function of products of floats")
-        if self.state is not None and len(products) > 1:
+        operands = list(dict.fromkeys(part for part in parts if isinstance(part, Strided)))
+        if not products:
+            raise Declined("its next states must be elementwise functions of products")
+        if self.states and len(products) > 1:
             raise Declined("a step must have one product")
         if sum(product.depth for product in products) > MAX_DEPTH:
-            raise Declined(f"its products sum more than {MAX_DEPTH} cells")
-        sizes, carries = (steps, self.rows, self.units), any(isinstance(p, State) for p in parts)
-        return Recurrence(*sizes, products, sides, cell, carries, element, results, backwards, ops)
+            raise Declined(f"its products sum more than {MAX_DEPTH} terms")
+        initial = {
+            part: self.operand(self.states[part.number].initial, self.whole)
+            for part in parts
+            if isinstance(part, State)
+        }
+        sizes = steps, self.rows, self.units
+        return Recurrence(*sizes, products, operands, cell, initial, results, backwards, ops)
 
     def trace(self, value: ir.Value, at: Sequence[Terms]) -> Any:
         key = value, repr(at)
@@ -215,12 +246,13 @@ class Reader:
 
     def expression(self, value: ir.Value, at: Sequence[Terms]) -> Any:
         op = value.owner
-        if edit.same(value, self.state) and at == self.whole:
-            return State()
+        for number, state in enumerate(self.states):
+            if value == state.current and at == self.whole:
+                return State(number)
         if not isinstance(value.type, ir.ShapedType) and edit.is_constant(value):
             return value
         if not self.is_inner(value):
-            return self.side(value, at)
+            return self.operand(value, at)
         if product := matrix_product(op):
             return self.gate(product, at)
         if is_slice(op):
@@ -252,10 +284,10 @@ class Reader:
         owner = view.base.owner
         carried = isinstance(owner, ir.Block) and self.counter and owner == self.counter.owner
         if carried or self.is_inner(view.base):
-            raise Declined("only the product may mix the cells of the state")
+            raise Declined("only the product may mix the elements of a state")
         return view
 
-    def side(self, value: ir.Value, at: Sequence[Terms]) -> Strided:
+    def operand(self, value: ir.Value, at: Sequence[Terms]) -> Strided:
         view = self.view(value)
         offset, *strides = (
             sum(terms.get(key, 0) * axis.stride for terms, axis in zip(at, view.axes))
@@ -270,16 +302,18 @@ class Reader:
         wanted = [along(ROW, rows), add(along(UNIT, self.units), {ONE: number * self.units})]
         if rows != self.rows or columns % self.units or list(at) != wanted:
             raise Declined("each gate must be a whole block of the product's columns")
-        if self.state is not None and factor != self.state:
-            raise Declined("a step may multiply only its state")
-        first = self.side(factor if self.state is None else self.initial, [{ROW: 1}, {UNIT: 1}])
+        if self.states and factor != self.states[0].current:
+            raise Declined("a step may multiply only one state, and nothing else")
+        first = self.operand(
+            self.states[0].initial if self.states else factor, [{ROW: 1}, {UNIT: 1}]
+        )
         view = self.view(weights)
         if any(axis.extent > 1 and not axis.stride for axis in view.axes):
             raise Declined("its weights must not be a broadcast")
         unit, c = (axis.stride for axis in view.axes[:: 1 if axes[0] == op.output[1][1] else -1])
         matrix = Strided(view.base, (unit * self.units, unit, c))
         if op.op.results[0].type.element_type != edit.sum_type(self.result.type.element_type):
-            raise Declined("its sums must have the type in which its state is summed")
+            raise Declined("its accumulators must have the type in which its state is summed")
         return Gate(Product(first, matrix, columns // self.units, depth), number)
 
     def offsets(self, op: ir.OpView) -> list[Terms]:
@@ -327,7 +361,7 @@ def is_slice(op: ir.OpView) -> bool:
 
 
 def only_moves_units(op: ir.OpView) -> bool:
-    """Whether `op` is a reshape that adds or drops axes of one cell."""
+    """Whether `op` is a reshape that adds or drops axes of size 1."""
     if not isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
         return False
     before, after = ([n for n in x.type.shape if n != 1] for x in (op.src, op.result))
@@ -335,7 +369,7 @@ def only_moves_units(op: ir.OpView) -> bool:
 
 
 def respread(at: Sequence[Terms], old: Sequence[int], new: Sequence[int]) -> list[Terms]:
-    """Coordinates in the shape `old` as those in `new`, which differs by axes of one cell."""
+    """Coordinates in the shape `old` as those in `new`, which differs by axes of size 1."""
     moving = (terms for terms, extent in zip(at, old) if extent != 1)
     return [{} if extent == 1 else next(moving) for extent in new]
 

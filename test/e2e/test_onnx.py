@@ -178,7 +178,7 @@ def test_the_options_of_lstm_and_rnn(target, tmp_path):
         layer("RNN", 1, 20, lengths, states[0], results=2, clip=0.9),
         layer("RNN", 1, 20, results=2, activations=["Relu", "Tanh"]),
     ]
-    assert kinds(check(cases, target, tmp_path)).count("recurrence") == 2
+    assert kinds(check(cases, target, tmp_path)).count("recurrence") == 2 * len(cases)
 
 
 @pytest.mark.parametrize("target", TARGETS)

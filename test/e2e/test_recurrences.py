@@ -46,8 +46,11 @@ def case(steps, rows, units, kind=nn.GRU, state=True, dtype=torch.float32, **opt
     torch.manual_seed(units)
     layer = kind(5, units, dtype=dtype, **options).eval()
     x = torch.randn((rows, steps, 5) if layer.batch_first else (steps, rows, 5), dtype=dtype)
-    initial = torch.randn(layer.num_layers * (1 + layer.bidirectional), rows, units, dtype=dtype)
-    return layer, [x, initial][: 1 + state]
+    shape = layer.num_layers * (1 + layer.bidirectional), rows, units
+    initial = [torch.randn(shape, dtype=dtype) for _ in range(state * (1 + (kind is nn.LSTM)))]
+    if len(initial) == 2:
+        return Picked(layer, lambda f, x, *states: f(x, states)), [x, *initial]
+    return layer, [x, *initial]
 
 
 def assert_matches(compiled, module, inputs):
@@ -69,21 +72,23 @@ def check(target, *cases):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_sizes(target):
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_sizes(kind, target):
     sizes = (2, 1, 1), (4, 1, 17), (2, 5, 13), (3, 37, 100)
-    assert check(target, *(case(*size) for size in sizes)) == len(sizes)
+    assert check(target, *(case(*size, kind) for size in sizes)) == len(sizes)
 
 
 @pytest.mark.gpu
-def test_sizes_that_fill_a_gpu():
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_sizes_that_fill_a_gpu(kind):
     sizes = (1000, 1, 400), (9, 64, 400), (5, 3, 1024), (4, 2, 1100), (3, 1, 4200), (3, 2000, 20)
-    assert check("cuda", *(case(*size) for size in sizes)) == len(sizes)
+    assert check("cuda", *(case(*size, kind) for size in sizes)) == len(sizes)
 
 
 @pytest.mark.gpu
 def test_weights_that_are_on_the_gpu():
     cases = [case(3, 2, 9), case(1, 2, 9), case(2, 2, 9, nn.LSTM, state=False)]
-    assert check("cuda", *((f.cuda(), [x.cuda() for x in xs]) for f, xs in cases)) == 2
+    assert check("cuda", *((f.cuda(), [x.cuda() for x in xs]) for f, xs in cases)) == 3
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -91,6 +96,23 @@ def test_options(target):
     stacked = case(4, 3, 7, num_layers=2, bidirectional=True, batch_first=True)
     plain = [case(5, 2, 9, nn.RNN, state=False, nonlinearity=name) for name in ("tanh", "relu")]
     assert check(target, stacked, case(3, 2, 6, state=False, bias=False), *plain) == 7
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_options_of_an_lstm(target):
+    stacked = case(4, 3, 7, nn.LSTM, num_layers=2, bidirectional=True, batch_first=True)
+    bare = case(700, 2, 6, nn.LSTM, state=False, bias=False)
+    layer, inputs = case(3, 2, 5, nn.LSTM)
+    only_memory = Picked(layer, lambda f, *x: f(*x)[1][1]), inputs
+    assert check(target, stacked, bare, only_memory) == 6
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_lstm_is_a_product_and_a_loop(target):
+    layer, inputs = case(100, 1, 32, nn.LSTM, state=False)
+    compiled = padc.compile(layer, inputs, target)
+    assert_matches(compiled, layer, inputs)
+    assert kinds(compiled) == ["matmul", "recurrence"] and len(compiled.kernels) == 2
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -111,14 +133,16 @@ def test_unused_results_and_weights_that_are_inputs(target):
 )
 def test_types(dtype, target):
     on_host = (target, dtype) == ("cuda", torch.float64)
-    assert check(target, case(5, 3, 21, dtype=dtype)) == (not on_host)
+    cases = [case(5, 3, 21, kind, dtype=dtype) for kind in (nn.GRU, nn.LSTM)]
+    assert check(target, *cases) == (0 if on_host else 2)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_nan_stays_in_its_row_and_large_values_saturate(target):
-    layer, (x, state) = case(4, 5, 19)
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_nan_stays_in_its_row_and_large_values_saturate(kind, target):
+    layer, (x, *states) = case(4, 5, 19, kind)
     x[2, 4, 0], x[1, 0, 1], x[1, 1, 2], x[0, 2, 3] = torch.nan, 1e4, -1e30, torch.inf
-    assert check(target, (layer, [x, state])) == 1
+    assert check(target, (layer, [x, *states])) == 1
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -130,13 +154,14 @@ def test_a_single_step_is_one_kernel_with_both_products(target, monkeypatch):
     assert check(target, case(1, 1, 230), case(1, 3, 9), cell, case(1, 4, 9)) == 3
 
 
-def test_any_number_of_threads_gives_the_same_bits(tmp_path):
-    layer, inputs = case(12, 1, 330)
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_any_number_of_threads_gives_the_same_bits(kind, tmp_path):
+    layer, inputs = case(12, 1, 330, kind)
     alone = padc.compile(layer, inputs, threads=1)
     assert_matches(alone, layer, inputs)
-    alone.save(tmp_path / "gru.vmfb")
+    alone.save(tmp_path / "layer.vmfb")
     for threads in (2, 5):
-        shared = padc.load(tmp_path / "gru.vmfb", threads=threads)
+        shared = padc.load(tmp_path / "layer.vmfb", threads=threads)
         for _ in range(4):  # Each call has other inputs, so what the last one left would show.
             inputs = [torch.randn_like(x) for x in inputs]
             torch.testing.assert_close(shared(*inputs), alone(*inputs), rtol=0, atol=0)
@@ -152,7 +177,7 @@ def test_random_sizes(seed, target):
             pick([2, 3, 8]),
             pick([1, 1, 2, 3, 4, 7, 33, 70]),
             pick(range(1, 260)),
-            pick([nn.GRU, nn.RNN]),
+            pick([nn.GRU, nn.LSTM, nn.RNN]),
             **{
                 name: pick([False, True])
                 for name in ("state", "bias", "batch_first", "bidirectional")
@@ -164,8 +189,9 @@ def test_random_sizes(seed, target):
 
 
 @pytest.mark.slow
-def test_the_loop_runs_on_the_host_without_a_kernel_for_it():
-    layer, inputs = case(3, 2, 5)
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_the_loop_runs_on_the_host_without_a_kernel_for_it(kind):
+    layer, inputs = case(3, 2, 5, kind)
     assert_matches(api.compile_stock(layer, inputs), layer, inputs)
     assert check("snitch", (layer, inputs)) == 0
 

@@ -116,14 +116,14 @@ func.func @declined(%h: !square, %w: !square, %wide: tensor<4x8xf32>, %n: index)
     %new = linalg.elementwise <tanh> ins(%s : !square) outs(%none : !square) -> !square
     scf.yield %new : !square
   }
-  // expected-remark @+1 {{a step may multiply only its state}}
+  // expected-remark @+1 {{a step may multiply only one state, and nothing else}}
   %1 = scf.for %t = %c0 to %c9 step %c1 iter_args(%state = %0) -> !square {
     %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
     %again = linalg.matmul ins(%s, %w : !square, !square) outs(%zeros : !square) -> !square
     %new = linalg.elementwise <tanh> ins(%again : !square) outs(%none : !square) -> !square
     scf.yield %new : !square
   }
-  // expected-remark @+1 {{only the product may mix the cells of the state}}
+  // expected-remark @+1 {{only the product may mix the elements of a state}}
   %2 = scf.for %t = %c0 to %c9 step %c1 iter_args(%state = %1) -> !square {
     %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
     %turned = linalg.transpose ins(%state : !square) outs(%none : !square) permutation = [1, 0]
@@ -139,11 +139,35 @@ func.func @declined(%h: !square, %w: !square, %wide: tensor<4x8xf32>, %n: index)
     %new = linalg.elementwise <tanh> ins(%middle : !square) outs(%none : !square) -> !square
     scf.yield %new : !square
   }
-  // expected-remark @+1 {{it must carry one state, and may carry the sequence of them}}
-  %4:3 = scf.for %t = %c0 to %c9 step %c1 iter_args(%state = %3, %old = %h, %older = %h) -> (!square, !square, !square) {
-    %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
-    %new = linalg.elementwise <add> ins(%s, %older : !square, !square) outs(%none : !square) -> !square
-    scf.yield %new, %state, %old : !square, !square, !square
+  // expected-remark @+1 {{a step may multiply only one state, and nothing else}}
+  %4:2 = scf.for %t = %c0 to %c9 step %c1 iter_args(%first = %3, %second = %h) -> (!square, !square) {
+    %a = linalg.matmul ins(%second, %w : !square, !square) outs(%zeros : !square) -> !square
+    %b = linalg.matmul ins(%first, %w : !square, !square) outs(%zeros : !square) -> !square
+    scf.yield %a, %b : !square, !square
   }
   return %4#0 : !square
+}
+
+// -----
+
+// Any number of states, in any order. The one that is multiplied becomes the first result.
+
+// CHECK-LABEL: func.func @three_states(
+// CHECK-NOT:     scf.for
+// CHECK:         %[[Y:.+]]:3 = flow.dispatch @padc_recurrence_0::@padc_recurrence_0(
+// CHECK:         return %[[Y]]#1, %[[Y]]#0, %[[Y]]#2
+!square = tensor<4x4xf32>
+func.func @three_states(%a: !square, %b: !square, %c: !square, %w: !square) -> (!square, !square, !square) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c9 = arith.constant 9 : index
+  %zero = arith.constant 0.0 : f32
+  %none = tensor.empty() : !square
+  %zeros = linalg.fill ins(%zero : f32) outs(%none : !square) -> !square
+  %y:3 = scf.for %t = %c0 to %c9 step %c1 iter_args(%old = %a, %state = %b, %older = %c) -> (!square, !square, !square) {
+    %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
+    %new = linalg.elementwise <add> ins(%s, %older : !square, !square) outs(%none : !square) -> !square
+    scf.yield %state, %new, %old : !square, !square, !square
+  }
+  return %y#0, %y#1, %y#2 : !square, !square, !square
 }

@@ -1,6 +1,7 @@
 """Recurrent layers as an `scf.for` over time, whose step is a product and an elementwise cell."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -14,21 +15,28 @@ from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Size, Tensor, map_elements
 from padc.passes.support import edit, maps
 
-# The next state, from the input's share of each gate, the state's share of each, and the state.
-Cell = Callable[[Sequence[Scalar], Sequence[Scalar], Scalar], Scalar]
+Elements = Sequence[Scalar]
+# The next states, from the input's share of each gate, the state's share of each, and the states.
+Cell = Callable[[Elements, Elements, Elements], Elements]
 
 
-def gru(x: Sequence[Scalar], h: Sequence[Scalar], state: Scalar) -> Scalar:
+def gru(x: Elements, h: Elements, states: Elements) -> Elements:
     reset, update = sigmoid(x[0] + h[0]), sigmoid(x[1] + h[1])
     new = tanh(x[2] + reset * h[2])
-    return new + update * (state - new)
+    return [new + update * (states[0] - new)]
 
 
-# The cells of `padc::recurrence`.
+def lstm(x: Elements, h: Elements, states: Elements) -> Elements:
+    enter, forget, new, output = (a + b for a, b in zip(x, h))
+    memory = sigmoid(forget) * states[1] + sigmoid(enter) * tanh(new)
+    return [sigmoid(output) * tanh(memory), memory]
+
+
 CELLS: dict[str, Cell] = {
     "gru": gru,
-    "tanh": lambda x, h, _: tanh(x[0] + h[0]),
-    "relu": lambda x, h, _: relu(x[0] + h[0]),
+    "lstm": lstm,
+    "tanh": lambda x, h, _: [tanh(x[0] + h[0])],
+    "relu": lambda x, h, _: [relu(x[0] + h[0])],
 }
 
 
@@ -44,7 +52,7 @@ def capture(module: ir.Module) -> None:
                 bias = None if values.is_none(bias) else Tensor.of(values.to_builtin(bias))
                 results = loop(
                     x,
-                    initial,
+                    [initial],
                     weights,
                     bias,
                     values.constant(cell),
@@ -54,18 +62,28 @@ def capture(module: ir.Module) -> None:
 
 
 def loop(
-    x: Tensor, initial: Tensor, weights: Tensor, bias: Tensor | None, cell: str, backwards: bool
+    x: Tensor,
+    initial: Sequence[Tensor],
+    weights: Tensor,
+    bias: Tensor | None,
+    cell: str,
+    backwards: bool,
 ) -> list[Tensor]:
-    """The last state and all the states. `x` is the input's share of the gates at each step."""
-    (steps, rows, columns), units = x.shape, initial.shape[1]
+    """The last value of each state, and every value of the first, which is the one multiplied.
+
+    `x` is the input's share of the gates at each step. The other states stay in at least f32.
+    """
+    (steps, rows, columns), units = x.shape, initial[0].shape[1]
     count: Any = columns // units
     biases = [] if bias is None else views.split(bias, 0, [units] * count)
+    initial = [initial[0], *(state.astype(wide(x.dtype)) for state in initial[1:])]
 
-    def next_state(*elements: Scalar) -> Scalar:
-        state, *rest = (element.astype(wide(x.dtype)) for element in elements)
+    def next_state(number: int, *elements: Scalar) -> Scalar:
+        widened = [element.astype(wide(x.dtype)) for element in elements]
+        states, rest = widened[: len(initial)], widened[len(initial) :]
         from_x, from_state, offsets = (rest[n * count :][:count] for n in range(3))
         recalled = [total + offset for total, offset in zip(from_state, offsets)] or from_state
-        return CELLS[cell](from_x, recalled, state).astype(x.dtype)
+        return CELLS[cell](from_x, recalled, states)[number].astype(initial[number].dtype)
 
     def step(now: Size, carried: list[Tensor]) -> control.Results:
         factors = (carried[0], maps.identity([0, 2])), (weights, maps.identity([1, 2]))
@@ -74,10 +92,9 @@ def loop(
             views.squeeze(views.extract(x, [now, 0, n * units], [1, rows, units]), 0)
             for n in range(count)
         ]
-        state = map_elements(
-            next_state, carried[0], *gates, *views.split(recalled, 1, [units] * count), *biases
-        )
-        return [state], [state]
+        operands = *carried, *gates, *views.split(recalled, 1, [units] * count), *biases
+        states = [map_elements(partial(next_state, n), *operands) for n in range(len(carried))]
+        return states, states[:1]
 
-    last, states = control.scan(steps, [initial], step, backwards)
-    return [*last, *states]
+    lasts, sequence = control.scan(steps, initial, step, backwards)
+    return [*(last.astype(x.dtype) for last in lasts), *sequence]

@@ -79,10 +79,11 @@ class CpuRecurrence(RecurrenceLowering):
         index.either(found.steps == 1 or step < 1, lambda: from_factors(first), later)
 
     def block(self, step: Int, factors: list[Buffer], row: Int, tile: Int) -> None:
-        """A row past the end stands for the last one, and stores the same cells again."""
+        """A row past the end is multiplied as the last one, and then dropped."""
         found, rows = self.found, [row + n for n in range(self.block_rows)]
-        if found.rows % self.block_rows:
-            rows = [least(row, found.rows - 1) for row in rows]
+        spare = -found.rows % self.block_rows  # of the last block's rows
+        exists = [n < self.block_rows - spare or x < found.rows for n, x in enumerate(rows)]
+        rows = [index.choose(real, x, Int.of(found.rows - 1)) for real, x in zip(exists, rows)]
         sums: list[dict[Any, ir.Value]] = [{} for _ in rows]
         for product, factor in zip(found.products, factors):
             totals = iter(self.multiply(product, factor, step, rows, tile))
@@ -90,8 +91,9 @@ class CpuRecurrence(RecurrenceLowering):
                 gates |= {Gate(product, number): next(totals) for number in range(product.gates)}
 
         def finish(width: int) -> None:
-            for row, gates in zip(rows, sums):
-                self.cell([step, row, tile * self.tile], Lanes(2, width), gates, factors[0])
+            for row, real, gates in zip(rows, exists, sums):
+                with index.when(real):
+                    self.cell([step, row, tile * self.tile], Lanes(2, width), gates, factors[0])
 
         whole, rest = divmod(found.units, self.tile)
         is_whole = not rest or (whole > 0 and tile < whole)
@@ -118,11 +120,10 @@ class CpuRecurrence(RecurrenceLowering):
 
     def cell(self, at: list[Int], lanes: Lanes, gates: dict[Any, ir.Value], state: Buffer) -> None:
         leaves = {gate: first_lanes(total, lanes.width) for gate, total in gates.items()}
-        leaves |= {side: self.buffer(side).load(at, lanes) for side in self.found.sides}
-        if self.found.carries:
-            leaves[State()] = state.load(at, lanes)
-        new = self.found.next_state(leaves)
-        self.for_each_result(at[0], lambda result: result.store(new, at, lanes))
+        if State(0) in self.found.initial:
+            leaves[State(0)] = state.load(at, lanes)
+        new = self.found.next_states(self.load_leaves(at, lanes) | leaves)
+        self.store_states([edit.splat(x, lanes.width) for x in new], at, lanes)
 
 
 def least(number: Int, bound: int) -> Int:

@@ -10,6 +10,7 @@ turns. That is enough: a row's step t + 2 is written only by a worker that has r
 t + 1, which each worker wrote after it had read all of step t.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -19,7 +20,7 @@ from iree.compiler.dialects import arith, gpu, hal, llvm, math, nvvm, scf
 
 from padc.codegen import atomics, executable
 from padc.codegen.atomics import Ordering
-from padc.codegen.memory import Buffer
+from padc.codegen.memory import SCALAR, Buffer, Lanes
 from padc.codegen.recurrence import RecurrenceLowering, lower_all
 from padc.errors import Error
 from padc.passes.recurrences.recurrence import Gate, Product, Recurrence, State
@@ -150,30 +151,29 @@ class CudaRecurrence(RecurrenceLowering):
         own = self.lane // sharing if self.block_rows > 1 else Int()
         row = first_row + own
 
-        def load_sides(unit: Int) -> dict[Any, ir.Value]:
-            at = [step, below(row, found.rows), below(unit, found.units)]
-            return {side: load(self.buffer(side), at) for side in found.sides}
+        def load_leaves(unit: Int) -> dict[Any, ir.Value]:
+            return self.load_leaves([step, below(row, found.rows), below(unit, found.units)])
 
         # These arrive while the worker waits for the state.
-        early = load_sides(self.first_unit) if self.turns == 1 else None
+        early = load_leaves(self.first_unit) if self.turns == 1 else None
         self.stage(step, first_row, slot)
         gpu.barrier()
 
         def finish(turn: dict[str, Int]) -> None:
             unit = self.first_unit + turn["turn"] * self.warps
-            leaves = load_sides(unit) if early is None else dict(early)
-            if found.carries:
+            leaves = load_leaves(unit) if early is None else dict(early)
+            if State(0) in found.initial:
                 state = self.staged.load([slot, own, below(unit, found.units)])
-                leaves[State()] = edit.convert_float(state, found.element)
+                leaves[State(0)] = edit.convert_float(state, found.element)
             for product in found.products:
                 for number, sums in enumerate(self.multiply(product, unit, slot)):
                     leaves[Gate(product, number)] = self.across_warp(sums)
-            new, at = found.next_state(leaves), [step, row, unit]
+            new, at = found.next_states(leaves), [step, row, unit]
             stores = index.all_of(self.lane % sharing < 1, row < found.rows, unit < found.units)
             with index.when(stores):
                 if self.flags is not None:
-                    self.publish(new, at)
-                self.for_each_result(step, lambda result: result.store(new, at))
+                    self.publish(new[0], at)
+                self.store_states(new, at)
             # Otherwise the other lanes could run ahead, and poll for what these have yet to store.
             nvvm.SyncWarpOp(device.i32(-1))
 
@@ -250,8 +250,11 @@ class CudaRecurrence(RecurrenceLowering):
             with index.when(row < self.block_rows):
                 self.staged.store(value, [slot, row, c + self.starts[product]])
 
+    def load(self, buffer: Buffer, at: Sequence[Int], lanes: Lanes = SCALAR) -> ir.Value:
+        return device.load_now(buffer.memory, buffer.address(at), buffer.element, buffer.itemsize)
+
     def widened(self, buffer: Buffer, at: list[Int], real: index.Condition) -> ir.Value:
-        value = edit.convert_float(load(buffer, at), self.sum_type)
+        value = edit.convert_float(self.load(buffer, at), self.sum_type)
         return value if real is True else arith.select(real, value, edit.zero(self.sum_type))
 
     def load_weights(self, product: Product, unit: Int, first: Int) -> list[ir.Value]:
@@ -308,7 +311,3 @@ def exchange(value: ir.Value, distance: int) -> ir.Value:
 def below(number: Int, extent: int) -> Int:
     """What lies past the end reads the last cell, and is not used."""
     return index.choose(number < extent, number, Int.of(extent - 1))
-
-
-def load(buffer: Buffer, at: list[Int]) -> ir.Value:
-    return device.load_now(buffer.memory, buffer.address(at), buffer.element, buffer.itemsize)

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM: one product for the inputs of all steps, and then a loop over time.
 
-A loop with one state and one product has the form that `form-recurrences` makes a kernel of.
+A loop with one product, of a state with the weights, becomes one kernel in `form-recurrences`.
 """
 
 import functools
@@ -14,9 +14,17 @@ from padc.frontends.onnx.ops.operands import require, require_choice
 from padc.frontends.onnx.ops.table import lowers
 from padc.frontends.primitives import arithmetic, control, functions, products, reductions, views
 from padc.frontends.primitives.arithmetic import equal, where
-from padc.frontends.primitives.dtypes import INT64, wide
+from padc.frontends.primitives.dtypes import FLOAT32, INT64, wide
 from padc.frontends.primitives.scalar import Scalar
-from padc.frontends.primitives.tensor import Size, Tensor, full, is_static, map_elements, show
+from padc.frontends.primitives.tensor import (
+    Size,
+    Tensor,
+    full,
+    is_static,
+    map_elements,
+    show,
+    tabulate,
+)
 
 UNROLLED_STEPS = 16  # A loop that is no kernel is slower to run than its steps one after another.
 
@@ -215,10 +223,11 @@ def run_layer(
         from_input = kind.product(x, w)
         from_input = (from_input if joined is None else from_input + joined).astype(x.dtype)
         states = [full([batch, units], 0, x.dtype) if h is None else h for h in starts]
+        states[1:] = map(reductions.widened, states[1:])
         backwards = number == 1 or direction == "reverse"
         last, sequence = over_time(kind, layer, from_input, states, lengths, backwards)
         sequences.append(sequence)
-        finals.append(last)
+        finals.append([state.astype(x.dtype) for state in last])
     y = views.stack(sequences, 1)
     return views.moveaxis(y, 2, 0) if layout else y, *(views.stack(h, layout) for h in zip(*finals))
 
@@ -255,7 +264,13 @@ def over_time(
 ) -> tuple[list[Tensor], Tensor]:
     """The last states, and every step's output. Past a row's length, its output is zero."""
     steps, batch, _ = from_input.shape
-    ends = None if lengths is None else views.along(lengths.astype(INT64), 0, 2)
+    live = None  # [step, row, 1]: one within a row's length, and zero past it
+    if lengths is not None:
+        ends = views.along(lengths.astype(INT64), 1, 3)
+        live = tabulate([steps, batch, 1], lambda at, end: (at[0] < end).astype(FLOAT32), ends)
+
+    def if_live(mask: Tensor, new: Tensor, old: Tensor | int) -> Tensor:
+        return map_elements(lambda flag, a, b: where(flag > 0, a, b), mask, new, old)
 
     def step(time: Size, states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         gates = [
@@ -265,16 +280,17 @@ def over_time(
             for n in range(kind.gates)
         ]
         new = kind.step(layer, gates, states)
-        if ends is None:
-            return new, new[:1]
-        is_live = ends > time
-        return [where(is_live, a, b) for a, b in zip(new, states)], [where(is_live, new[0], 0)]
+        if live is not None:
+            now = views.squeeze(views.extract(live, [time, 0, 0], [1, batch, 1]), 0)
+            new = [if_live(now, a, b) for a, b in zip(new, states)]
+        return new, new[:1]
 
-    unroll = 1 if kind.is_kernel and ends is None else UNROLLED_STEPS
+    unroll = 1 if kind.is_kernel else UNROLLED_STEPS
     last, (sequence,) = control.scan(steps, initial, step, backwards, unroll)
-    if ends is not None:  # As in ONNX Runtime, a row with no steps ends in zeros.
-        last = [where(ends > 0, state, 0) for state in last]
-    return last, sequence
+    if lengths is None or live is None:
+        return last, sequence
+    has_steps = views.along(lengths, 0, 2) > 0  # As in ONNX Runtime, other rows end in zeros.
+    return [where(has_steps, state, 0) for state in last], if_live(live, sequence, 0)
 
 
 @lowers("RNN")
@@ -312,7 +328,7 @@ def lstm_kind(
     peepholes: Tensor | None, input_forget: int, product: Product = times_transpose
 ) -> Kind:
     step = functools.partial(lstm_step, peepholes=peepholes, coupled=bool(input_forget))
-    return Kind(step, 4, ["Sigmoid", "Tanh", "Tanh"], product=product)
+    return Kind(step, 4, ["Sigmoid", "Tanh", "Tanh"], product is times_transpose, product)
 
 
 @lowers("LSTM")
