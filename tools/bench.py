@@ -21,7 +21,11 @@ def make_parser() -> argparse.ArgumentParser:
         description="Check each case of a suite against torch, then time padc beside its peers.",
     )
     add = parser.add_argument
-    add("suite", metavar="SUITE", help="convs, other-convs, pad-backward, fills, models or costs")
+    add(
+        "suite",
+        metavar="SUITE",
+        help="convs, other-convs, pad-backward, fills, models, recurrent or costs",
+    )
     add("--target", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after each row")
     add("--threads", type=int, metavar="N", help="for every runtime on cpu (default: all cores)")
