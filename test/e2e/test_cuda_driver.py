@@ -103,7 +103,7 @@ def run_script(script, *arguments):
 def test_counting_the_multiprocessors_leaves_cuda_unused():
     script = """
         from padc.targets.cuda import local_gpu
-        print(local_gpu.detected(), local_gpu.cuda_driver.is_initialized())
+        print(local_gpu.detected(), local_gpu.driver.is_initialized())
     """
     count = torch.cuda.get_device_properties().multi_processor_count
     assert run_script(script) == [str(count), "False"]

@@ -15,7 +15,7 @@ from padc import api, targets
 from padc.passes.support import dispatch
 from padc.passes.support.kernel import MAP, REDUCE
 from padc.support.check import TOLERANCES
-from padc.targets.cuda import streaming
+from padc.targets.cuda import tiling
 
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -27,7 +27,7 @@ def target(request, monkeypatch):
     usual = targets.get(request.param)
 
     def choose(kernel):
-        return (streaming.choose if kernel.kind in (MAP, REDUCE) else usual.choose_tiling)(kernel)
+        return (tiling.choose if kernel.kind in (MAP, REDUCE) else usual.choose_tiling)(kernel)
 
     fusion = replace(targets.get("cuda").fusion, min_elements=256)
     changed = replace(usual, choose_tiling=choose, fusion=fusion)

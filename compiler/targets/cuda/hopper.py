@@ -3,38 +3,60 @@
 from dataclasses import dataclass
 
 from padc.runtime.cuda.driver import HOPPER_ISA
+from padc.targets.gpu.machine import Costs, Gpu
 
 WARP = 32
 WARPGROUP = 4 * WARP
 QUAD = 4  # the threads that share a row of a tensor core's accumulator
+SHARED_BYTES = 227 * 1024
+# After the tiles come the rings' barriers and the TMA descriptors that are being written.
+RESERVED_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Hopper:
-    shared_bytes: int = 227 * 1024
-    # After the tiles come the rings' barriers and the TMA descriptors that are being written.
-    reserved_bytes: int = 1024
-    # A swizzle repeats after so many bytes, and a buffer must start where it does.
-    l1_alignment: int = 1024
-    max_depth: int = 8
-    # Two warpgroups compute and a third copies. They share their registers unevenly.
-    computing_threads: int = 2 * WARPGROUP
-    registers: int = 3 * 168  # for a thread of each
+class Hopper(Gpu):
+    # The registers of three threads, one of each warpgroup. They are shared out unevenly, and the
+    # producer's depend on how it copies: by TMA, by `cp.async`, or through its registers.
+    registers: int = 3 * 168
     tma_registers: int = 40
     gather_registers: int = 56
-    register_gather_registers: int = 88  # if the cells pass through them
-    # TMA's rules.
+    register_gather_registers: int = 88
+    # TMA's rules, besides `engine_box`.
     tma_rank: int = 5
-    tma_box: int = 256
     tma_step: int = 8
     tma_alignment: int = 16
 
-    @property
-    def l1_bytes(self) -> int:
-        return self.shared_bytes - self.reserved_bytes
 
-
-HOPPER = Hopper()
+HOPPER = Hopper(
+    multiprocessors=132,  # of an H100 SXM and an H200
+    warp=WARP,
+    schedulers=4,
+    resident_threads=2048,
+    # Two warpgroups are the consumers. A third is the producer, whose first warp drives TMA.
+    computing_threads=2 * WARPGROUP,
+    gather_threads=WARPGROUP - WARP,
+    accumulator_registers=128,
+    vector_bytes=16,
+    line_bytes=128,
+    l1_bytes=SHARED_BYTES - RESERVED_BYTES,
+    l1_alignment=1024,  # A swizzle repeats after so many bytes, and a buffer must start there.
+    max_depth=8,
+    async_copy_bytes=(16, 8, 4),
+    engine_box=256,
+    # These are fitted to times on an H200, so they are not all the hardware's own.
+    costs=Costs(
+        l2_bytes_per_cycle=56,
+        memory_bytes_per_cycle=1600,
+        copy_latency=600,
+        shortest_product=400,
+        per_product=40,
+        per_tile=300,
+        gather_address=280,
+        gather_row=60,
+        gather_element=8,
+        gather_batch=700,
+    ),
+)
 
 # IREE has no entry for sm_90, so a module names its own target.
 DEVICE_TARGETS = f"""[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {{
@@ -43,7 +65,7 @@ DEVICE_TARGETS = f"""[#hal.device.target<"cuda", [#hal.executable.target<"cuda",
     compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
     subgroup = shuffle|arithmetic, dot = dp4xi8toi32, subgroup_size_choices = [32],
     max_workgroup_sizes = [1024, 1024, 1024], max_thread_count_per_workgroup = 1024,
-    max_workgroup_memory_bytes = {HOPPER.shared_bytes},
+    max_workgroup_memory_bytes = {SHARED_BYTES},
     max_workgroup_counts = [2147483647, 65535, 65535]>>}}>]> : !hal.device]"""
 
 # Without padc's kernels a module is compiled for the newest GPU that IREE knows; its PTX runs on.

@@ -4,19 +4,25 @@ import functools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 from padc.errors import Error
 from padc.runtime.cuda import driver
+from padc.targets.cuda.hopper import HOPPER, Hopper
 
 VARIABLE = "PADC_MULTIPROCESSORS"
-DEFAULT = 132  # those of an H100 SXM and an H200
+
+
+def hopper() -> Hopper:
+    """The record of the GPU to compile for."""
+    return replace(HOPPER, multiprocessors=multiprocessors())
 
 
 def multiprocessors() -> int:
     """The number in the environment, or else that of this machine's Hopper GPU if it has one."""
     text = os.environ.get(VARIABLE)
     if not text:
-        return detected() or DEFAULT
+        return detected() or HOPPER.multiprocessors
     if not (text.isdecimal() and 1 <= int(text) <= 1024):
         raise Error(f"{VARIABLE} must be a number from 1 to 1024, but is {text!r}")
     return int(text)

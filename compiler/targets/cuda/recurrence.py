@@ -16,7 +16,7 @@ from functools import reduce
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, gpu, hal, llvm, math, nvvm, scf
+from iree.compiler.dialects import arith, gpu, llvm, math, nvvm, scf
 
 from padc.codegen import atomics, executable
 from padc.codegen.atomics import Ordering
@@ -29,8 +29,10 @@ from padc.passes.support.index import Int
 from padc.passes.support.kernel import ceil_div
 from padc.runtime.commands import COOPERATIVE
 from padc.targets.cuda import device, natives
-from padc.targets.cuda.hopper import DEVICE_TARGETS, WARP
+from padc.targets.cuda.hopper import DEVICE_TARGETS, HOPPER, WARP
 from padc.targets.cuda.local_gpu import multiprocessors
+from padc.targets.gpu import rewrites
+from padc.targets.gpu.values import GLOBAL, i32, i64, int_type, pointer, shared_memory, view_as
 
 SCOPE = "device"
 # After so many looks at a word, some 20 s, the kernel fails: IREE, whose launches are not
@@ -53,11 +55,9 @@ LIMITS = Limits()
 def lower(module: ir.Operation) -> None:
     module.attributes["hal.device.targets"] = ir.Attribute.parse(DEVICE_TARGETS)
     for lowered in lower_all(module, lambda found: CudaRecurrence(found, LIMITS)):
-        natives.use_native_arithmetic(lowered)
+        rewrites.use_native_arithmetic(lowered)
         natives.divide_without_branches(lowered)
-        bindings = edit.find(lowered, hal.InterfaceBindingSubspanOp)
-        if all(op.result.type.shape[0] <= natives.NARROW_CELLS for op in bindings):
-            natives.narrow_indices(lowered)
+        rewrites.narrow_indices(lowered)
 
 
 class CudaRecurrence(RecurrenceLowering):
@@ -97,8 +97,8 @@ class CudaRecurrence(RecurrenceLowering):
         self.lane = self.thread % WARP
         # Blocks take two slots by turns, so the one barrier of a block also frees the other slot.
         shape = [2, self.block_rows, self.row_cells]
-        shared = device.shared_memory(2 * self.block_rows * self.row_cells * 4)
-        self.staged = Buffer.dense(device.as_cells(shared, self.sum_type), shape)
+        shared = shared_memory(2 * self.block_rows * self.row_cells * 4, HOPPER.l1_alignment)
+        self.staged = Buffer.dense(view_as(shared, self.sum_type), shape)
         if not self.flag_words:  # A single step waits for no other worker.
             return self.run_one_worker(worker)
         llvm.inline_asm(None, [], COOPERATIVE, "", has_side_effects=True)
@@ -175,27 +175,27 @@ class CudaRecurrence(RecurrenceLowering):
                     self.publish(new[0], at)
                 self.store_states(new, at)
             # Otherwise the other lanes could run ahead, and poll for what these have yet to store.
-            nvvm.SyncWarpOp(device.i32(-1))
+            nvvm.SyncWarpOp(i32(-1))
 
         index.for_each({"turn": range(self.turns)}, finish)
 
     def word(self, step: Int, row: Int, unit: Int) -> ir.Value:
         cell = ((step % 2) * self.found.rows + row) * self.found.units + unit
-        return device.pointer(self.flags, cell, device.GLOBAL)
+        return pointer(self.flags, cell, GLOBAL)
 
     def publish(self, new: ir.Value, at: list[Int]) -> None:
         """The high half is the number of the step that reads the cell, which is never zero."""
-        bits = arith.bitcast(device.int_type(32), edit.convert_float(new, self.sum_type))
-        tag = arith.shli((at[0] + 1).cast(64), device.i64(32))
+        bits = arith.bitcast(int_type(32), edit.convert_float(new, self.sum_type))
+        tag = arith.shli((at[0] + 1).cast(64), i64(32))
         atomics.store(
             arith.ori(tag, arith.extui(tag.type, bits)), self.word(*at), Ordering.monotonic, SCOPE
         )
 
     def poll(self, step: Int, cells: list[tuple[Int, Int, index.Condition]]) -> list[ir.Value]:
         """Wait for those cells of the state whose conditions hold. The others are zero."""
-        half, tag = device.int_type(32), step.cast(32)
+        half, tag = int_type(32), step.cast(32)
         words = [(self.word(step + 1, row, unit), wanted) for row, unit, wanted in cells]
-        absent = arith.shli(step.cast(64), device.i64(32))
+        absent = arith.shli(step.cast(64), i64(32))
 
         def read(word: ir.Value, wanted: index.Condition) -> ir.Value:
             def now() -> list[ir.Value]:
@@ -205,7 +205,7 @@ class CudaRecurrence(RecurrenceLowering):
 
         def look(carried: list[ir.Value]) -> tuple[index.Condition, list[ir.Value]]:
             seen, looks = [read(*word) for word in words], Int.of(carried[0]) + 1
-            tags = [arith.trunci(half, arith.shrui(word, device.i64(32))) for word in seen]
+            tags = [arith.trunci(half, arith.shrui(word, i64(32))) for word in seen]
             stale = [arith.cmpi(arith.CmpIPredicate.ne, found, tag) for found in tags]
             return index.all_of(reduce(arith.ori, stale), looks < PATIENCE), [looks.value, *seen]
 
@@ -304,7 +304,7 @@ class CudaRecurrence(RecurrenceLowering):
 
 
 def exchange(value: ir.Value, distance: int) -> ir.Value:
-    operands = device.i32(-1), value, device.i32(distance), device.i32(WARP - 1)
+    operands = i32(-1), value, i32(distance), i32(WARP - 1)
     return nvvm.ShflOp(*operands, nvvm.ShflKind.bfly).result
 
 

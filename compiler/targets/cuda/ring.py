@@ -12,8 +12,9 @@ from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import OFFSET
 from padc.targets.cuda import device
-from padc.targets.cuda.device import Barrier, Variable, i32
+from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import HOPPER, WARP
+from padc.targets.gpu.values import SHARED, Variable, i32, pointer, view_as
 
 BARRIER_BYTES = 8
 RING_BARRIER_BYTES = 2 * HOPPER.max_depth * BARRIER_BYTES
@@ -28,18 +29,18 @@ class Filler(Enum):
 
 
 class Ring:
-    """Each thread keeps its own place in the ring, and with it the parity to wait for."""
+    """A ring, in which each thread keeps its own place and the parity to wait for."""
 
     def __init__(self, op: dma.RingOp, shared: ir.Value, barriers: int) -> None:
         """The ring's barriers start at the byte `barriers` of `shared`."""
         self.depth, self.shape = op.depth, op.slot.shape
-        self.memory = device.as_cells(shared, op.slot.element_type)
+        self.memory = view_as(shared, op.slot.element_type)
         self.shared, self.barriers = shared, barriers
         itemsize = edit.element_bytes(op.slot.element_type)
         self.start, self.pitch = (op.attributes[n].value // itemsize for n in (OFFSET, SLOT_BYTES))
         self.place, self.parity = Variable(i32(0)), Variable(i32(0))
         self.held = Variable(i32(-1))  # a slot that is released once `wgmma` is done with it
-        self.filler: Filler | None = None  # known once the copying side has been lowered
+        self.filler: Filler | None = None  # known once the producer has been lowered
 
     def number(self) -> Int:
         return Int() if self.depth == 1 else Int.of(self.place.get())
@@ -49,7 +50,7 @@ class Ring:
 
     def barrier(self, number: Int) -> Barrier:
         at = number * BARRIER_BYTES + self.barriers
-        return Barrier(device.pointer(self.shared, at, device.SHARED))
+        return Barrier(pointer(self.shared, at, SHARED))
 
     def full(self) -> Barrier:
         return self.barrier(self.number())
@@ -60,7 +61,7 @@ class Ring:
             self.barrier(Int.of(number + self.depth)).initialize(HOPPER.computing_threads // WARP)
 
     def wait_until_free(self) -> None:
-        """On the first lap this waits for the phase before the first, which is over."""
+        """Wait until the consumers have released the slot. On the first lap that is at once."""
         self.barrier(self.number() + self.depth).wait(arith.xori(self.parity.get(), i32(1)))
 
     def wait_until_full(self) -> None:

@@ -12,9 +12,11 @@ from padc.codegen.memory import Buffer
 from padc.codegen.windows import Window
 from padc.passes.support.index import Int
 from padc.targets.cuda import device
-from padc.targets.cuda.device import Barrier, i32, i64
+from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import HOPPER
-from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Swizzle
+from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Interleaved
+from padc.targets.gpu.swizzle import Swizzle
+from padc.targets.gpu.values import GENERIC, advanced, base_address, i32, i64, int_type, pointer
 from padc.targets.search import divisors
 
 DESCRIPTOR_BYTES = 128
@@ -23,7 +25,7 @@ DESCRIPTOR_BYTES = 128
 @dataclass(frozen=True)
 class Axis:
     extent: int
-    stride: int  # in cells
+    stride: int  # in elements
     size: int
     step: int = 1
     first: Int = Int()
@@ -48,15 +50,15 @@ class Box:
         if len(self.axes) > HOPPER.tma_rank:
             return f"it has {len(self.axes)} axes, and TMA takes {HOPPER.tma_rank}"
         if inner.stride * inner.step != 1:
-            return f"its innermost cells are {inner.stride * inner.step} apart, not adjacent"
+            return f"its innermost elements are {inner.stride * inner.step} apart, not adjacent"
         if self.swizzle.row_bytes not in (0, inner.size * itemsize):
             return f"its rows are not the {self.swizzle.row_bytes} bytes of the swizzle"
-        for cells in aligned:
-            if cells * itemsize % HOPPER.tma_alignment:
-                return f"{cells * itemsize} bytes are no multiple of {HOPPER.tma_alignment}"
+        for elements in aligned:
+            if elements * itemsize % HOPPER.tma_alignment:
+                return f"{elements * itemsize} bytes are no multiple of {HOPPER.tma_alignment}"
         for axis in self.axes:
-            if axis.step > HOPPER.tma_step or axis.size * axis.step > HOPPER.tma_box:
-                return f"{axis.size} cells at a step of {axis.step} are too many for a box"
+            if axis.step > HOPPER.tma_step or axis.size * axis.step > HOPPER.engine_box:
+                return f"{axis.size} elements at a step of {axis.step} are too many for a box"
             if not 0 < axis.extent < 2**31:
                 return f"an extent of {axis.extent} is out of range"
         return None
@@ -68,7 +70,7 @@ def plan(window: Window, swizzle: Swizzle) -> Box | str:
     if folds or window.fill is not None:
         return "its padding is not zero"
     if any(border.interior for border in window.borders):
-        return "it has padding between its cells"
+        return "it has padding between its elements"
     source = window.source
     every = zip(window.borders, source.strides, window.shape, window.steps, window.origin)
     axes = [
@@ -78,10 +80,10 @@ def plan(window: Window, swizzle: Swizzle) -> Box | str:
     ][::-1] or [Axis(1, 1, 1)]
     if is_one_run(axes):
         axes = as_rows(axes, swizzle, source.itemsize)
-    elif swizzle.interleaved:
+    elif isinstance(swizzle, Interleaved):
         return "only a packed filter can be interleaved"
     else:
-        axes = with_long_rows(axes, swizzle.row_bytes // source.itemsize or HOPPER.tma_box)
+        axes = with_long_rows(axes, swizzle.row_bytes // source.itemsize or HOPPER.engine_box)
     box = Box(source, merged(axes), swizzle)
     return box.broken_rule() or box
 
@@ -100,28 +102,30 @@ def is_one_run(axes: Sequence[Axis]) -> bool:
 
 def as_rows(axes: Sequence[Axis], swizzle: Swizzle, itemsize: int) -> list[Axis]:
     """One run of memory, cut into axes that each fit a box."""
-    cells, total = prod(axis.size for axis in axes), prod(axis.extent for axis in axes)
-    fitting = [n for n in divisors(cells) if n <= HOPPER.tma_box]
+    elements, total = prod(axis.size for axis in axes), prod(axis.extent for axis in axes)
+    fitting = [n for n in divisors(elements) if n <= HOPPER.engine_box]
     aligned = [n for n in fitting if n * itemsize % HOPPER.tma_alignment == 0]
     row = swizzle.row_bytes // itemsize or max(aligned, default=1)
-    if swizzle.interleaved:
+    if isinstance(swizzle, Interleaved):
         parts = [Axis(2, row, 2), Axis(4, 8 * row, 4), Axis(4, 2 * row, 4)]
         unit = INTERLEAVED_ROWS * row
     else:
-        rows = max(n for n in fitting if cells // row % n == 0)
+        rows = max(n for n in fitting if elements // row % n == 0)
         parts, unit = [Axis(rows, row, rows)], rows * row
     first = sum((a.first * (a.stride // unit) for a in axes if a.size < a.extent), Int())
-    return [Axis(row, 1, row), *parts, Axis(total // unit, unit, cells // unit, first=first)]
+    return [Axis(row, 1, row), *parts, Axis(total // unit, unit, elements // unit, first=first)]
 
 
 def with_long_rows(axes: list[Axis], most: int) -> list[Axis]:
-    """TMA takes as long over a short row as over a long one, so whole rows are joined."""
+    """Join whole rows, up to `most` elements: TMA takes as long over a short row as a long one."""
     inner, outer = axes[0], axes[min(1, len(axes) - 1)]
     whole = inner.size == inner.extent == outer.stride and inner.stride == 1 and not inner.padded
     if len(axes) == 1 or not whole or outer.step > 1 or inner.size * outer.size > most:
         return axes
-    cells = inner.size
-    row = Axis(outer.extent * cells, 1, outer.size * cells, 1, outer.first * cells, outer.padded)
+    elements = inner.size
+    row = Axis(
+        outer.extent * elements, 1, outer.size * elements, 1, outer.first * elements, outer.padded
+    )
     return with_long_rows([row, *axes[2:]], most)
 
 
@@ -137,15 +141,15 @@ def merged(axes: list[Axis]) -> list[Axis]:
 
 
 def write_descriptor(box: Box, draft: ir.Value, final: ir.Value) -> None:
-    """IREE passes a kernel only pointers, so it writes its own descriptors.
+    """Write the descriptor of `box` to `final`. A kernel must, since IREE passes it only pointers.
 
-    Each field is a read and a write, so this one is drafted in shared memory and copied to `final`.
+    Setting a field is a read and a write, so the descriptor is first built at `draft`, in L1.
     """
     field, itemsize = nvvm.TensormapField, box.source.itemsize
-    words = ir.VectorType.get([4], device.int_type(32))
+    words = ir.VectorType.get([4], int_type(32))
     for at in range(0, DESCRIPTOR_BYTES, 16):
-        llvm.store(llvm.mlir_zero(words), device.moved(draft, Int.of(at)), alignment=16)
-    address = device.base_address(box.source.memory, 64)
+        llvm.store(llvm.mlir_zero(words), advanced(draft, Int.of(at)), alignment=16)
+    address = base_address(box.source.memory, 64)
     nvvm.TensormapReplaceOp(field.GLOBAL_ADDRESS, draft, new_value=address)
     nvvm.TensormapReplaceOp(field.RANK, draft, new_value=i32(len(box.axes) - 1))
     for number, axis in enumerate(box.axes):
@@ -168,21 +172,21 @@ def write_descriptor(box: Box, draft: ir.Value, final: ir.Value) -> None:
         attribute = ir.Attribute.parse(f"#nvvm.tensormap_{name}<{choice}>")
         nvvm.TensormapReplaceOp(name, draft, new_value_attr=attribute)
     for at in range(0, DESCRIPTOR_BYTES, 16):
-        value = llvm.load(words, device.moved(draft, Int.of(at)), alignment=16)
-        llvm.store(value, device.moved(final, Int.of(at)), alignment=16)
+        value = llvm.load(words, advanced(draft, Int.of(at)), alignment=16)
+        llvm.store(value, advanced(final, Int.of(at)), alignment=16)
     nvvm.FenceProxyReleaseOp(nvvm.MemScopeKind.GPU)
     nvvm.FenceProxyAcquireOp(nvvm.MemScopeKind.GPU, as_generic(final), i32(DESCRIPTOR_BYTES))
 
 
-def as_generic(pointer: ir.Value) -> ir.Value:
-    return llvm.addrspacecast(llvm.PointerType.get(device.GENERIC), pointer)
+def as_generic(address: ir.Value) -> ir.Value:
+    return llvm.addrspacecast(llvm.PointerType.get(GENERIC), address)
 
 
 def start(box: Box, descriptor: ir.Value, slot: Buffer, full: Barrier) -> None:
     full.arrive_expecting(box.size)
     # A block's own shared memory has the same addresses in its cluster's. Naming the block's
     # would take PTX 8.6.
-    target = device.pointer(slot.memory, slot.offset, device.CLUSTER_SHARED)
+    target = pointer(slot.memory, slot.offset, device.CLUSTER_SHARED)
     coordinates = [axis.first.cast(32) for axis in box.axes]
     nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
         target, as_generic(descriptor), coordinates, full.address, []

@@ -18,19 +18,25 @@ from padc.passes.support.maps import Structured, loops_in
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import device
 from padc.targets.cuda.hopper import HOPPER, WARP, WARPGROUP
-from padc.targets.cuda.products import Piece, Product, cell_of
-from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Swizzle
+from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Interleaved
+from padc.targets.gpu.machine import Gpu
+from padc.targets.gpu.products import Fragment, Product, offset_of
+from padc.targets.gpu.swizzle import Swizzle
+from padc.targets.gpu.values import base_address, i32, i64, int_type
 
 ROWS, DEPTH_BYTES = 64, 32  # the pixels of one instruction, and the bytes of its channels
 TYPES = {"f8E4M3FN": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}
 CORE_ROWS = 8  # a descriptor names groups of so many adjacent rows, at any one distance
 WARPGROUPS = HOPPER.computing_threads // WARPGROUP
-HELD_REGISTERS = 192  # of a thread, that sums and early loads may take
+HELD_REGISTERS = 192  # of a thread, that accumulators and early loads may take
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 
 def share_of(pixels: int) -> int:
-    """Those of a warpgroup. If that is more than half, both work out the ones in the middle."""
+    """How many of a tile's `pixels` each of the two warpgroups computes, in whole instructions.
+
+    If that is more than half of them, both compute the pixels in the middle.
+    """
     return ceil_div(pixels, ROWS * WARPGROUPS) * ROWS
 
 
@@ -72,42 +78,41 @@ class Wgmma(Product):
     ASYNCHRONOUS = True
 
     def __init__(
-        self, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
+        self, gpu: Gpu, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
     ) -> None:
-        super().__init__(tiling, epilogue, initial, thread)
+        super().__init__(gpu, tiling, epilogue, initial, thread)
         self.warpgroup = device.uniform(thread // WARPGROUP)
         output, axes = epilogue.output
-        along_k, itemsize = (
-            loops_in(axes)[-1:] == ["k"],
-            edit.element_bytes(output.type.element_type),
-        )
+        along_k = loops_in(axes)[-1:] == ["k"]
+        itemsize = edit.element_bytes(output.type.element_type)
         self.shuffles = not tiling.packed and gains_by_shuffles(self.columns, along_k, itemsize)
 
     @staticmethod
     def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
-        return Swizzle(tiling.size("c") * itemsize, operand == Name.FILTER and interleaves(tiling))
+        kind = Interleaved if operand == Name.FILTER and interleaves(tiling) else Swizzle
+        return kind(tiling.size("c") * itemsize)
 
     def spare_bytes(self) -> int:
-        return 4 * min(HELD_REGISTERS - len(self.sums) * self.columns // 2, 64)
+        return 4 * min(HELD_REGISTERS - len(self.accumulators) * self.columns // 2, 64)
 
     @property
     def columns(self) -> int:
-        """With one output channel, the others come from whatever follows its filter in L1."""
+        """The instruction's columns. A lone output channel is followed by seven that are unused."""
         return self.tiling.size("k") if "k" in self.loops else CORE_ROWS
 
     def initial(self, value: ir.Value) -> list[ir.Value]:
         count = self.columns // 2
-        sums = llvm.mlir_undef(llvm.StructType.get_literal([value.type] * count))
+        structs = llvm.mlir_undef(llvm.StructType.get_literal([value.type] * count))
         for number in range(count):
-            sums = llvm.insertvalue(sums, pinned(value), [number])
-        return [sums] * (share_of(prod(self.pixels.values())) // ROWS)
+            structs = llvm.insertvalue(structs, pinned(value), [number])
+        return [structs] * (share_of(prod(self.pixels.values())) // ROWS)
 
     def multiply(self, product: Generic) -> None:
         image, weights = product.inputs
         assert image and weights
         channels, itemsize = self.tiling.size("c"), edit.element_bytes(image.memory.element)
         depth = DEPTH_BYTES // itemsize
-        strides = [cell_of(image, {loop: Int.of(1)}) // channels for loop in self.pixels]
+        strides = [offset_of(image, {loop: Int.of(1)}) // channels for loop in self.pixels]
         reach = row_blocks(list(self.pixels.values()), strides)
         if reach is None or channels * itemsize not in SWIZZLE_CODES or self.columns % 8:
             raise IRError(product.op.op, f"has a tile that wgmma cannot read: {self.tiling.tile}")
@@ -120,74 +125,78 @@ class Wgmma(Product):
         steps["c"] = range(0, channels, depth)
         # The tensor cores add fp8 products in few bits, so each short sum joins the total in f32.
         promotes = itemsize == 1
-        totals = [variable.get() for variable in self.sums]
-        sums = self.initial(edit.zero(ir.F32Type.get())) if promotes else totals
+        totals = [variable.get() for variable in self.accumulators]
+        structs = self.initial(edit.zero(ir.F32Type.get())) if promotes else totals
         nvvm.WgmmaFenceAlignedOp()
         for step in every(*steps.values()):
             at = dict(zip(steps, map(Int.of, step)))
             for number, first in enumerate(firsts):
-                sums[number] = nvvm.WgmmaMmaAsyncOp(
-                    *(sums[number].type, sums[number]),
-                    *(a.at(cell_of(image, at) + first * channels), b.at(cell_of(weights, at))),
+                structs[number] = nvvm.WgmmaMmaAsyncOp(
+                    *(structs[number].type, structs[number]),
+                    *(a.at(offset_of(image, at) + first * channels), b.at(offset_of(weights, at))),
                     *(shape, kind, kind, nvvm.WGMMATypes.f32, nvvm.WGMMAScaleOut.one),
                     *(nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one),
                     *(nvvm.MMALayout.row, nvvm.MMALayout.col),
                 ).result
         nvvm.WgmmaGroupSyncAlignedOp()
         if promotes:
-            self.wait(0)
-            sums = list(map(add_structs, totals, sums))
-        for variable, value in zip(self.sums, sums):
+            wait(0)
+            structs = list(map(add_structs, totals, structs))
+        for variable, value in zip(self.accumulators, structs):
             variable.set(value)
-
-    def wait(self, in_flight: int) -> None:
-        nvvm.WgmmaWaitGroupSyncOp(in_flight)
 
     @property
     def width(self) -> int:
         return 8 if interleaves(self.tiling) or self.shuffles else 2
 
     def order(self) -> Iterator[tuple[int, int, int]]:
-        """Each piece as its first column, its block of 64 pixels, and which of its two rows."""
-        return every(range(0, self.columns, 4 * self.width), range(len(self.sums)), range(2))
+        """Each fragment as its first column, its block of 64 pixels, and which of its two rows."""
+        return every(
+            range(0, self.columns, 4 * self.width), range(len(self.accumulators)), range(2)
+        )
 
-    def pieces(self) -> list[Piece]:
+    def fragments(self) -> list[Fragment]:
         place = index.unravel(
             self.thread, {"group": WARPGROUPS, "warp": 4, "row": WARP // 4, "quad": 4}
         )
-        apart = prod(self.pixels.values()) - len(self.sums) * ROWS
+        apart = prod(self.pixels.values()) - len(self.accumulators) * ROWS
         first = place["group"] * apart + place["warp"] * 16 + place["row"]
         rows = {
             (block, half): index.unravel(first + block * ROWS + half * 8, self.pixels)
-            for block, half in every(range(len(self.sums)), range(2))
+            for block, half in every(range(len(self.accumulators)), range(2))
         }
         if "k" not in self.loops:
-            return [Piece(at, "k", 1, place["quad"] < 1) for at in rows.values()]
+            return [Fragment(at, "k", 1, place["quad"] < 1) for at in rows.values()]
         column = place["quad"] * self.width
         return [
-            Piece(rows[block, half] | {"k": column + start}, "k", self.width)
+            Fragment(rows[block, half] | {"k": column + start}, "k", self.width)
             for start, block, half in self.order()
         ]
 
     def values(self) -> Iterator[ir.Value]:
         f32 = ir.F32Type.get()
-        sums = [variable.get() for variable in self.sums]
+        structs = [variable.get() for variable in self.accumulators]
         for start, block, half in self.order():
             numbers = [
                 start // 2 + 4 * j + 2 * half + e for j in range(self.width // 2) for e in (0, 1)
             ]
-            cells = [pinned(llvm.extractvalue(f32, sums[block], [number])) for number in numbers]
+            row = [pinned(llvm.extractvalue(f32, structs[block], [number])) for number in numbers]
             if self.shuffles:
                 for e in (0, 1):
-                    cells[e::2] = device.transposed_in_quad(cells[e::2], self.thread)
+                    row[e::2] = device.transposed_in_quad(row[e::2], self.thread)
             kind = ir.VectorType.get([self.width], f32)
-            yield vector.from_elements(kind, cells) if "k" in self.loops else cells[0]
+            yield vector.from_elements(kind, row) if "k" in self.loops else row[0]
+
+
+def wait(in_flight: int) -> None:
+    """Block until at most `in_flight` of the latest groups of `wgmma` are unfinished."""
+    nvvm.WgmmaWaitGroupSyncOp(in_flight)
 
 
 def add_structs(total: ir.Value, part: ir.Value) -> ir.Value:
     f32 = ir.F32Type.get()
     for number in range(len(llvm.StructType(total.type).body)):
-        before, more = (llvm.extractvalue(f32, cells, [number]) for cells in (total, part))
+        before, more = (llvm.extractvalue(f32, struct, [number]) for struct in (total, part))
         total = llvm.insertvalue(total, arith.addf(before, pinned(more)), [number])
     return total
 
@@ -198,22 +207,19 @@ def pinned(value: ir.Value) -> ir.Value:
 
 
 class Descriptors:
-    """The descriptors of matrices in one swizzled buffer, whose rows hold `channels` cells."""
+    """The descriptors of matrices in one swizzled buffer, whose rows hold `channels` elements."""
 
     def __init__(self, operand: Operand, shift: Int, channels: int, gap: int) -> None:
         buffer = operand.memory
         assert isinstance(buffer, Buffer)
         self.per_unit = 16 // buffer.itemsize  # Addresses and distances count units of 16 bytes.
         offset = ((buffer.offset + shift) * buffer.itemsize).cast(32)
-        address = arith.addi(device.base_address(buffer.memory, 32), offset)
-        self.low = arith.andi(arith.shrui(address, device.i32(4)), device.i32(0x3FFF))
-        self.high = (gap * channels // self.per_unit) | SWIZZLE_CODES[
-            channels * buffer.itemsize
-        ] << 30
+        address = arith.addi(base_address(buffer.memory, 32), offset)
+        self.low = arith.andi(arith.shrui(address, i32(4)), i32(0x3FFF))
+        swizzle = SWIZZLE_CODES[channels * buffer.itemsize]
+        self.high = (gap * channels // self.per_unit) | swizzle << 30
 
-    def at(self, cell: int) -> ir.Value:
-        low = arith.extui(
-            device.int_type(64), arith.addi(self.low, device.i32(cell // self.per_unit))
-        )
+    def at(self, offset: int) -> ir.Value:
+        low = arith.extui(int_type(64), arith.addi(self.low, i32(offset // self.per_unit)))
         high = self.high << 32
-        return arith.ori(low, device.i64(high - (high >> 63 << 64)))
+        return arith.ori(low, i64(high - (high >> 63 << 64)))

@@ -1,4 +1,4 @@
-"""The copying side: a thread for each ring drives TMA, and three warps gather what TMA cannot."""
+"""The producer warpgroup: a thread for each ring drives TMA, and three warps gather the rest."""
 
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
@@ -6,23 +6,28 @@ from iree.compiler.dialects import nvvm
 from padc.codegen.windows import Window
 from padc.passes.support import index
 from padc.passes.support.index import Condition, Int
-from padc.targets.cuda import device, gather, tma
+from padc.targets.cuda import device, tma
+from padc.targets.cuda.gather import CudaGather
 from padc.targets.cuda.hopper import HOPPER, WARP
 from padc.targets.cuda.ring import Filler, Ring
-from padc.targets.cuda.swizzle import Swizzle
+from padc.targets.gpu.swizzle import Swizzle
+from padc.targets.gpu.values import GLOBAL, advanced, base_address, pointer
 
 
-class Copying:
-    """How barriers and descriptors start out is known only once each copy has been lowered, so
-    this holds on to the places where they are set up."""
+class Producer:
+    """Emits the copies into a kernel's rings.
+
+    How barriers and descriptors start out is known only once each copy has been lowered, so this
+    holds on to the places where they are set up.
+    """
 
     def __init__(self, thread: Int, drafts: ir.Value, scratch: ir.Value, first: Int) -> None:
         """Descriptors are drafted at `drafts`, and kept in `scratch` from number `first` on."""
         self.thread = thread - HOPPER.computing_threads
         self.drafts, self.descriptors = drafts, 0
         self.registers, size = HOPPER.tma_registers, tma.DESCRIPTOR_BYTES
-        misaligned = Int.of(device.base_address(scratch, 64)) % size
-        self.kept = device.pointer(scratch, (first + 1) * size - misaligned, device.GLOBAL)
+        misaligned = Int.of(base_address(scratch, 64)) % size
+        self.kept = pointer(scratch, (first + 1) * size - misaligned, GLOBAL)
         with index.when(self.leads(0)):
             device.fence_shared_for_async()
             self.barrier_setup = ir.InsertionPoint.at_block_begin(ir.InsertionPoint.current.block)
@@ -47,21 +52,28 @@ class Copying:
         """
         box = tma.plan(window, swizzle)
         with self.barrier_setup:
-            ring.initialize(1 if isinstance(box, tma.Box) else gather.THREADS)
+            ring.initialize(1 if isinstance(box, tma.Box) else HOPPER.gather_threads)
         if isinstance(box, tma.Box):
             ring.filler = Filler.TMA
             warp, at = self.descriptors, Int.of(self.descriptors * tma.DESCRIPTOR_BYTES)
             self.descriptors += 1
             with ir.InsertionPoint.at_block_begin(self.block), index.when(self.leads(warp)):
-                tma.write_descriptor(box, *(device.moved(p, at) for p in (self.drafts, self.kept)))
+                tma.write_descriptor(box, *(advanced(p, at) for p in (self.drafts, self.kept)))
             with index.when(self.leads(warp)):
                 ring.wait_until_free()
-                tma.start(box, device.moved(self.kept, at), ring.slot(), ring.full())
+                tma.start(box, advanced(self.kept, at), ring.slot(), ring.full())
         else:
             with index.when(self.thread >= WARP):
                 ring.wait_until_free()
-                copy = gather.Gather(window, ring.slot(), swizzle)
-                by_cp_async = copy.start(self.thread - WARP, ring.full())
+                gather = CudaGather(HOPPER, window, ring.slot(), swizzle)
+                thread, full = self.thread - WARP, ring.full()
+                by_cp_async = gather.start(thread)
+                if by_cp_async:
+                    full.arrive_after_copies()
+                else:
+                    if swizzle.row_bytes:
+                        device.fence_shared_for_async()
+                    full.arrive()
             ring.filler = Filler.CP_ASYNC if by_cp_async else Filler.STORES
             needed = HOPPER.gather_registers if by_cp_async else HOPPER.register_gather_registers
             self.registers = max(self.registers, needed)

@@ -16,37 +16,37 @@ from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.tiling import Tiling
-from padc.targets.cuda.device import Variable
-from padc.targets.cuda.hopper import HOPPER
-from padc.targets.cuda.swizzle import Swizzle
+from padc.targets.gpu.machine import Gpu
+from padc.targets.gpu.swizzle import Swizzle
+from padc.targets.gpu.values import Variable
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A vector of a thread's sums: `width` cells of the tile along `loop`, from `at`."""
+class Fragment:
+    """A vector of a thread's accumulators: `width` elements of the tile along `loop`, from `at`."""
 
     at: Mapping[str, Int]
     loop: str
     width: int
-    wanted: Condition = True  # whether the tile has these cells
+    wanted: Condition = True  # whether the tile has these elements
 
 
 class Product(ABC):
-    """The sums of one tile, spread over the registers of the computing threads."""
+    """A tile product. Its accumulators are spread over the registers of the computing threads."""
 
     # Whether `multiply` returns while the tiles are still being read.
     ASYNCHRONOUS = False
 
     def __init__(
-        self, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
+        self, gpu: Gpu, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
     ) -> None:
-        self.tiling, self.thread = tiling, thread
+        self.gpu, self.tiling, self.thread = gpu, tiling, thread
         self.loops = [loop for loop in epilogue.loops if not is_reduction(loop)]
-        self.sums = [Variable(value) for value in self.initial(initial)]
+        self.accumulators = [Variable(value) for value in self.initial(initial)]
 
     @staticmethod
     def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
-        """How it needs the tiles of `operand` arranged."""
+        """How the product needs the tiles of `operand` arranged."""
         return Swizzle()
 
     @property
@@ -58,39 +58,36 @@ class Product(ABC):
         return 0
 
     def reset(self, initial: ir.Value) -> None:
-        for variable, value in zip(self.sums, self.initial(initial)):
+        for variable, value in zip(self.accumulators, self.initial(initial)):
             variable.set(value)
 
     def takes_part(self) -> Condition:
         return True
 
-    def wait(self, in_flight: int) -> None:  # noqa: B027 (only an asynchronous one has work here)
-        """Block until at most `in_flight` of the latest products are unfinished."""
-
     @abstractmethod
     def initial(self, value: ir.Value) -> list[ir.Value]:
-        """This thread's registers, with every sum at `value`."""
+        """This thread's registers, with every accumulator at `value`."""
 
     @abstractmethod
     def multiply(self, product: Generic) -> None: ...
 
     @abstractmethod
-    def pieces(self) -> list[Piece]:
-        """Which cells of the tile this thread holds."""
+    def fragments(self) -> list[Fragment]:
+        """Which elements of the tile this thread holds."""
 
     @abstractmethod
     def values(self) -> Iterator[ir.Value]:
-        """The finished sums, piece by piece."""
+        """The finished accumulators, one vector for each fragment."""
 
 
-def cell_of(operand: Operand, at: Mapping[str, Int]) -> int:
+def offset_of(operand: Operand, at: Mapping[str, Int]) -> int:
     """How far the constant coordinates `at` are from the start of an operand in L1."""
     assert isinstance(operand.memory, Buffer)
     return sum(i.offset * n for i, n in zip(operand.coordinates(at), operand.memory.strides))
 
 
 class Fma(Product):
-    """Each thread holds one register block, as a CPU core would."""
+    """A product by vector FMAs. Each thread holds one register block, as a CPU core would."""
 
     def threads(self) -> dict[str, int]:
         """The blocks along each loop. Adjacent threads are adjacent along the lanes."""
@@ -100,29 +97,29 @@ class Fma(Product):
 
     def origin(self) -> dict[str, Int]:
         steps = blocks.block_steps(self.loops, self.tiling)
-        digits = index.unravel(self.thread, self.threads())
-        return {loop: digit * steps[loop] for loop, digit in digits.items()}
+        block = index.unravel(self.thread, self.threads())
+        return {loop: i * steps[loop] for loop, i in block.items()}
 
     def takes_part(self) -> Condition:
         count = prod(self.threads().values())
-        return count == HOPPER.computing_threads or self.thread < count
+        return count == self.gpu.computing_threads or self.thread < count
 
     def initial(self, value: ir.Value) -> list[ir.Value]:
-        cells = blocks.block_cells(self.loops, self.tiling)
-        return [edit.splat(value, blocks.sums_width(self.tiling))] * len(cells)
+        vectors = blocks.block_cells(self.loops, self.tiling)
+        return [edit.splat(value, blocks.sums_width(self.tiling))] * len(vectors)
 
     def multiply(self, product: Generic) -> None:
         with index.when(self.takes_part()):
-            sums = blocks.accumulate(product, self.tiling, self.origin(), list(self.values()))
-            for variable, value in zip(self.sums, sums):
+            totals = blocks.accumulate(product, self.tiling, self.origin(), list(self.values()))
+            for variable, value in zip(self.accumulators, totals):
                 variable.set(value)
 
-    def pieces(self) -> list[Piece]:
+    def fragments(self) -> list[Fragment]:
         origin, width = self.origin(), blocks.sums_width(self.tiling)
         return [
-            Piece({loop: origin[loop] + i for loop, i in cell.items()}, self.tiling.lanes, width)
-            for cell in blocks.block_cells(self.loops, self.tiling)
+            Fragment({loop: origin[loop] + i for loop, i in at.items()}, self.tiling.lanes, width)
+            for at in blocks.block_cells(self.loops, self.tiling)
         ]
 
     def values(self) -> Iterator[ir.Value]:
-        return (variable.get() for variable in self.sums)
+        return (variable.get() for variable in self.accumulators)

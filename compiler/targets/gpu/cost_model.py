@@ -1,0 +1,141 @@
+"""The cost model of a GPU: each tiling that fits gets an estimate in cycles."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from math import gcd, prod
+
+from padc.dialects import dma
+from padc.passes.support import edit
+from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
+from padc.passes.support.tiling import Tiling
+from padc.targets.gpu import gather
+from padc.targets.gpu.candidates import Candidate
+from padc.targets.gpu.machine import Gpu
+from padc.targets.search import round_up, trips
+
+Copies = dict[Name, tuple[Operand, Sizes]]
+
+
+def scored(
+    gpu: Gpu, kernel: Kernel, candidates: Iterable[Candidate]
+) -> Iterator[tuple[float, Tiling]]:
+    """Each of `candidates` that fits, with and without a resident filter, after its estimate."""
+    for candidate in candidates:
+        for resident in (False, True):
+            tiling = replace(
+                candidate.tiling,
+                tile={loop: size for loop, size in candidate.tiling.tile.items() if size > 1},
+                resident=resident,
+                packed=kernel.constant_filter,
+                workers=gpu.multiprocessors,
+                in_place=(Name.SIDE, Name.OUTPUT),
+                accumulator=dma.Space.REGISTERS,
+            )
+            if fitted := with_rings(gpu, kernel, tiling):
+                yield cycles(gpu, kernel, replace(candidate, tiling=fitted)), fitted
+
+
+def copies(kernel: Kernel, tiling: Tiling) -> Copies:
+    """The trips of each loop that one copy of each operand covers."""
+    halo = {**tiling.tile, **{tap: kernel.extent(tap) for tap in tiling.halo}}
+    whole = {loop: round_up(kernel.extent(loop), tiling.size(loop)) for loop in kernel.reduced}
+    found: Copies = {Name.IMAGE: (kernel.image, halo)}
+    if kernel.filter:
+        found[Name.FILTER] = kernel.filter, {**tiling.tile, **(whole if tiling.resident else {})}
+    return found
+
+
+def products_served(kernel: Kernel, tiling: Tiling, name: Name) -> int:
+    return trips(kernel, tiling.tile, tiling.halo) if name == Name.IMAGE else 1
+
+
+def with_rings(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> Tiling | None:
+    """`tiling` with rings as deep as shared memory allows, or None if it is too small."""
+    if tiling.resident and not tiling.packed and trips(kernel, tiling.tile, ["c"]) > 1:
+        return None  # Only packing keeps each block of channels together.
+    sizes = {
+        name: round_up(operand.cells(covered) * operand.itemsize, gpu.l1_alignment)
+        for name, (operand, covered) in copies(kernel, tiling).items()
+    }
+    depth = {name: 1 if name == Name.FILTER and tiling.resident else 2 for name in sizes}
+    growing = [name for name in sizes if depth[name] > 1]
+    free = gpu.l1_bytes - sum(sizes[name] * depth[name] for name in sizes)
+    # The ring that looks the fewest products ahead grows first.
+    while growing := [n for n in growing if sizes[n] <= free and depth[n] < gpu.max_depth]:
+        name = min(growing, key=lambda n: (depth[n] - 1) * products_served(kernel, tiling, n))
+        depth[name], free = depth[name] + 1, free - sizes[name]
+    return replace(tiling, depth={str(name): n for name, n in depth.items()}) if free >= 0 else None
+
+
+def copy_cycles(
+    gpu: Gpu, kernel: Kernel, operand: Operand, covered: Sizes, lanes: str
+) -> tuple[float, float]:
+    """The cycles of one copy: those of the path from L2, and those of the threads that gather."""
+    itemsize, padding = operand.itemsize, operand.padding
+    boxes = [footprint(terms, covered) for terms in operand.axes] or [(1, 1)]
+    sizes, extents = [size for size, _ in boxes], operand.source.type.shape or [1]
+    inner = next((n for n, terms in enumerate(operand.axes) if lanes in terms), len(sizes) - 1)
+    width = gcd(sizes[inner], gpu.vector_bytes // itemsize)
+    adjacent = inner == len(sizes) - 1 and boxes[-1][1] == 1
+    steps = [
+        scale * covered.get(loop, 1)
+        for terms in operand.axes[-1:]
+        for loop, scale in terms.items()
+        if covered.get(loop, 1) < kernel.extent(loop)
+    ]
+    aligned = gcd(width, extents[-1], *padding.low[-1:], *steps) * itemsize if adjacent else 0
+    zero = padding.fill is None or edit.is_zero(padding.fill)
+    row = min(sizes[-1], extents[-1]) * boxes[-1][1] * itemsize
+    rows = prod(sizes[:-1])
+    if sizes[-1] >= extents[-1] and len(sizes) > 1 and boxes[-2][1] == 1:
+        row, rows = row * sizes[-2], rows // sizes[-2]
+    fits_box = all(size * step <= gpu.engine_box for size, step in boxes)
+    plain = zero and not padding.mode.reads_source and not any(padding.interior)
+    if aligned == gpu.vector_bytes and plain and fits_box:
+        # The copy engine takes as long over a short row as over a whole line.
+        return rows * max(row, gpu.line_bytes) / gpu.costs.l2_bytes_per_cycle, 0
+    asynchronous = zero and any(aligned >= size for size in gpu.async_copy_bytes)
+    sizes[inner] //= aligned // itemsize if asynchronous else width
+    threads = gather.schedule(gpu, sizes, 0 if asynchronous else width).cycles
+    return rows * (row + 32) / gpu.costs.l2_bytes_per_cycle, threads
+
+
+def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
+    tiling, costs = candidate.tiling, gpu.costs
+    pixels, filters = (trips(kernel, tiling.tile, loops) for loops in (kernel.pixels, ["g", "k"]))
+    steps = trips(kernel, tiling.tile, kernel.reduced)
+    waves, setup = ceil_div(pixels * filters, tiling.workers), 0.0
+    if tiling.resident:
+        sharing = max(tiling.workers // filters, 1)
+        waves = ceil_div(filters, tiling.workers) * ceil_div(pixels, sharing)
+    moved = gathered = stalled = 0.0
+    for name, (operand, covered) in copies(kernel, tiling).items():
+        path, threads = copy_cycles(gpu, kernel, operand, covered, tiling.lanes)
+        if name == Name.FILTER and tiling.packed:
+            path, threads = operand.cells(covered) * operand.itemsize / costs.l2_bytes_per_cycle, 0
+        if name == Name.FILTER and tiling.resident:
+            filled = max(path, threads)
+            setup += filled + (filled + costs.copy_latency) * (
+                ceil_div(filters, tiling.workers) - 1
+            )
+            continue
+        path *= 1.16 if name == Name.IMAGE else 1  # Some of it comes from main memory.
+        served = products_served(kernel, tiling, name)
+        moved, gathered = moved + path * steps / served, gathered + threads * steps / served
+        setup += max(path, threads)
+        # An asynchronous product gives a slot back only once the next is under way.
+        ahead = max(tiling.depth[name] - 1 - candidate.asynchronous / served, 0.4)
+        stalled = max(stalled, steps / served * (costs.copy_latency + max(path, threads)) / ahead)
+    # The slowest of these decides, but they never overlap perfectly.
+    compute = (
+        steps * (max(candidate.product, costs.shortest_product) + costs.per_product)
+        + 0.7 * candidate.epilogue
+        + costs.per_tile
+    )
+    parts = [compute, moved, gathered, stalled]
+    tile = sum(part**6 for part in parts) ** (1 / 6) + 0.2 * moved + 0.05 * gathered
+    operands = [kernel.image, kernel.output, *kernel.sides]
+    memory = (
+        sum(prod(o.source.type.shape) * o.itemsize for o in operands) / costs.memory_bytes_per_cycle
+    )
+    return (memory**4 + (waves * tile) ** 4) ** 0.25 + setup + 0.5 * candidate.epilogue

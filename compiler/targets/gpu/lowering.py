@@ -1,0 +1,91 @@
+"""The part of the last step that GPUs share: accumulators in registers, and their epilogue."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from math import prod
+from typing import Any, ClassVar
+
+from iree.compiler import ir
+from iree.compiler.dialects import func, linalg, memref, scf
+
+from padc.codegen import executable
+from padc.codegen.lowering import Lowering
+from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
+from padc.passes.support import edit, index, maps
+from padc.passes.support.index import Int
+from padc.passes.support.kernel import WORKERS
+from padc.targets.gpu.epilogue import Epilogue
+from padc.targets.gpu.machine import Gpu
+from padc.targets.gpu.products import Product
+
+
+class GpuLowering(Lowering):
+    """A vendor's subclass adds the copies into rings, and the barriers that guard them."""
+
+    MASKS = False
+    TARGET: ClassVar[str]
+    PRODUCTS: ClassVar[Mapping[str, type[Product]]]  # by their names in a `Tiling`
+
+    def __init__(self, kernel: func.FuncOp, gpu: Gpu) -> None:
+        super().__init__(kernel)
+        self.gpu, self.threads = gpu, gpu.computing_threads
+        self.ring_ops = edit.find(kernel, dma.RingOp)
+        in_registers = self.tiling.accumulator == dma.Space.REGISTERS
+        if self.tiling.product not in self.PRODUCTS or not in_registers:
+            advice = f"run --choose-tiles=target={self.TARGET}"
+            raise IRError(kernel, f"is not tiled for {self.TARGET}: {advice}")
+        if any(ring.depth > gpu.max_depth for ring in self.ring_ops):
+            raise IRError(kernel, f"has a ring of more than {gpu.max_depth} slots")
+        *_, self.epilogue_op = edit.find(kernel, linalg.GenericOp)
+
+    @abstractmethod
+    def thread_number(self) -> Int:
+        """The number of this thread within its workgroup."""
+
+    @abstractmethod
+    def prefetch(self, memory: ir.Value, offset: Int) -> None:
+        """Start bringing the line of an element of a binding to L2, if the GPU can."""
+
+    def wait_for_products(self, in_flight: int) -> None:
+        """Block until at most `in_flight` of the latest tile products are unfinished."""
+
+    def attributes(self) -> dict[str, ir.Attribute]:
+        size = f"workgroup_size = [{self.threads}, 1, 1] subgroup_size = {self.gpu.warp}"
+        return {"translation_info": executable.no_pipeline(size)}
+
+    def start(self, scratch: ir.Value | None) -> None:
+        self.thread = self.thread_number()
+        epilogue = maps.Structured.read(self.epilogue_op)
+        zero = edit.zero(self.epilogue_op.inputs[0].type.element_type)
+        product = self.PRODUCTS[self.tiling.product]
+        self.tile_product = product(self.gpu, self.tiling, epilogue, zero, self.thread)
+        count = products_per_tile(self.kernel)
+        self.tile_epilogue = Epilogue(self.epilogue_op, self.tile_product, count, self.prefetch)
+
+    def lower(self, op: ir.OpView) -> Any:
+        match op:
+            case memref.AllocOp():
+                return None  # The accumulators are in registers.
+            case linalg.FillOp():
+                self.tile_epilogue.begin(self.generic(self.epilogue_op))
+                return self.tile_product.reset(self.values[op.inputs[0]])
+        return super().lower(op)
+
+    def product(self, op: linalg.GenericOp) -> None:
+        self.tile_product.multiply(self.generic(op))
+        self.tile_epilogue.after_product()
+        self.wait_for_products(1)
+
+    def epilogue(self, op: linalg.GenericOp) -> None:
+        self.wait_for_products(0)
+        with index.when(self.tile_product.takes_part()):
+            self.tile_epilogue.end(self.generic(op))
+
+
+def products_per_tile(kernel: func.FuncOp) -> int:
+    op, trips = edit.find(kernel, linalg.GenericOp)[0].operation.parent.opview, []
+    while isinstance(op, scf.ForOp) and WORKERS not in op.attributes:
+        trips.append(op.upperBound.owner.value.value)
+        op = op.operation.parent.opview
+    return prod(trips)
