@@ -2,7 +2,7 @@
 
 from iree.compiler import ir
 
-from padc.passes.fusion.fusible import is_storable
+from padc.passes.fusion.fusible import erase_with_producers, is_storable
 from padc.passes.fusion.group import Root, fuse
 from padc.passes.fusion.materialize import Materializer
 from padc.passes.fusion.policy import FusionPolicy
@@ -17,17 +17,20 @@ def form_pad_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) -> None:
     """
     materializer = Materializer(outliner, policy)
     # The last pad goes first: a pad of a pad may be one kernel, which leaves the inner unused.
-    while any(fuse_pad(op, materializer) for op in reversed(outliner.find(pads.PAD_OPS))):
-        edit.erase_unused(outliner.module)
+    for op in reversed(outliner.find(pads.PAD_OPS)):
+        if edit.is_used(op):
+            fuse_pad(op, materializer)
+        else:
+            erase_with_producers(op)
+    edit.erase_unused(outliner.module)
 
 
-def fuse_pad(op: ir.OpView, materializer: Materializer) -> bool:
+def fuse_pad(op: ir.OpView, materializer: Materializer) -> None:
     root = pad_root(op)
     if root and materializer.materialize(root.image.base):
         root = pad_root(op)
     if root:
         fuse(root, materializer.outliner)
-    return root is not None
 
 
 def pad_root(op: ir.OpView) -> Root | None:

@@ -54,3 +54,13 @@ def stored_operands(op: ir.OpView) -> range:
     name = op.operation.name
     escapes = name in ("func.return", "util.return") or name.endswith("global.store")
     return range(len(op.operands) if escapes or name.startswith("hal.tensor.") else 0)
+
+
+def erase_with_producers(op: ir.OpView) -> None:
+    """Erase `op`, and the fusible ops that only it needed."""
+    pending = [op]
+    while pending:
+        last = pending.pop()
+        producers = {value.owner for value in last.operands}
+        edit.erase(last)
+        pending += [op for op in producers if is_fusible(op) and not edit.is_used(op)]

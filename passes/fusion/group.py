@@ -15,7 +15,13 @@ from iree.compiler.dialects import flow, linalg, tensor
 
 from padc.passes.fusion.dims import Dim
 from padc.passes.fusion.expression import Accumulator, Expression, operands_of
-from padc.passes.fusion.fusible import MAX_OPS, elementwise, is_storable, reads_only_parameters
+from padc.passes.fusion.fusible import (
+    MAX_OPS,
+    elementwise,
+    erase_with_producers,
+    is_storable,
+    reads_only_parameters,
+)
 from padc.passes.fusion.kernel_body import Blueprint, recast
 from padc.passes.fusion.layout import Argument, Problem, argument
 from padc.passes.fusion.producers import Shift, Trace
@@ -78,8 +84,9 @@ def fuse(root: Root, outliner: dispatch.Outliner) -> None:
     with ir.InsertionPoint.after(group.ops[-1]), root.result.owner.location:
         stored = build_dispatch(root, group.expression, layout, group.value.type, outliner)
         group.value.replace_all_uses_with(build_value(group, stored, layout))
-    for op in reversed(group.ops):
+    for op in reversed(group.ops[1:]):
         edit.erase(op)
+    erase_with_producers(group.ops[0])
 
 
 def build_dispatch(

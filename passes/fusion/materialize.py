@@ -13,7 +13,12 @@ from iree.compiler.dialects import flow, tensor
 
 from padc.passes.fusion.dims import Dim, build_in_order, by_axis, flat, volume
 from padc.passes.fusion.expression import Apply, Expression, operands_of, rooted_at
-from padc.passes.fusion.fusible import is_fusible, is_storable, stored_operands
+from padc.passes.fusion.fusible import (
+    erase_with_producers,
+    is_fusible,
+    is_storable,
+    stored_operands,
+)
 from padc.passes.fusion.group import Root, build_dispatch
 from padc.passes.fusion.layout import argument
 from padc.passes.fusion.policy import FusionPolicy
@@ -154,13 +159,3 @@ def narrowest_source(value: ir.Value) -> ir.Value:
     """The value that `value` is a view or a widening of, or else itself."""
     source = views.viewed(value.owner, widened=True)
     return value if source is None else narrowest_source(source)
-
-
-def erase_with_producers(op: ir.OpView) -> None:
-    """Erase `op`, and the fusible ops that only it needed."""
-    pending = [op]
-    while pending:
-        last = pending.pop()
-        producers = {value.owner for value in last.operands}
-        edit.erase(last)
-        pending += [op for op in producers if is_fusible(op) and not edit.is_used(op)]

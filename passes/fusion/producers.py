@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith, tensor
 from padc.dialects import dma
 from padc.passes.fusion.dims import Dim, by_axis, flat, operand_dims, volume
 from padc.passes.fusion.expression import Apply, Expression
-from padc.passes.fusion.fusible import MAX_OPS, is_fusible, is_storable, splat_value
+from padc.passes.fusion.fusible import MAX_OPS, elementwise, is_fusible, is_storable, splat_value
 from padc.passes.support import edit, maps, views
 from padc.passes.support.views import Axis, View
 
@@ -87,20 +87,17 @@ class Trace:
         op = value.owner
         if self.inlines_constants and not shifts and (number := constant_of(value)) is not None:
             return Apply(partial(arith.constant, number.type, number), [])
-        if self.ops_left <= 0 or not is_fusible(op):
+        if self.ops_left <= 0:
             return None
-        if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
-            return self.express(op.src, at, shifts)
-        if isinstance(op, tensor.ConcatOp | tensor.ExtractSliceOp):
+        if (source := views.viewed(op)) is not None:
+            return self.through_view(op, source, at, shifts)
+        if isinstance(op, tensor.ConcatOp | tensor.ExtractSliceOp) and is_fusible(op):
             through = self.concatenation if isinstance(op, tensor.ConcatOp) else self.slice
             axes = by_axis(at, value.type.shape) if self.sees_through_slices else None
             return through(op, axes, shifts) if axes else None
-        structured = maps.Structured.read(op)
-        if (reads := self.reads_of(structured, at)) is None:
+        structured = elementwise(op)
+        if structured is None or (reads := self.reads_of(structured, at)) is None:
             return None
-        if (source := views.viewed(op)) is not None:
-            broadcasts_shift = {*flat(shift.inner for shift in shifts)} - {*flat(reads[0])}
-            return None if broadcasts_shift else self.express(source, reads[0], shifts)
         if shifts or not self.absorbs(structured, at):  # Arithmetic would change a shift's zeros.
             return None
         self.ops_left -= 1
@@ -111,6 +108,18 @@ class Trace:
                 if arguments[number] is None:
                     return None
         return Apply(structured.body, arguments)
+
+    def through_view(
+        self, op: ir.OpView, source: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
+            return self.express(source, at, shifts)
+        if (reads := self.reads_of(maps.Structured.read(op), at)) is None:
+            moved = views.apply(op, View.whole(source))
+            is_reshape = moved is not None and moved.is_row_major
+            return self.express(source, at, shifts) if is_reshape else None
+        broadcasts_shift = {*flat(shift.inner for shift in shifts)} - {*flat(reads[0])}
+        return None if broadcasts_shift else self.express(source, reads[0], shifts)
 
     def reads_of(self, op: maps.Structured, at: Sequence[Dim]) -> list[list[Dim]] | None:
         """The dims that index each operand of an elementwise op."""

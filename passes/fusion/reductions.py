@@ -14,11 +14,11 @@ from iree.compiler.dialects import linalg, tensor
 
 from padc.passes.fusion.dims import Dim, build_in_order, flat, operand_dims, volume
 from padc.passes.fusion.expression import Apply, Expression, evaluate, operands_of
-from padc.passes.fusion.fusible import is_storable
+from padc.passes.fusion.fusible import erase_with_producers, is_storable
 from padc.passes.fusion.group import Root, fuse
 from padc.passes.fusion.kernel_body import stored_type
 from padc.passes.fusion.layout import Problem, argument
-from padc.passes.fusion.materialize import Materializer, erase_with_producers
+from padc.passes.fusion.materialize import Materializer
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
 from padc.passes.graph.totals import EXTREMES, SUMS, finish

@@ -55,8 +55,8 @@ def rewrite(op: Structured) -> ir.Value:
         raise Declined("an operand has an encoding")
     order = sorted(tensor_inputs(op), key=lambda n: maps.is_projection(op.inputs[n][1]))
     image, weights = (op.inputs[n] for n in order)
-    pools = not edit.has_uses(op.body.arguments[order[1]])
-    names = name_loops(op, image, weights, pools)
+    is_pooling = not edit.has_uses(op.body.arguments[order[1]])
+    names = name_loops(op, image, weights, is_pooling)
     combiner, term = split_body(op)
 
     def named(access: Access) -> Access:
@@ -78,11 +78,13 @@ def rewrite(op: Structured) -> ir.Value:
         start = edit.zero(edit.sum_type(element))
     else:
         start = neutral(combiner, element) if fill is None else fill
-    totals = linalg.fill(start, outs=[empty_like(initial, start.type)])
+    accumulator = linalg.fill(start, outs=[empty_like(initial, start.type)])
     loops = sorted(names.values(), key=loop_order)
-    totals = maps.generic(loops, [named(image), named(weights)], (totals, axes), accumulate).result
-    counted = edit.same(start, fill) or edit.is_zero(fill)
-    return finish(totals, initial, None if counted else type(combiner))
+    accumulator = maps.generic(
+        loops, [named(image), named(weights)], (accumulator, axes), accumulate
+    ).result
+    includes_initial = edit.same(start, fill) or edit.is_zero(fill)
+    return finish(accumulator, initial, None if includes_initial else type(combiner))
 
 
 def neutral(combiner: ir.OpView, element: ir.Type) -> ir.Value:
@@ -100,7 +102,7 @@ def neutral(combiner: ir.OpView, element: ir.Type) -> ir.Value:
     )
 
 
-def name_loops(op: Structured, image: Access, weights: Access, pools: bool) -> dict[Any, str]:
+def name_loops(op: Structured, image: Access, weights: Access, is_pooling: bool) -> dict[Any, str]:
     """The role of each loop, from the operands that it runs over."""
     if not (maps.is_whole(weights) and maps.is_whole(op.output)):
         raise Declined("only one operand may be seen through a window")
@@ -111,7 +113,7 @@ def name_loops(op: Structured, image: Access, weights: Access, pools: bool) -> d
     if len(reduced) + len(kept) < len(op.loops):
         raise Declined("each reduced loop must run once over each operand")
     alone = [loop for terms in image[1] for loop in terms if terms == {loop: 1}]
-    if pools:  # Of the axes that no window slides along, the first is the batch.
+    if is_pooling:  # Of the axes that no window slides along, the first is the batch.
         groups, features, channels = [loop for loop in kept if loop in alone][1:][-1:], [], []
     else:
         groups = [loop for loop in kept if loop in in_filter and loop in in_image]

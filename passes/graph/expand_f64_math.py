@@ -69,7 +69,7 @@ def choose(condition: ir.Value, then: Real | float, otherwise: Real | float) -> 
 
 
 def polynomial(x: Real, coefficients: Sequence[float]) -> Real:
-    """The constant term comes first."""
+    """The polynomial in `x` with `coefficients`, of which the first is the constant term."""
     *lower, leading = coefficients
     return functools.reduce(lambda total, term: total * x + term, reversed(lower), Real(leading))
 
@@ -122,7 +122,7 @@ def log(x: Real) -> Real:
 
 
 def log1p(x: Real) -> Real:
-    """The quotient undoes the rounding of 1 + x."""
+    """log(1 + x), times a quotient that undoes the rounding of 1 + x."""
     u = x + 1
     return choose(u.equals(1), x, choose(u < math.inf, log(u) * (x / (u - 1)), u))
 

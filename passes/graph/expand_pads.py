@@ -58,7 +58,7 @@ def move_region(pad: tensor.PadOp, at: Sequence[Int]) -> ir.Value:
 def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
     source, padding = pad.source, pad.padding
     rank, element = source.type.rank, source.type.element_type
-    low, high = ([Int.of(n) for n in side] for side in (padding.low, padding.high))
+    low, high = ([Int.of(n) for n in amounts] for amounts in (padding.low, padding.high))
     extents = [
         Int.of(tensor.dim(source, index.constant(axis)) if n == dma.DYNAMIC else n)
         for axis, n in enumerate(source.type.shape)
@@ -72,7 +72,7 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
     whole = [(n + padding.tail_of(axis)).mixed for axis, n in enumerate(padded)]
     window = pad.window or dma.Window([0] * rank, whole, [1] * rank)
 
-    def cell(*_: ir.Value) -> ir.Value:
+    def element_at_index(*_: ir.Value) -> ir.Value:
         at = [
             Int.of(linalg.IndexOp(axis).result) * window.strides[axis]
             + Int.of(window.offsets[axis])
@@ -80,10 +80,10 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
         ]
         before_tail = index.all_of(*(i < n for i, n, t in zip(at, padded, padding.tail) if t))
         return index.branch(
-            before_tail, [element], lambda: [padded_cell(at)], lambda: [edit.zero(element)]
+            before_tail, [element], lambda: [padded_element(at)], lambda: [edit.zero(element)]
         )[0]
 
-    def padded_cell(at: list[Int]) -> ir.Value:
+    def padded_element(at: list[Int]) -> ir.Value:
         if padding.mode.sums:
             axes = [
                 adjoint.PaddedAxis(n, -a, -b, padding.mode.adjoint) if a or b else None
@@ -98,11 +98,13 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
         inside = index.all_of(
             *(c for i, n, step in zip(inner, spread, steps) for c in (i >= 0, i < n, i % step < 1))
         )
-        cell = [i // step for i, step in zip(inner, steps)]
-        return index.branch(inside, [element], lambda: [read(cell)], lambda: [fill(at)])[0]
+        position = [i // step for i, step in zip(inner, steps)]
+        return index.branch(inside, [element], lambda: [read(position)], lambda: [fill(at)])[0]
 
     def read(at: list[Int]) -> ir.Value:
         return tensor.extract(source, [i.value for i in at])
 
     result = tensor.empty(list(window.sizes), element)
-    return maps.generic(range(rank), [], (result, maps.identity(range(rank))), cell).result
+    return maps.generic(
+        range(rank), [], (result, maps.identity(range(rank))), element_at_index
+    ).result

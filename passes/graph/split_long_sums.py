@@ -42,7 +42,7 @@ def term_of(op: maps.Structured) -> ir.Value | None:
 
 
 def is_long_sum(op: maps.Structured) -> bool:
-    """Of the elements of one tensor, each taken once."""
+    """Whether `op` adds up the elements of one tensor, each once, and too many in a row."""
     if len(op.inputs) != 1 or len(op.op.results) != 1 or term_of(op) is None:
         return False
     (_, axes), kept = op.inputs[0], maps.loops_in(op.output[1])

@@ -1,4 +1,4 @@
-"""A strided transposed convolution becomes plain ones, which multiply no zeros between cells."""
+"""A strided transposed convolution becomes plain ones, which multiply no zeros between elements."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,20 +19,20 @@ from padc.passes.support.views import Axis, View
 
 @dataclass(frozen=True)
 class Spread:
-    """An axis of the image with zeros between its cells, and the loops along it."""
+    """An axis of the image with zeros between its elements, and the loops along it."""
 
     axis: int
     pixel: str
     tap: str
-    step: int  # from cell to cell
+    step: int  # from one element to the next
     low: int
 
 
 @dataclass(frozen=True)
 class Phases:
-    """The outputs `q * step + phase`, for successive phases that read the same cells.
+    """The outputs `q * step + phase`, for successive phases that read the same elements.
 
-    Those are `taps` cells from `q + shift` on. The first phase meets them from the tap `first`.
+    Those are `taps` elements from `q + shift` on. The first phase meets them from the tap `first`.
     """
 
     count: int
@@ -48,8 +48,8 @@ def split_phases(module: ir.Operation, *, least_cells: int = 0, least_saved: int
                                                    y1[q] = sum of x[q + j + 1] * w[2j + 1]
                                                    y = interleave(y0, y1)
 
-    Interleaving is a pass over the result. So this is done only if that has `least-cells`, and
-    each of them is spared `least-saved` products.
+    Interleaving is a pass over the result. So this is done only if that has `least-cells`
+    elements, and each of them is spared `least-saved` products.
     """
     for found in edit.find(module, linalg.GenericOp, host_only=True):
         if maps.LOOPS not in found.attributes or not is_contraction(op := Structured.read(found)):
@@ -67,7 +67,7 @@ def split_phases(module: ir.Operation, *, least_cells: int = 0, least_saved: int
 
 
 def spreads_of(op: Structured, image: View) -> list[Spread]:
-    """None at all, unless the zeros add nothing to the sums and every phase has a tap."""
+    """The axes to split: none, unless the zeros add nothing and every phase has a tap."""
     total = edit.yielded(op.body).owner
     is_sum = total.name == "arith.addf" and getattr(total.rhs.owner, "name", "") == "arith.mulf"
     starts_at_zero = edit.is_zero(edit.constant_fill(op.output[0]))
@@ -135,7 +135,7 @@ class Splitter:
         extents |= {spread.tap: run.taps for spread, run in zip(self.spreads, chosen)}
         shape = [maps.span(terms, extents) for terms in op.output[1]]
         element = op.op.result.type.element_type
-        sums = maps.generic(
+        result = maps.generic(
             op.loops,
             [
                 (self.padded_image(chosen), op.inputs[0][1]),
@@ -148,7 +148,9 @@ class Splitter:
         groups = [[n + more * (n > at)] for n in range(len(shape))]
         groups[at] = list(range(at, at + more + 1))
         shape[at : at + 1] = *counts, self.extents["k"]
-        return tensor.expand_shape(ir.RankedTensorType.get(shape, element), sums, groups, [], shape)
+        return tensor.expand_shape(
+            ir.RankedTensorType.get(shape, element), result, groups, [], shape
+        )
 
     def padded_image(self, chosen: Sequence[Phases]) -> ir.Value:
         axes = self.image.axes
@@ -160,24 +162,26 @@ class Splitter:
         return pads.build_pad(bare, dma.Padding(low, high, dma.Mode.CONSTANT, self.image.fill))
 
     def filter(self, chosen: Sequence[Phases], extents: Mapping[str, int]) -> ir.Value:
-        """The taps of each phase, with the phases as the leading digits of the output channel."""
+        """The taps of each phase, with the phases as the outer part of the output channel."""
         weights, axes = self.op.inputs[1]
         shape, element = [maps.span(terms, extents) for terms in axes], weights.type.element_type
 
-        def source(cell: Sequence[Any]) -> list[Any]:
-            at = {loop: i for terms, i in zip(axes, cell) for loop in terms}
+        def source(position: Sequence[Any]) -> list[Any]:
+            at = {loop: i for terms, i in zip(axes, position) for loop in terms}
             phases, at["k"] = at["k"] // self.extents["k"], at["k"] % self.extents["k"]
             for spread, run in reversed(list(zip(self.spreads, chosen))):
                 at[spread.tap] = at[spread.tap] * spread.step + run.first - phases % run.count
                 phases //= run.count
-            return [next((at[loop] for loop in terms), i) for terms, i in zip(axes, cell)]
+            return [next((at[loop] for loop in terms), i) for terms, i in zip(axes, position)]
 
         view = views.views_of(weights)[0]
         if constants.is_constant(view.base):
-            cell = source(np.indices(shape, sparse=True))
-            flat = sum(i * axis.stride for i, axis in zip(cell, view.axes))
+            position = source(np.indices(shape, sparse=True))
+            flat = sum(i * axis.stride for i, axis in zip(position, view.axes))
             return constants.build_constant(constants.read_bits(view.base).ravel()[flat], element)
 
         return maps.tabulate(
-            shape, element, lambda cell: tensor.extract(weights, [i.value for i in source(cell)])
+            shape,
+            element,
+            lambda position: tensor.extract(weights, [i.value for i in source(position)]),
         )

@@ -1,4 +1,4 @@
-"""The ops that add up a reduction, and the step from its totals to its result."""
+"""The combiners of a reduction, and the step from its accumulator to its result."""
 
 from collections.abc import Sequence
 
@@ -15,18 +15,18 @@ EXTREMES = (
 )
 
 
-def finish(totals: ir.Value, initial: ir.Value, add: type | None) -> ir.Value:
-    """`totals`, plus `initial` if `add` is given, in the type of `initial`."""
+def finish(accumulator: ir.Value, initial: ir.Value, add: type | None) -> ir.Value:
+    """`accumulator`, plus `initial` if `add` is given, in the type of `initial`."""
     element, loops = initial.type.element_type, range(initial.type.rank)
-    if add is None and totals.type == initial.type:
-        return totals
+    if add is None and accumulator.type == initial.type:
+        return accumulator
 
     def body(total: ir.Value, *rest: ir.Value) -> ir.Value:
         if add is not None:
             total = add(total, edit.convert_float(rest[0], total.type)).result
         return edit.convert_float(total, element)
 
-    inputs: Sequence[ir.Value] = [totals] if add is None else [totals, initial]
+    inputs: Sequence[ir.Value] = [accumulator] if add is None else [accumulator, initial]
     axes = maps.identity(loops)
     output = empty_like(initial, element), axes
     return maps.generic(loops, [(value, axes) for value in inputs], output, body).result

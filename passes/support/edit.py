@@ -24,23 +24,39 @@ INTEGER_DIVISIONS = tuple(
 )
 
 
-def find(root: ir.Operation | ir.OpView, kinds: Kinds, *, host_only: bool = False) -> list[Any]:
-    """The ops of `kinds` in `root`, in program order."""
+def find_where(
+    root: ir.Operation | ir.OpView, matches: Callable[[str], bool], *, host_only: bool = False
+) -> list[Any]:
+    """The ops in `root` whose names `matches` accepts, in program order.
+
+    Most of a walk's time goes to making views of ops, so only those that match get one.
+    """
     found = []
+    advance, skip = ir.WalkResult.ADVANCE, ir.WalkResult.SKIP
 
     def visit(op: ir.Operation) -> ir.WalkResult:
-        if isinstance(op.opview, kinds):
+        if matches(name := op.name):
             found.append(op.opview)
-        skip = host_only and (op.name.startswith(DEVICE_CODE) or "padc.kernel" in op.attributes)
-        return ir.WalkResult.SKIP if skip else ir.WalkResult.ADVANCE
+        is_skipped = host_only and (
+            name.startswith(DEVICE_CODE) or (name == "func.func" and "padc.kernel" in op.attributes)
+        )
+        return skip if is_skipped else advance
 
     root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
 
 
+def find(root: ir.Operation | ir.OpView, kinds: Kinds, *, host_only: bool = False) -> list[Any]:
+    """The ops of `kinds` in `root`, in program order."""
+    classes = kinds if isinstance(kinds, tuple) else (kinds,)
+    names = {getattr(kind, "OPERATION_NAME", None) for kind in classes}
+    matches = bool if None in names else names.__contains__  # A base class may have any name.
+    return [op for op in find_where(root, matches, host_only=host_only) if isinstance(op, kinds)]
+
+
 def find_named(root: ir.Operation | ir.OpView, *prefixes: str) -> list[Any]:
     """The ops in `root` whose names start with one of `prefixes`, for those that have no class."""
-    return [op for op in find(root, ir.OpView) if op.operation.name.startswith(prefixes)]
+    return find_where(root, lambda name: name.startswith(prefixes))
 
 
 def users(value: ir.Value) -> list[Any]:
@@ -49,7 +65,7 @@ def users(value: ir.Value) -> list[Any]:
 
 
 def has_uses(value: ir.Value) -> bool:
-    return any(True for _ in value.uses)
+    return next(value.uses, None) is not None
 
 
 def is_used(op: ir.OpView) -> bool:
@@ -68,10 +84,9 @@ def replace(op: ir.OpView, value: ir.Value) -> None:
 
 def erase_unused(root: ir.Operation | ir.OpView) -> None:
     """Erase unused tensor values. MLIR cannot: to it, a `dma` op may have any effect."""
-    for op in reversed(find(root, ir.OpView)):
-        pure = op.operation.name.startswith(("tensor.", "linalg.", "dma.", "arith.", "ub."))
-        values = [result.type for result in op.results]
-        if pure and values and isinstance(values[0], ir.RankedTensorType) and not is_used(op):
+    for op in reversed(find_named(root, "tensor.", "linalg.", "dma.", "arith.", "ub.")):
+        results = op.results
+        if results and isinstance(results[0].type, ir.RankedTensorType) and not is_used(op):
             erase(op)
 
 
@@ -107,7 +122,7 @@ def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:
 
 
 def sum_type(element: ir.Type) -> ir.Type:
-    """The type in which cells of `element` are added up: narrow floats are summed in f32."""
+    """The type in which values of type `element` are added up: narrow floats are summed in f32."""
     return ir.F32Type.get() if isinstance(element, ir.FloatType) and element.width < 32 else element
 
 
@@ -202,9 +217,9 @@ def yielded(body: ir.Block) -> ir.Value:
 
 
 def is_scalar_code(body: ir.Block) -> bool:
-    """Whether `body` is arithmetic on its arguments and on constants, which no cell can trap.
+    """Whether `body` is arithmetic on its arguments and on constants, which can never trap.
 
-    A kernel computes the cells past the end of a tensor too, where a divisor would be zero.
+    A kernel computes the elements past the end of a tensor too, where a divisor would be zero.
     """
     ops = list(body.operations)
     known = {*body.arguments, *(result for op in ops for result in op.results)}
@@ -229,7 +244,7 @@ def element_of(kind: ir.Type) -> ir.Type:
 
 
 def constant_fill(value: ir.Value) -> ir.Value | None:
-    """The constant in every cell of the tensor `value`, if `linalg.fill` put one there."""
+    """The constant in every element of the tensor `value`, if `linalg.fill` put one there."""
     op = value.owner
     if not isinstance(op, linalg.FillOp) or op.inputs[0].type != value.type.element_type:
         return None

@@ -122,7 +122,7 @@ def choose(condition: Condition, then: Int, otherwise: Int) -> Int:
 
 
 def fold_into_source(at: Int, extent: Int, mode: Mode) -> Int:
-    """The source cell that a reflect, replicate or circular pad shows at source coordinate `at`."""
+    """The index that a reflect, replicate or circular pad reads for the source coordinate `at`."""
     if mode == Mode.REFLECT:
         before, after = at * -1, (extent - 1) * 2 - at
     elif mode == Mode.REPLICATE:
@@ -133,17 +133,17 @@ def fold_into_source(at: Int, extent: Int, mode: Mode) -> Int:
 
 
 def unravel(number: Int, extents: Mapping[Key, int]) -> dict[Key, Int]:
-    """The digits of `number`, the last of `extents` fastest. The first is not wrapped."""
-    digits = {}
+    """Delinearize `number` over `extents`, the last fastest. The first index is not wrapped."""
+    indices = {}
     first = next((key for key, extent in extents.items() if extent > 1), None)
     for key, extent in reversed(list(extents.items())):
-        digits[key] = number if key == first else number % extent
+        indices[key] = number if key == first else number % extent
         number = Int() if key == first else number // extent
-    return {key: digits[key] for key in extents}
+    return {key: indices[key] for key in extents}
 
 
 def ravel(at: Mapping[Key, Int], ranges: Mapping[Key, range]) -> Int:
-    """Which trip of the loops over `ranges` is `at`, counted with the last fastest."""
+    """Linearize the iteration `at` of the loops over `ranges`, the last fastest."""
     number = Int()
     for key, span in ranges.items():
         number = number * len(span) + at[key] // span.step
@@ -158,7 +158,7 @@ def loop(
     body: Callable[[Int, list[ir.Value]], Sequence[ir.Value]],
     attributes: Mapping[str, ir.Attribute] | None = None,
 ) -> list[ir.Value]:
-    """An `scf.for` that threads `carried` through `body`. One known trip makes no loop."""
+    """An `scf.for` that threads `carried` through `body`. A single iteration makes no loop."""
     start, stop = Int.of(start), Int.of(stop)
     if start.variable is None and stop.variable is None and 0 < stop.offset - start.offset <= step:
         return list(body(start, list(carried)))

@@ -30,7 +30,7 @@ def evaluate(terms: Terms, at: Mapping[Any, Int]) -> Int:
 
 
 def span(terms: Terms, extents: Mapping[Any, int]) -> int:
-    """How many cells lie from the first coordinate of an axis to its last."""
+    """How many elements lie from the first coordinate of an axis to its last."""
     return 1 + sum(scale * (extents.get(loop, 1) - 1) for loop, scale in terms.items())
 
 
@@ -74,10 +74,10 @@ class Structured:
             loops = loop_names(op, len(loops))
         accesses = []
         for value, attribute in zip(op.operands, maps):
-            axes = [read_terms(expression, loops) for expression in attribute.value.results]
+            axes: list[Any] = [read_terms(each, loops) for each in attribute.value.results]
             if None in axes:
                 return None
-            accesses.append((value, [terms for terms in axes if terms is not None]))
+            accesses.append((value, axes))
         return Structured(op, loops, accesses[:-1], accesses[-1])
 
     @staticmethod
@@ -99,7 +99,7 @@ class Structured:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether each cell of the output comes from one cell of each input."""
+        """Whether each element of the output comes from one element of each input."""
         return (
             is_projection(self.output[1])
             and len(loops_in(self.output[1])) == len(self.loops)
@@ -141,7 +141,7 @@ def is_projection(axes: Sequence[Terms]) -> bool:
 
 
 def is_whole(access: Access) -> bool:
-    """Whether `access` meets each cell of its tensor, along loops of their own."""
+    """Whether `access` meets each element of its tensor, along loops of their own."""
     value, axes = access
     return is_projection(axes) and all(terms or n == 1 for terms, n in zip(axes, value.type.shape))
 
@@ -182,13 +182,13 @@ def generic(
 
 
 def tabulate(
-    shape: Sequence[dma.Index], element: ir.Type, cell: Callable[[list[Int]], ir.Value]
+    shape: Sequence[dma.Index], element: ir.Type, compute: Callable[[list[Int]], ir.Value]
 ) -> ir.Value:
-    """The tensor that holds `cell(coordinates)`."""
+    """The tensor that holds `compute(coordinates)`."""
     loops = range(len(shape))
     return generic(
         loops,
         [],
         (tensor.empty(list(shape), element), identity(loops)),
-        lambda _: cell([Int.of(linalg.IndexOp(axis).result) for axis in loops]),
+        lambda _: compute([Int.of(linalg.IndexOp(axis).result) for axis in loops]),
     ).result

@@ -101,7 +101,7 @@ def build_slice(source: ir.Value, window: dma.Window) -> tensor.ExtractSliceOp:
 
 
 def build_crop(source: ir.Value, shape: list[int]) -> ir.Value:
-    """The first `shape` cells of a static `source`."""
+    """The first `shape` elements of a static `source`."""
     if source.type.shape == shape:
         return source
     return build_slice(source, dma.Window([0] * len(shape), shape, [1] * len(shape))).result

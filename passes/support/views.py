@@ -40,7 +40,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class View:
-    """Every cell of the row-major `base`, rearranged. Methods give None where no view results."""
+    """All of the row-major `base`, rearranged. Methods give None where no view results."""
 
     base: ir.Value
     axes: Sequence[Axis]
@@ -59,6 +59,13 @@ class View:
     @property
     def is_padded(self) -> bool:
         return any(axis.is_padded for axis in self.axes)
+
+    @property
+    def is_row_major(self) -> bool:
+        """Whether it is a mere reshape of its base."""
+        count = num_elements(self.base)
+        flat = self.reshape([count]) if prod(self.shape) == count else None
+        return flat is not None and list(flat.axes) == [Axis(count, 1)]
 
     def storage_order(self) -> list[int]:
         """The axes from the outermost in memory to the innermost."""
@@ -123,7 +130,7 @@ class View:
         return padded if padded.is_padded else self
 
     def takes(self, padding: dma.Padding, element: ir.Type) -> bool:
-        """Whether `padding` of cells of `element` is the same before a cast from the base's."""
+        """Whether `padding` commutes with a cast from the base's type to the type `element`."""
         exact = not padding.mode.sums and (padding.fill is None or edit.is_zero(padding.fill))
         return exact or element == self.base.type.element_type
 
@@ -145,28 +152,37 @@ def num_elements(value: ir.Value) -> int:
     return prod(getattr(value.type, "shape", []))
 
 
+def sole_input(op: ir.OpView | ir.Block, *, widened: bool) -> ir.Value | None:
+    """The one input of an elementwise op that yields it as it is, or else cast to a wider float."""
+    if isinstance(op, ir.Block) or linalg.get_indexing_maps(op) is None or len(op.operands) != 2:
+        return None
+    body = op.regions[0].blocks[0]  # It is quicker to check than the maps, and rejects most ops.
+    element = edit.yielded(body)
+    if widened and not isinstance(element.owner, arith.ExtFOp):
+        return None
+    if (element.owner.in_ if widened else element) != body.arguments[0]:
+        return None
+    structured = maps.Structured.match(op)
+    return op.operands[0] if structured and structured.is_elementwise else None
+
+
 def widens(op: ir.OpView | ir.Block) -> bool:
     """Whether all that `op` computes is to cast one tensor to a wider float."""
-    cast = maps.Structured.match(op)
-    if cast is None or not cast.is_elementwise or len(cast.inputs) != 1:
-        return False
-    last = edit.yielded(cast.body).owner
-    return isinstance(last, arith.ExtFOp) and last.in_ == cast.body.arguments[0]
+    return sole_input(op, widened=True) is not None
 
 
 def viewed(
     op: ir.OpView | ir.Block, *, padded: bool = False, widened: bool = False
 ) -> ir.Value | None:
     """The tensor that `op` merely rearranges, or pads or widens if those are allowed."""
-    source = None
     if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
         source = op.src
     elif padded and (pad := pads.read_pad(op)):
         source = None if pad.window else pad.source
     elif widened and widens(op):
         source = op.operands[0]
-    elif (copy := maps.Structured.match(op)) and copy.is_elementwise and len(copy.inputs) == 1:
-        source = copy.inputs[0][0] if edit.yielded(copy.body) == copy.body.arguments[0] else None
+    else:
+        source = sole_input(op, widened=False)
     if source is None or not (op.results and is_static(source) and is_static(op.results[0])):
         return None
     return source
