@@ -1,4 +1,8 @@
-// RUN: padc-opt --split-input-file --form-kernels="stream-cells=1024 threads=4096" %s | FileCheck %s
+// RUN: padc-opt --form-map-kernels=min-elements=1024 --split-input-file %s | FileCheck %s
+// RUN: padc-opt --form-map-kernels="min-elements=1024 transposing-maps=false" --split-input-file %s \
+// RUN:   | FileCheck %s --check-prefix=IN-ORDER
+
+// The elementwise ops and data movement that lead up to a large result become a dispatch.
 
 // Elementwise ops and the transposes around them are one kernel, over as few loops as can be.
 
@@ -10,6 +14,9 @@
 // CHECK-SAME:    %[[A:.+]]: tensor<32x64xf32>, %[[B:.+]]: tensor<32x64xf32>)
 // CHECK-NEXT:    %[[Y:.+]] = flow.dispatch @padc_map_0::@padc_map_0(%[[A]], %[[B]])
 // CHECK-NEXT:    return %[[Y]]
+// IN-ORDER-LABEL: func.func @chain(
+// IN-ORDER-NOT:     flow.dispatch
+// IN-ORDER:         return
 func.func @chain(%a: tensor<32x64xf32>, %b: tensor<32x64xf32>) -> tensor<64x32xf32> {
   %wide = tensor.empty() : tensor<32x64xf32>
   %tall = tensor.empty() : tensor<64x32xf32>
@@ -38,45 +45,16 @@ func.func @concatenation(%a: tensor<64x8xf16>, %b: tensor<64x24xf16>) -> tensor<
 
 // -----
 
-// A long reduction with few results runs in stages, with sums in f32. The first takes in the op
-// before it, whose second operand stands where a filter would.
-
-// CHECK-LABEL: func.func @padc_reduce_0(
-// CHECK-SAME:    tensor<32x32x8xf16>, %{{.+}}: tensor<8xf16>) -> tensor<32x8xf32>
-// CHECK:         %[[TERM:.+]] = arith.subf
-// CHECK-NEXT:    %[[WIDE:.+]] = arith.extf %[[TERM]]
-// CHECK-NEXT:    arith.addf %{{.+}}, %[[WIDE]]
-// CHECK-LABEL: func.func @stages(
-// CHECK:         %[[PARTS:.+]] = flow.dispatch @padc_reduce_0
-// CHECK:         %[[Y:.+]] = flow.dispatch @padc_reduce_1::@padc_reduce_1(%[[PARTS]]) : (tensor<32x8xf32>) -> tensor<8xf16>
-// CHECK-NEXT:    return %[[Y]]
-func.func @stages(%x: tensor<1024x8xf16>, %centre: tensor<8xf16>) -> tensor<8xf16> {
-  %zero = arith.constant 0.0 : f16
-  %all = tensor.empty() : tensor<1024x8xf16>
-  %row = tensor.empty() : tensor<8xf16>
-  %rows = linalg.broadcast ins(%centre : tensor<8xf16>) outs(%all : tensor<1024x8xf16>) dimensions = [0]
-  %terms = linalg.map { arith.subf } ins(%x, %rows : tensor<1024x8xf16>, tensor<1024x8xf16>) outs(%all : tensor<1024x8xf16>)
-  %zeros = linalg.fill ins(%zero : f16) outs(%row : tensor<8xf16>) -> tensor<8xf16>
-  %y = linalg.reduce { arith.addf } ins(%terms : tensor<1024x8xf16>) outs(%zeros : tensor<8xf16>) dimensions = [0]
-  return %y : tensor<8xf16>
-}
-
-// -----
-
-// Left to IREE: small tensors, dynamic sizes, a reshape alone, and an axis that no stage divides.
+// Left to IREE: small tensors, dynamic sizes, and a reshape alone.
 
 // CHECK-NOT:   flow.executable
 // CHECK-LABEL: func.func @declined(
 // CHECK-NOT:     flow.dispatch
 // CHECK:         return
-func.func @declined(%small: tensor<8xf32>, %dynamic: tensor<?xf32>, %x: tensor<32x64xf32>, %prime: tensor<4099xf32>)
-    -> (tensor<8xf32>, tensor<?xf32>, tensor<2048xf32>, tensor<f32>) {
+func.func @declined(%small: tensor<8xf32>, %dynamic: tensor<?xf32>, %x: tensor<32x64xf32>)
+    -> (tensor<8xf32>, tensor<?xf32>, tensor<2048xf32>) {
   %a = linalg.map { math.tanh } ins(%small : tensor<8xf32>) outs(%small : tensor<8xf32>)
   %b = linalg.map { math.tanh } ins(%dynamic : tensor<?xf32>) outs(%dynamic : tensor<?xf32>)
   %c = tensor.collapse_shape %x [[0, 1]] : tensor<32x64xf32> into tensor<2048xf32>
-  %zero = arith.constant 0.0 : f32
-  %one = tensor.empty() : tensor<f32>
-  %start = linalg.fill ins(%zero : f32) outs(%one : tensor<f32>) -> tensor<f32>
-  %d = linalg.reduce { arith.addf } ins(%prime : tensor<4099xf32>) outs(%start : tensor<f32>) dimensions = [0]
-  return %a, %b, %c, %d : tensor<8xf32>, tensor<?xf32>, tensor<2048xf32>, tensor<f32>
+  return %a, %b, %c : tensor<8xf32>, tensor<?xf32>, tensor<2048xf32>
 }
