@@ -41,7 +41,8 @@ def fold(
         if not isinstance(part, Apply):
             return leaf(part)
         if part not in done:
-            done[part] = node(part, [each and visit(each) for each in part.arguments])
+            arguments = [None if each is None else visit(each) for each in part.arguments]
+            done[part] = node(part, arguments)
         return done[part]
 
     return visit(expression)

@@ -160,7 +160,7 @@ def with_consumer(group: Group, op: ir.OpView, members: Mapping[ir.Value, Group]
         return None
     if (source := views.viewed(op)) is not None and source in members:
         view = views.apply(op, members[source].view)
-        return view and Group([*group.ops, op], value, view, members[source].expression)
+        return Group([*group.ops, op], value, view, members[source].expression) if view else None
     if (structured := elementwise(op)) is None:
         return None
     inner = [(members[x].view, axes) for x, axes in structured.used_operands if x in members]
