@@ -23,6 +23,7 @@ class Generic:
     op: maps.Structured
     inputs: Sequence[Operand | None]  # None for one that is not in memory
     output: Operand | None
+    further_outputs: Sequence[Operand | None] = ()
 
 
 def block_steps(loops: Sequence[str], tiling: Tiling) -> dict[str, int]:
@@ -115,14 +116,19 @@ def load_sides(epilogue: Generic, at: At, loop: str, width: int) -> list[ir.Valu
 def finish(
     epilogue: Generic, sums: ir.Value, sides: Sequence[ir.Value], at: At, loop: str, width: int
 ) -> None:
-    """Apply the epilogue to a vector of sums along `loop`, and store the result."""
-    assert epilogue.output
-    epilogue.output.store(edit.inline(epilogue.op.body, [sums, *sides]), at, loop, width)
+    """Apply the epilogue to a vector of sums along `loop`, and store each result."""
+    results = edit.inline_all(epilogue.op.body, [sums, *sides])
+    for output, result in zip([epilogue.output, *epilogue.further_outputs], results):
+        assert output
+        output.store(result, at, loop, width)
 
 
 def shifted(generic: Generic, at: At) -> Generic:
-    inputs = [operand and operand.shifted(at) for operand in generic.inputs]
-    return Generic(generic.op, inputs, generic.output and generic.output.shifted(at))
+    def shift(operands: Sequence[Operand | None]) -> list[Operand | None]:
+        return [operand and operand.shifted(at) for operand in operands]
+
+    inputs, (output, *further) = map(shift, (generic.inputs, [generic.output, *generic.further_outputs]))
+    return Generic(generic.op, inputs, output, further)
 
 
 def apply_transform(

@@ -12,7 +12,7 @@ from padc.codegen.memory import BASE_ALIGNMENT
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import dispatch, edit, index
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import L1_BYTES, kernels
+from padc.passes.support.kernel import L1_BYTES, kernels, result_count
 
 READ_ONLY = '#hal.pipeline.binding<storage_buffer, "ReadOnly|Indirect">'
 WRITTEN = "#hal.pipeline.binding<storage_buffer, Indirect>"
@@ -47,8 +47,8 @@ def lower_kernels(
         with ir.InsertionPoint(holder), kernel.location:
             lowered = lowering(kernel)
             executable = build_executable(name, lowered)
-        for call in calls.get(name, []) if lowered.scratch_bytes else ():
-            add_scratch(call, lowered.scratch_bytes)
+        for call in calls.get(name, []) if lowered.scratch_bytes or lowered.flag_words else ():
+            add_private_buffers(call, lowered)
         edit.erase(holder)
         edit.run_upstream(executable, "cse")
         executables.append(executable)
@@ -56,12 +56,24 @@ def lower_kernels(
 
 
 def build_executable(name: str, lowering: Lowering) -> ir.OpView:
-    kinds = [(prod(a.type.shape), a.type.element_type) for a in lowering.kernel.arguments]
-    roles = [READ_ONLY] * (len(kinds) - 1) + [WRITTEN]
-    if lowering.scratch_bytes:
-        kinds.append((lowering.scratch_bytes, ir.IntegerType.get_signless(8)))
-        roles.append(WRITTEN)
+    """IREE binds the inputs, then the flags, which are tied, then the results and the scratch."""
+    shaped = [argument.type for argument in lowering.kernel.arguments] + private_buffers(lowering)
+    read_only = len(lowering.kernel.arguments) - result_count(lowering.kernel)
+    if lowering.flag_words:
+        shaped.insert(read_only, shaped.pop(len(lowering.kernel.arguments)))
+    kinds = [(prod(kind.shape), kind.element_type) for kind in shaped]
+    roles = [READ_ONLY] * read_only + [WRITTEN] * (len(kinds) - read_only)
     return build_source(name, lowering, kinds, roles)
+
+
+def private_buffers(lowering: Lowering) -> list[ir.RankedTensorType]:
+    """The flags and the scratch memory, where there are any."""
+    sizes = (lowering.flag_words, 64), (lowering.scratch_bytes, 8)
+    return [
+        ir.RankedTensorType.get([size], ir.IntegerType.get_signless(bits))
+        for size, bits in sizes
+        if size
+    ]
 
 
 def build_source(
@@ -102,10 +114,20 @@ def binding(layout: ir.Attribute, number: int, size: int, element: ir.Type, role
     return op.result
 
 
-def add_scratch(call: flow.DispatchOp, size: int) -> None:
-    """Give `call` a second result that nothing reads, which IREE allocates as a transient."""
-    scratch = ir.RankedTensorType.get([size], ir.IntegerType.get_signless(8))
+def add_private_buffers(call: flow.DispatchOp, lowering: Lowering) -> None:
+    """Give `call` further results that nothing reads, which IREE allocates as transients."""
+    operands, private = list(call.arguments), private_buffers(lowering)
+    results = [*call.results.types, *private]
     with ir.InsertionPoint(call), call.location:
-        results = [call.result.type, scratch]
-        wider = flow.DispatchOp(results, [], call.entry_points, list(call.arguments), [], [])
-    edit.replace(call, wider.results[0])
+        if lowering.flag_words:
+            zero = edit.zero(private[0].element_type)
+            operands.append(flow.TensorSplatOp(private[0], zero, []).result)
+        wider = flow.DispatchOp(results, [], call.entry_points, operands, [], [])
+    if lowering.flag_words:
+        ties = [-1] * len(results)
+        ties[len(call.results)] = len(operands) - 1
+        numbers = [ir.IntegerAttr.get(ir.IndexType.get(), tie) for tie in ties]
+        wider.attributes["tied_operands"] = ir.ArrayAttr.get(numbers)
+    for old, new in zip(call.results, wider.results):
+        old.replace_all_uses_with(new)
+    edit.erase(call)

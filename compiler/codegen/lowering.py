@@ -6,6 +6,7 @@ that differ: copy in, tile product, epilogue, copy out and synchronisation.
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, ClassVar
@@ -16,13 +17,15 @@ from iree.compiler.dialects import arith, func, linalg, memref, scf
 from padc.codegen import fp8
 from padc.codegen.blocks import Generic
 from padc.codegen.memory import Buffer
+from padc.codegen.prologues import Computed
 from padc.codegen.windows import Border, Operand, Window
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
+from padc.dialects.kernel import PreviousOp, Role
 from padc.passes.memory.plan_l1 import SLOT_BYTES
 from padc.passes.support import edit, index, maps, pads, stages
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import L1_BYTES, OFFSET, WORKERS
+from padc.passes.support.kernel import L1_BYTES, OFFSET, STEPS, WORKERS, result_count
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
 
@@ -36,19 +39,34 @@ ARITHMETIC: dict[type, Callable[[Int, int], Int]] = {
 
 class Lowering(ABC):
     MASKS: ClassVar[bool]  # whether the target has masked loads and stores
-    TRANSFORMS: ClassVar[bool] = False  # whether it lowers stages that are transforms
+    # What it lowers beyond one product and an epilogue with one result.
+    PROLOGUES: ClassVar[bool] = False  # It reads the image only through `load`.
+    SEVERAL_RESULTS: ClassVar[bool] = False  # It stores by `blocks.finish`.
+    SEVERAL_STAGES: ClassVar[bool] = False  # It takes transforms, gates and several products.
 
     def __init__(self, kernel: func.FuncOp) -> None:
         self.kernel, self.tiling = kernel, Tiling.read(kernel)
-        if not (self.TRANSFORMS and stages.find(kernel, Stage.TRANSFORM)):
-            stages.plain_form(kernel)
-        for op in edit.find(kernel, linalg.GenericOp):
-            if maps.LOOPS not in op.attributes:
-                raise IRError(op, f"needs '{maps.LOOPS}' in a kernel")
+        self.check_stages()
         require_plan(kernel)
         self.values: dict[ir.Value, Any] = {}  # what each value of the kernel has become
         self.grid = worker_grid(kernel)
         self.worker: dict[int, Int] = {}
+
+    def check_stages(self) -> None:
+        generics = edit.find(self.kernel, linalg.GenericOp)
+        counts = Counter(map(stages.stage_of, generics))
+        has_several = counts[Stage.PRODUCT] > 1 and counts[Stage.EPILOGUE] == 1
+        if not (self.SEVERAL_STAGES and has_several):
+            stages.plain_form(self.kernel)
+        for op in generics:
+            if stages.stage_of(op) != Stage.PROLOGUE and maps.LOOPS not in op.attributes:
+                raise IRError(op, f"needs '{maps.LOOPS}' in a kernel")
+        if Role.GATE.among(self.tiling.tile) and not self.SEVERAL_STAGES:
+            raise IRError(self.kernel, "has gates, which this target cannot lower")
+        if counts[Stage.PROLOGUE] and not self.PROLOGUES:
+            raise IRError(self.kernel, "has a prologue, which this target cannot lower")
+        if result_count(self.kernel) > 1 and not self.SEVERAL_RESULTS:
+            raise IRError(self.kernel, "has several results, which this target cannot lower")
 
     @property
     def workers(self) -> int:
@@ -57,6 +75,11 @@ class Lowering(ABC):
     @property
     def scratch_bytes(self) -> int:
         """The size of a further binding, which the kernel has to itself."""
+        return 0
+
+    @property
+    def flag_words(self) -> int:
+        """How many 64-bit words the workers share, as `flags`. Each launch finds them zero."""
         return 0
 
     @abstractmethod
@@ -69,7 +92,9 @@ class Lowering(ABC):
 
     def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
         """Emit the kernel's work at the insertion point. Each binding is a flat buffer."""
-        for argument, binding in zip(self.kernel.arguments, bindings):
+        buffers, inputs = list(bindings), len(self.kernel.arguments) - result_count(self.kernel)
+        self.flags = buffers.pop(inputs) if self.flag_words else None
+        for argument, binding in zip(self.kernel.arguments, buffers):
             self.values[argument] = Buffer.dense(binding, argument.type.shape)
         self.worker_number = worker
         # The outer loop takes the fastest digit, so that neighbouring workers share pixels.
@@ -95,10 +120,16 @@ class Lowering(ABC):
                 return Int.of(op.value.value) if str(op.type) == "index" else op.clone().result
             case arith.AddIOp() if str(op.result.type) == "index":
                 return self.values[op.lhs] + self.values[op.rhs]
+            case arith.SubIOp() if str(op.result.type) == "index":
+                return self.values[op.lhs] - self.values[op.rhs]
             case arith.MulIOp() | arith.DivUIOp() | arith.RemUIOp() if edit.is_constant(op.rhs):
                 return ARITHMETIC[type(op)](self.values[op.lhs], self.values[op.rhs].offset)
             case scf.ForOp():
-                return self.loop(op)
+                return self.steps(op) if STEPS in op.attributes else self.loop(op)
+            case PreviousOp():
+                return self.previous(op)
+            case memref.SubViewOp() if self.values[op.source] is None:
+                return None  # a gate of an accumulator in registers
             case memref.LoadOp():
                 return self.values[op.memref].load([self.values[i] for i in op.indices])
             case memref.TransposeOp():
@@ -117,6 +148,8 @@ class Lowering(ABC):
             case scf.IfOp() if not op.results and not len(op.elseRegion.blocks):
                 with index.when(self.values[op.condition]):
                     return self.block(op.then_block)
+            case linalg.GenericOp() if stages.stage_of(op) == Stage.PROLOGUE:
+                return self.prologue(maps.Structured.read(op))
             case linalg.GenericOp() if stages.stage_of(op) == Stage.PRODUCT:
                 return self.product(op)
             case linalg.GenericOp() if stages.stage_of(op) == Stage.EPILOGUE:
@@ -128,6 +161,25 @@ class Lowering(ABC):
 
     @abstractmethod
     def epilogue(self, op: linalg.GenericOp) -> None: ...
+
+    def steps(self, op: scf.ForOp) -> None:
+        """Run a loop whose every trip must see what all the workers wrote in the trip before."""
+        raise IRError(op, "is a loop over steps, which this target cannot lower")
+
+    def previous(self, op: PreviousOp) -> Buffer:
+        initial, state, step = (self.values[value] for value in op.operands)
+        is_first, offset = step < 1, Int()
+        if len(state.shape) > len(initial.shape):  # It holds every step.
+            before = step * -1 + state.shape[0] if op.backwards else step - 1
+            offset = index.choose(is_first, Int(), before * state.strides[0])
+        space = state.memory.type.memory_space
+        any_size = ir.MemRefType.get([dma.DYNAMIC], state.element, memory_space=space)
+        either = (memref.cast(any_size, buffer.memory) for buffer in (initial, state))
+        return Buffer.dense(arith.select(index.as_value(is_first), *either), initial.shape, offset)
+
+    def prologue(self, op: maps.Structured) -> None:
+        inputs = [(self.values[value], axes) for value, axes in op.inputs]
+        self.values[op.output[0]] = Computed.of(op.body, inputs)
 
     def indices(self, mixed: Sequence[dma.Index]) -> list[Int]:
         return [Int.of(i) if isinstance(i, int) else self.values[i] for i in mixed]
@@ -168,7 +220,8 @@ class Lowering(ABC):
     def generic(self, op: linalg.GenericOp) -> Generic:
         structured = maps.Structured.read(op)
         inputs = list(map(self.operand, structured.inputs))
-        return Generic(structured, inputs, self.operand(structured.output))
+        output, *further = map(self.operand, structured.outputs)
+        return Generic(structured, inputs, output, further)
 
     def operand(self, access: maps.Access) -> Operand | None:
         """The memory that a generic's operand stands for, if it is in any."""
@@ -190,6 +243,12 @@ def require_plan(kernel: func.FuncOp) -> None:
     for op, name in planned:
         if name not in op.attributes or not isinstance(op.attributes[name], ir.IntegerAttr):
             raise IRError(op, f"has no integer '{name}': run --plan-l1 first")
+
+
+def trip_count(loop: scf.ForOp) -> int:
+    if not all(map(edit.is_constant, loop.operands)):
+        raise IRError(loop, "must have constant bounds and carry nothing in a kernel")
+    return len(range(*(bound.owner.value.value for bound in loop.operands)))
 
 
 def worker_level(loop: scf.ForOp) -> int:

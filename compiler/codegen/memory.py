@@ -68,6 +68,11 @@ class Buffer:
     def itemsize(self) -> int:
         return edit.element_bytes(self.element)
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether its elements are in `memory`, rather than computed by a prologue."""
+        return True
+
     def address(self, at: Coordinates) -> Int:
         """The number of the cell `at` in `memory`."""
         return sum((i * stride for i, stride in zip(at, self.strides)), self.offset)

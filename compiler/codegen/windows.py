@@ -226,7 +226,7 @@ class Window:
         folds = self.mode.reads_source and (border.low or border.high)
         two_values = self.fill is not None and border.tail
         simple = not (folds or two_values or border.interior)
-        return self.masks and self.source.is_run(lanes) and simple
+        return self.masks and self.source.is_stored and self.source.is_run(lanes) and simple
 
     def mask(self, at: Coordinates, lanes: Lanes, found: Condition) -> ir.Value:
         """The lanes that lie in the source; none, unless the other axes are `found`."""

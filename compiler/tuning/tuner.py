@@ -12,6 +12,7 @@ from padc.errors import Error
 from padc.frontends.program import blaming
 from padc.options import Options
 from padc.passes.support import dispatch
+from padc.passes.support import kernel_form
 from padc.passes.support.kernel import TILING, Kernel
 from padc.support import fingerprint, progress
 from padc.targets.choose_tiles import untiled
@@ -108,5 +109,8 @@ class Tuner:
 
 def problem_of(function: func.FuncOp, kernel: Kernel) -> str:
     """A digest of all that the kernel computes, which is the same in any model."""
-    text = function.get_asm(use_local_scope=True).replace(f"@{function.name.value}", "@", 1)
+    stages = function.operation.clone(ip=False)
+    if not kernel.is_cell:  # Stored results name the stages alone, which then say everything.
+        kernel_form.inline_stages(stages)
+    text = stages.get_asm(use_local_scope=True).replace(f"@{function.name.value}", "@", 1)
     return fingerprint.digest([text, str(kernel.tf32)])

@@ -1,6 +1,16 @@
 """The `kernel` dialect: a loop nest with a role for each loop, and the stages that run in it."""
 
-from padc.dialects.kernel.loops import Loop, Role
-from padc.dialects.kernel.ops import AnyNotFiniteOp, ComputeOp, YieldOp
+from padc.dialects.kernel.loops import LOOP_NAME, STEP, Loop, Role
+from padc.dialects.kernel.ops import AnyNotFiniteOp, CarriedOp, ComputeOp, PreviousOp, YieldOp
 
-__all__ = ["AnyNotFiniteOp", "ComputeOp", "Loop", "Role", "YieldOp"]
+__all__ = [
+    "LOOP_NAME",
+    "STEP",
+    "AnyNotFiniteOp",
+    "CarriedOp",
+    "ComputeOp",
+    "Loop",
+    "PreviousOp",
+    "Role",
+    "YieldOp",
+]

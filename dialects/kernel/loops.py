@@ -11,8 +11,10 @@ from iree.compiler import ir
 class Role(StrEnum):
     """A kernel's loops are in this order."""
 
+    STEP = "step"  # time: the one loop whose trips run in order, and carry states
     PIXEL = "pixel"  # GEMM's M: the batch and the output's spatial axes
     GROUP = "group"  # GEMM's batch: each group has its own channels and filters
+    GATE = "gate"  # more of GEMM's N, of which the epilogue takes each trip as an operand
     FEATURE = "feature"  # GEMM's N: the output channels
     TAP = "tap"  # GEMM's K: the filter's spatial axes
     CHANNEL = "channel"  # GEMM's K: the input channels
@@ -33,24 +35,27 @@ class Role(StrEnum):
         return list(filter(self.has, loops))
 
 
-# Tilings and stages refer to a loop by its name: this letter, and a number for pixels and taps.
-BY_LETTER = dict(zip("pgkrc", Role))
+# Tilings and stages refer to a loop by its name, which starts with this letter. Pixels and taps are
+# numbered, and so are the gates and channels of each product after the first.
+BY_LETTER = dict(zip("tpgqkrc", Role))
+LOOP_NAME = r"[pr]\d+|[qc]\d*|[tgk]"
+STEP = "t"
 
 
 @dataclass(frozen=True)
 class Loop:
-    """As an attribute it reads `#kernel.loop<p0 : pixel, 56>`."""
+    """As an attribute it reads `#kernel.loop<p0 : pixel, 56>`, with `?` for a symbolic extent."""
 
     name: str
     role: Role
-    extent: int
+    extent: int | None  # None for a symbol
 
     def attribute(self) -> ir.Attribute:
-        return ir.Attribute.parse(f"#kernel.loop<{self.name} : {self.role}, {self.extent}>")
+        return ir.Attribute.parse(f"#kernel.loop<{self.name} : {self.role}, {self.extent or '?'}>")
 
     @staticmethod
     def read(attribute: ir.Attribute) -> "Loop | None":
         roles = "|".join(Role)
-        pattern = rf"#kernel\.loop<([pr]\d+|[gkc]) *: *({roles}), *([1-9]\d*)>"
+        pattern = rf"#kernel\.loop<({LOOP_NAME}) *: *({roles}), *(?:([1-9]\d*)|\?)>"
         found = re.fullmatch(pattern, str(attribute))
-        return Loop(found[1], Role(found[2]), int(found[3])) if found else None
+        return found and Loop(found[1], Role(found[2]), int(found[3]) if found[3] else None)

@@ -16,6 +16,12 @@ class KernelDialect(ir.Dialect):
 
 register = _cext.register_operation(KernelDialect)
 
+BACKWARDS = "backwards"
+
+
+def direction(backwards: bool) -> dict[str, ir.Attribute]:
+    return {BACKWARDS: ir.UnitAttr.get()} if backwards else {}
+
 
 @register
 class ComputeOp(CheckedOp):
@@ -28,21 +34,37 @@ class ComputeOp(CheckedOp):
           "kernel.yield"(%result)
         }) {loops = [#kernel.loop<p0 : pixel, 56>, #kernel.loop<k : feature, 64>, ...]}
 
-    Its results are what the region yields. The stages work on whole tensors, so inlining the region
-    keeps the meaning. Each stage names, in `padc.loops`, those of the loops that it runs over.
+    Its results are what the region yields, and its operands are the values of the symbolic extents,
+    in the order of their loops. The stages work on whole tensors. Each names, in `padc.loops`,
+    those of the loops that it runs over.
+
+    The trips of a step loop run in order, or last first if the op is marked `backwards`. A result
+    with no axis for that loop is overwritten by each step.
     """
 
     OPERATION_NAME = "kernel.compute"
     REGIONS = 1
 
-    def __init__(self, results: Sequence[ir.Type], loops: Sequence[Loop]) -> None:
+    def __init__(
+        self,
+        results: Sequence[ir.Type],
+        loops: Sequence[Loop],
+        symbols: Sequence[ir.Value] = (),
+        *,
+        backwards: bool = False,
+    ) -> None:
         attributes = {"loops": ir.ArrayAttr.get([loop.attribute() for loop in loops])}
-        super().__init__(self.build_generic(list(results), [], attributes, regions=1))
+        attributes |= direction(backwards)
+        super().__init__(self.build_generic(list(results), list(symbols), attributes, regions=1))
         self.regions[0].blocks.append()
 
     @property
     def body(self) -> ir.Block:
         return self.regions[0].blocks[0]
+
+    @property
+    def backwards(self) -> bool:
+        return BACKWARDS in self.attributes
 
     @property
     def yielded(self) -> list[ir.Value]:
@@ -57,7 +79,8 @@ class ComputeOp(CheckedOp):
         return [loop for loop in loops if loop]
 
     def check(self) -> None:
-        self.check_kinds("operand", self.operands, ())
+        symbols = ["index" for loop in self.loops if loop.extent is None]
+        self.check_kinds("operand", self.operands, symbols)
         self.check_kinds("result", self.results, ["tensor"] * max(len(self.results), 1))
         for loop in self.loops:
             role = Role.of(loop.name)
@@ -87,6 +110,98 @@ class YieldOp(CheckedOp):
         ends_block = self.operation.block.operations[-1] == self
         is_in_compute = isinstance(self.operation.parent.opview, ComputeOp)
         self.require(ends_block and is_in_compute, "must end a kernel.compute")
+
+
+class StateOp(CheckedOp):
+    """Reads the state that is result number `result` of its kernel, or else its initial value."""
+
+    @staticmethod
+    def naming(result: int) -> dict[str, ir.Attribute]:
+        return {"result": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), result)}
+
+    @property
+    def initial(self) -> ir.Value:
+        return self.operands[0]
+
+    @property
+    def result_number(self) -> int:
+        number = self.attributes["result"] if "result" in self.attributes else None  # noqa: SIM401
+        self.require(isinstance(number, ir.IntegerAttr), "needs an integer 'result'")
+        return self.attributes["result"].value
+
+    def check_initial(self, state: ir.ShapedType) -> None:
+        initial = self.initial.type
+        is_one_step = initial.shape in (state.shape, state.shape[1:])
+        fits = is_one_step and initial.element_type == state.element_type
+        self.require(fits, f"cannot start a state {state} from {initial}")
+
+
+@register
+class CarriedOp(StateOp):
+    """A result of the `kernel.compute` around it, as the step before left it.
+
+        %h = "kernel.carried"(%initial) {result = 0} : (tensor<4x8xf32>) -> tensor<100x4x8xf32>
+
+    If the result's first axis is the step, this is the result shifted by one step, and padded with
+    `initial`. The first step reads `initial` in either case.
+    """
+
+    OPERATION_NAME = "kernel.carried"
+    OPERANDS = RESULTS = ("tensor",)
+
+    def __init__(self, state: ir.Type, initial: ir.Value, result: int) -> None:
+        super().__init__(self.build_generic([state], [initial], self.naming(result)))
+
+    def check(self) -> None:
+        super().check()
+        compute = self.operation.parent.opview
+        has_steps = isinstance(compute, ComputeOp) and Role.STEP in [n.role for n in compute.loops]
+        self.require(has_steps, "must be in a kernel.compute that has a step loop")
+        kinds = dict(enumerate(compute.results.types))
+        is_result = kinds.get(self.result_number) == self.result.type
+        self.require(is_result, "must have the type of the result that it names")
+        self.check_initial(self.result.type)
+
+
+@register
+class PreviousOp(StateOp):
+    """What `kernel.carried` becomes in a tiled kernel: the state that one step starts from.
+
+        %h = "kernel.previous"(%initial, %state, %step) {result = 0}
+
+    It is `initial` if `step` is zero, and else the part of `state` that the step before wrote.
+    Steps are counted from zero even if they go `backwards`. On buffers it is a view, not a copy.
+    """
+
+    OPERATION_NAME = "kernel.previous"
+
+    def __init__(
+        self, initial: ir.Value, state: ir.Value, step: ir.Value, result: int, *, backwards: bool
+    ) -> None:
+        attributes = self.naming(result) | direction(backwards)
+        super().__init__(self.build_generic([initial.type], [initial, state, step], attributes))
+
+    @property
+    def state(self) -> ir.Value:
+        return self.operands[1]
+
+    @property
+    def step(self) -> ir.Value:
+        return self.operands[2]
+
+    @property
+    def backwards(self) -> bool:
+        return BACKWARDS in self.attributes
+
+    def check(self) -> None:
+        on_buffers = any(isinstance(value.type, ir.MemRefType) for value in self.results)
+        kind = "memref" if on_buffers else "tensor"
+        self.check_kinds("operand", self.operands, [kind, kind, "index"])
+        self.check_kinds("result", self.results, [kind])
+        self.require(self.result.type == self.initial.type, "must have its initial value's type")
+        self.require(self.result_number >= 0, "must name a result")
+        if on_buffers:  # A tensor is rounded up to whole tiles.
+            self.check_initial(self.state.type)
 
 
 @register

@@ -7,6 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, func, linalg, tensor
 
 from padc.dialects import dma
+from padc.dialects.kernel import ComputeOp, Loop, Role, YieldOp
 from padc.passes.fusion.expression import Accumulator, Expression, evaluate, operands_of
 from padc.passes.fusion.layout import Argument, Problem
 from padc.passes.support import constants, edit, maps, pads, views
@@ -43,12 +44,16 @@ class Blueprint:
         weights = self.problem.filter
         if weights and self.kind != REDUCE and constants.is_constant(weights.base):
             function.attributes[CONSTANT] = ir.UnitAttr.get()
+        loops = [Loop(name, Role.of(name), n) for name, n in self.problem.extents.items()]
         with ir.InsertionPoint(function.add_entry_block()):
+            compute = ComputeOp([result], loops)
+            func.return_(list(compute.results))
+        with ir.InsertionPoint(compute.body):
             image, *rest = function.arguments
             fill = tensor.extract(rest.pop(), []) if self.takes_fill else self.constant_fill(image)
             image = pads.build_pad(image, replace(self.problem.image.padding, fill=fill))
             sums = self.reduce(image, rest.pop(0) if self.problem.filter else None)
-            func.return_([self.finish(sums, rest, result)])
+            YieldOp([self.finish(sums, rest, result)])
         return function
 
     def constant_fill(self, image: ir.Value) -> ir.Value | None:

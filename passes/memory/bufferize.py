@@ -1,13 +1,17 @@
 """Tiled kernels move from tensors to buffers."""
 
+from collections.abc import Sequence
+
 from iree.compiler import ir
 from iree.compiler.dialects import func, linalg, memref, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import edit, pads
-from padc.passes.support.kernel import Name, is_tiled, kernels, name_of, named
-from padc.passes.support.tiling import Tiling
+from padc.dialects.kernel import PreviousOp
+from padc.passes.support import edit, maps, pads, stages
+from padc.passes.support.kernel import RESULTS, Name, is_tiled, kernels, name_of, named
+from padc.passes.support.stages import Stage
+from padc.passes.support.tiling import Tiling, to_attribute
 
 WHOLE_TENSOR_OPS = (tensor.PadOp, dma.PadOp, dma.UnpadOp, linalg.PackOp)
 
@@ -19,7 +23,7 @@ def bufferize(module: ir.Operation) -> None:
         %a = dma.wait_for_tensor_copy %t      ->   %a = memref.alloc in L1
                                                    dma.wait_for_transfer(dma.start_transfer %w, %a)
 
-    The result becomes a last argument, and each of its tiles goes out through a window that drops
+    Each result becomes a last argument, and each of its tiles goes out through a window that drops
     what lies past the end. An operand that the tiling keeps in place is used through its window,
     with no buffer and no transfer. Upstream's one-shot bufferization does the rest.
     """
@@ -34,14 +38,18 @@ def bufferize(module: ir.Operation) -> None:
 
 def lower_to_bridges(function: func.FuncOp, tiling: Tiling) -> None:
     """Lower all that one-shot bufferization does not know, between casts to and from tensors."""
-    output = take_buffers(function)
+    outputs = take_buffers(function)
+    for op in edit.find(function, PreviousOp):
+        view_previous(op, outputs)
+    for op in stages.find(function, Stage.PROLOGUE):
+        defer_prologue(maps.Structured.read(op))
     for op in edit.find(function, linalg.TransposeOp):
         with ir.InsertionPoint(op):
             edit.replace(op, as_tensor(transposed(as_buffer(op.input, op), list(op.permutation))))
     for op in edit.find(function, dma.WaitForTensorCopyOp):
         copy_in(op, tiling)
-    for op in edit.find(function, tensor.InsertSliceOp):
-        copy_out(op, output, tiling)
+    if inserts := edit.find(function, tensor.InsertSliceOp):
+        copy_out(inserts, outputs, tiling)
     for op in edit.find(function, tensor.EmptyOp):
         if name := name_of(op):
             space = dma.Space(tiling.accumulator) if name == Name.SUMS else dma.Space.REGISTERS
@@ -49,23 +57,47 @@ def lower_to_bridges(function: func.FuncOp, tiling: Tiling) -> None:
                 edit.replace(op, as_tensor(allocate(op.result.type, space, name), writable=True))
 
 
-def take_buffers(function: func.FuncOp) -> ir.Value:
-    """Make the arguments buffers, and add one for the result."""
+def take_buffers(function: func.FuncOp) -> list[ir.Value]:
+    """Make the arguments buffers, and add one for each result."""
     block = function.entry_block
     with ir.InsertionPoint.at_block_begin(block):
         for argument in block.arguments:
-            argument.set_type(ir.MemRefType.get(argument.type.shape, argument.type.element_type))
+            argument.set_type(in_main_memory(argument.type))
             cast = as_tensor(argument)
             argument.replace_all_uses_except(cast, cast.owner.operation)
-    result = function.type.results[0]
-    output = block.add_argument(
-        ir.MemRefType.get(result.shape, result.element_type), function.location
-    )
+    kinds = map(in_main_memory, function.type.results)
+    outputs = [block.add_argument(kind, function.location) for kind in kinds]
+    if len(outputs) > 1:
+        function.attributes[RESULTS] = to_attribute(len(outputs))
     edit.erase(block.operations[-1])
     func.ReturnOp([], ip=ir.InsertionPoint(block))
     signature = ir.FunctionType.get([argument.type for argument in block.arguments], [])
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
-    return output
+    return outputs
+
+
+def view_previous(op: PreviousOp, outputs: Sequence[ir.Value]) -> None:
+    if op.result_number >= len(outputs):
+        raise IRError(op, "must name a result of its kernel")
+    with ir.InsertionPoint(op):
+        operands = as_buffer(op.initial, op), outputs[op.result_number], op.step
+        view = PreviousOp(*operands, op.result_number, backwards=op.backwards)
+        edit.replace(op, as_tensor(view.result))
+
+
+def defer_prologue(prologue: maps.Structured) -> None:
+    """Give it a buffer that stands for its result, and that no target allocates."""
+    with ir.InsertionPoint(prologue.op):
+        kind = in_main_memory(prologue.op.result.type)
+        result = named(memref.AllocOp(kind, [], []), Name.PROLOGUE).result
+        op = maps.generic(
+            range(len(prologue.loops)),
+            [(as_buffer(value, prologue.op), axes) for value, axes in prologue.inputs],
+            (result, prologue.output[1]),
+            lambda *elements: edit.inline(prologue.body, elements),
+        )
+        stages.marked(op, Stage.PROLOGUE)
+        edit.replace(prologue.op, as_tensor(result))
 
 
 def copy_in(wait: dma.WaitForTensorCopyOp, tiling: Tiling) -> None:
@@ -88,32 +120,46 @@ def copy_in(wait: dma.WaitForTensorCopyOp, tiling: Tiling) -> None:
     edit.erase(start)
 
 
-def copy_out(insert: tensor.InsertSliceOp, output: ir.Value, tiling: Tiling) -> None:
-    epilogue, kind = insert.source.owner, insert.source.type
-    if not isinstance(epilogue, linalg.GenericOp) or not isinstance(
-        epilogue.outputs[0].owner, tensor.EmptyOp
+def copy_out(
+    inserts: Sequence[tensor.InsertSliceOp], outputs: Sequence[ir.Value], tiling: Tiling
+) -> None:
+    """Have the epilogue write the tile of each result, through a window of its output."""
+    epilogue = inserts[0].source.owner
+    if not (
+        isinstance(epilogue, linalg.GenericOp)
+        and [insert.source for insert in inserts] == list(epilogue.results)
+        and len(inserts) == len(outputs)
+        and all(isinstance(tile.owner, tensor.EmptyOp) for tile in epilogue.outputs)
     ):
-        raise IRError(insert, "must store the result of an epilogue in a kernel")
-    rounding = [whole - n for whole, n in zip(insert.dest.type.shape, output.type.shape)]
-    padding = dma.Padding([0] * kind.rank, rounding, dma.Mode.POISON)
-    with ir.InsertionPoint(insert):
-        window = dma.WindowOp(kind.shape, output, padding, pads.read_window(insert)).result
-        in_place = Name.OUTPUT in tiling.in_place
-        tile = window if in_place else allocate(kind, dma.Space.L1, Name.OUTPUT)
-        unused = epilogue.outputs[0].owner
-        edit.replace(unused, destination := as_tensor(tile, writable=True))
-        epilogue.move_after(destination.owner)
-        # This use keeps the epilogue alive, and holds its result to the tile's buffer.
-        keep = {"writable": ir.UnitAttr.get()}
-        ir.Operation.create(
-            "bufferization.materialize_in_destination", [], [epilogue.result, tile], keep
-        )
-        if not in_place:
+        raise IRError(inserts[0], "must store the result of an epilogue in a kernel")
+    in_place = Name.OUTPUT in tiling.in_place
+    with ir.InsertionPoint(inserts[-1]):
+        windows, tiles = list(map(output_window, inserts, outputs)), []
+        for window, unused in zip(windows, list(epilogue.outputs)):
+            tiles.append(window if in_place else allocate(window.type, dma.Space.L1, Name.OUTPUT))
+            edit.replace(unused.owner, as_tensor(tiles[-1], writable=True))
+        epilogue.move_before(inserts[-1])
+        for result, tile in zip(epilogue.results, tiles):
+            # This use keeps the epilogue alive, and holds its result to the tile's buffer.
+            keep = {"writable": ir.UnitAttr.get()}
+            ir.Operation.create("bufferization.materialize_in_destination", [], [result, tile], keep)
+        for tile, window in zip(tiles, windows) if not in_place else ():
             dma.WaitForTransferOp(dma.StartTransferOp(tile, window).result)
-    edit.replace(insert, insert.dest)
+    for insert in inserts:
+        edit.replace(insert, insert.dest)
 
 
-def allocate(kind: ir.RankedTensorType, space: dma.Space, name: str | None) -> ir.Value:
+def output_window(insert: tensor.InsertSliceOp, output: ir.Value) -> ir.Value:
+    rounding = [whole - n for whole, n in zip(insert.dest.type.shape, output.type.shape)]
+    padding = dma.Padding([0] * len(rounding), rounding, dma.Mode.POISON)
+    return dma.WindowOp(insert.source.type.shape, output, padding, pads.read_window(insert)).result
+
+
+def in_main_memory(kind: ir.RankedTensorType) -> ir.MemRefType:
+    return ir.MemRefType.get(kind.shape, kind.element_type)
+
+
+def allocate(kind: ir.ShapedType, space: dma.Space, name: str | None) -> ir.Value:
     buffer = dma.buffer_type(kind.shape, kind.element_type, space)
     return named(memref.AllocOp(buffer, [], []), name).result
 

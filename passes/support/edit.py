@@ -200,6 +200,16 @@ def inline(
     copy: Callable[[ir.OpView, Sequence[ir.Value]], ir.OpView] = copy_op,
 ) -> ir.Value:
     """Compute what a body of scalar ops yields, or its value `result`, from `arguments`."""
+    return inline_all(body, arguments, [yielded(body) if result is None else result], copy)[0]
+
+
+def inline_all(
+    body: ir.Block,
+    arguments: Iterable[ir.Value | None],
+    results: Sequence[ir.Value] | None = None,
+    copy: Callable[[ir.OpView, Sequence[ir.Value]], ir.OpView] = copy_op,
+) -> list[ir.Value]:
+    """As `inline`, for all that the body yields or for several `results`."""
     values = dict(zip(body.arguments, arguments))
 
     def compute(value: ir.Value) -> ir.Value:
@@ -209,7 +219,7 @@ def inline(
             values.update(zip(op.results, clone.results))
         return values[value]
 
-    return compute(yielded(body) if result is None else result)
+    return list(map(compute, results or body.operations[-1].operands))
 
 
 def yielded(body: ir.Block) -> ir.Value:

@@ -1,27 +1,31 @@
-"""The form of a kernel, and the marks that the passes leave on it.
+"""A kernel as the cost models see it, and the marks that the passes leave on it.
 
-A kernel is a function marked `padc.kernel` that computes
+A kernel is a function marked `padc.kernel`. With one product and one result it computes
 
-    out[p.., g, k] = epilogue(reduce(image[p*S + r*D.., g, c], filter[g, k, r.., c]), sides..)
+    out[p.., g, k] = epilogue(reduce(image[p*S + r*D.., g, c], filter[g, k, r.., c]), inputs..)
 
-A loop's name tells its role: `p0`, `p1`.. are pixels (the batch among them), `g` is the group,
-`k` the output channel, `r0`, `r1`.. are filter taps, and `c` is the input channel. A loop of
-extent 1 is absent. A pooling has no filter, and a pad has no reduction either. In a reduction
-with no taps to slide, the filter may be any second operand, such as the mean of a variance.
+A loop's name tells its `Role`, and a loop of extent 1 is absent. A pooling has no filter, and a
+pad has no reduction either.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from math import gcd, prod
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, linalg, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import edit, maps, pads, views
+from padc.dialects.kernel import STEP, Role
+from padc.passes.support import edit, kernel_form, maps, pads
+from padc.passes.support.kernel_form import Gate
+from padc.passes.support.kernel_form import is_contraction as is_contraction
+from padc.passes.support.kernel_form import is_reduction as is_reduction
+from padc.passes.support.kernel_form import loop_order as loop_order
 from padc.passes.support.maps import Terms
 
 TF32 = "padc.tf32"  # on a module: the kinds of kernel that may round f32 operands to TF32
@@ -30,10 +34,12 @@ TILING = "padc.tiling"  # on a kernel: its `Tiling`
 CONSTANT = "padc.constant"  # on a kernel: its filter is known at compile time
 FINITE = "padc.finite"  # on a kernel: its packed filter has no NaN or infinity
 OPERAND = "padc.operand"  # on a tile, its copy or its buffer: a `Name`
-PART = "padc.part"  # on a generic in a tiled kernel: "product" or "epilogue"
+PART = "padc.part"  # on a generic in a tiled kernel: its `Stage`
 OFFSET = "padc.offset"  # on a ring or a buffer in L1: where it starts, in bytes
 L1_BYTES = "padc.l1_bytes"  # on a kernel: how much of L1 it takes
-WORKERS = "padc.workers"  # on a loop: its trips are independent, and dealt to so many workers
+WORKERS = "padc.workers"  # on a loop: its trips are independent, and shared by so many workers
+STEPS = "padc.steps"  # on a loop: each trip must see what all workers wrote in the one before
+RESULTS = "padc.results"  # on a kernel on buffers: how many of its last arguments it writes, if not 1
 
 MAP, REDUCE = "map", "reduce"  # the kinds of kernel for elementwise ops, and for plain reductions
 
@@ -51,38 +57,8 @@ class Name(StrEnum):
     SIDE = "side"  # an operand of the epilogue
     OUTPUT = "output"
     SUMS = "sums"
+    PROLOGUE = "prologue"  # never allocated: an element is computed where it is read
     TAPS = "taps"  # never read: it gives a pooling's taps their extents
-
-
-def loop_order(loop: str) -> tuple[int, int]:
-    """Sorts loops into p.., g, k, r.., c."""
-    return "pgkrc".index(loop[0]), int(loop[1:] or 0)
-
-
-def is_reduction(loop: str) -> bool:
-    return loop[0] in "rc"
-
-
-def is_contraction(op: maps.Structured) -> bool:
-    """Whether `op` reduces an image and a filter, with each loop in the role that its name says."""
-    if maps.LOOPS not in op.op.attributes or len(op.inputs) != 2 or len(op.op.results) != 1:
-        return False
-    (_, image), (_, weights), (_, output) = *op.inputs, op.output
-    reduced = set(filter(is_reduction, op.loops))
-    pools = not edit.has_uses(op.body.arguments[1])
-    is_plain = maps.is_whole(op.inputs[0]) and set(maps.loops_in(image)) == set(op.loops)
-    is_plain &= all(loop[0] in "pr" for loop in op.loops)
-    return (
-        list(op.loops) == sorted(op.loops, key=loop_order)
-        and all(isinstance(value.type, ir.RankedTensorType) for value in op.op.operands)
-        and all(map(maps.is_whole, (op.inputs[1], op.output)))
-        and set(maps.loops_in(output)) == set(op.loops) - reduced
-        and len(set(maps.loops_in(image))) == len(maps.loops_in(image))
-        and (is_plain or reduced <= set(maps.loops_in(image)) & set(maps.loops_in(weights)))
-        and "k" not in maps.loops_in(image)
-        and ("c" not in reduced or {"c": 1} in image)
-        and (is_plain or pools or not any(loop[0] == "p" for loop in maps.loops_in(weights)))
-    )
 
 
 def fused_factors(op: maps.Structured) -> list[ir.Value] | None:
@@ -117,6 +93,17 @@ class Operand:
     axes: Sequence[Terms]
     padding: dma.Padding
 
+    @cached_property
+    def prologue(self) -> maps.Structured | None:
+        """What computes `source` as it is read, from tensors in main memory."""
+        return kernel_form.prologue_of(self.source)
+
+    @property
+    def stored_itemsize(self) -> int:
+        """The bytes of an element in main memory, which is before any prologue."""
+        stored = self.prologue.inputs[0][0] if self.prologue else self.source
+        return edit.element_bytes(stored.type.element_type)
+
     @staticmethod
     def read(value: ir.Value, axes: Sequence[Terms]) -> "Operand":
         if pad := pads.read_pad(value.owner):
@@ -127,11 +114,11 @@ class Operand:
     def element(self) -> ir.Type:
         return self.source.type.element_type
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return edit.element_bytes(self.element)
 
-    @property
+    @cached_property
     def is_padded(self) -> bool:
         return any([*self.padding.low, *self.padding.high, *self.padding.interior])
 
@@ -149,114 +136,128 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """A kernel that is not tiled yet."""
+class Product:
+    """A stage that reduces an image, and a filter if it has one, into an accumulator."""
 
-    extents: Sizes
+    op: maps.Structured
     image: Operand
     filter: Operand | None
-    sides: Sequence[Operand]
-    output: Operand
-    reduction: maps.Structured
+
+    @staticmethod
+    def read(op: maps.Structured) -> "Product":
+        image, second = (Operand.read(*access) for access in op.inputs)
+        return Product(op, image, second if isinstance(second.source.owner, ir.Block) else None)
+
+    @property
+    def accumulator(self) -> ir.Type:
+        return self.op.op.result.type.element_type
+
+    @cached_property
+    def sums_products(self) -> bool:
+        """Whether it is a sum of plain products, to which a tail of zeros adds nothing."""
+        ops = list(self.op.body.operations)[:-1]
+        if len(ops) < 2:
+            return False
+        *casts, multiply, add = ops
+        return (
+            isinstance(add, arith.AddFOp | arith.AddIOp)
+            and isinstance(multiply, arith.MulFOp | arith.MulIOp)
+            and multiply.lhs != multiply.rhs
+            and all(isinstance(op, arith.ExtFOp | arith.ExtSIOp | arith.ExtUIOp) for op in casts)
+        )
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel that is not tiled yet. The properties in the singular are of its first product."""
+
+    extents: Sizes
+    products: Sequence[Product]
     epilogue: maps.Structured
+    gates: Sequence[Gate]  # the epilogue's first inputs
+    sides: Sequence[Operand]  # its other inputs
+    outputs: Sequence[Operand]
     constant_filter: bool
+    backwards: bool = False  # whether the steps run from the last to the first
     tf32: bool = False  # whether f32 factors may be cut to TF32
     kind: str = ""
 
     @staticmethod
     def read(function: func.FuncOp) -> "Kernel":
-        generics = edit.find(function, linalg.GenericOp)
-        if len(generics) != 2 or any(maps.LOOPS not in op.attributes for op in generics):
-            raise IRError(function, "is no kernel: it needs one reduction and one epilogue")
-        reduction, epilogue = map(maps.Structured.read, generics)
-        if fault := malformed(function, reduction, epilogue):
-            raise IRError(function, f"is no kernel: {fault}")
-        image, second = (Operand.read(*access) for access in reduction.inputs)
-        sides = [Operand.read(*access) for access in epilogue.inputs[1:]]
-        output, extents = Operand.read(*epilogue.output), reduction.extents
-        weights = second if isinstance(second.source.owner, ir.Block) else None
-        constant = CONSTANT in function.attributes
-        kind = function.attributes[KERNEL].value if KERNEL in function.attributes else ""
-        parts = image, weights, sides, output, reduction, epilogue
-        return Kernel(extents, *parts, constant, kind=kind)
+        form = kernel_form.read(function)
+        return Kernel(
+            form.extents,
+            list(map(Product.read, form.products)),
+            form.epilogue,
+            form.gates,
+            [Operand.read(*access) for access in form.epilogue.inputs[len(form.gates) :]],
+            [Operand.read(*access) for access in form.epilogue.outputs],
+            constant_filter=CONSTANT in function.attributes,
+            backwards=form.backwards,
+            kind=function.attributes[KERNEL].value if KERNEL in function.attributes else "",
+        )
 
     def extent(self, loop: str) -> int:
         return self.extents.get(loop, 1)
 
-    @property
+    @cached_property
     def pixels(self) -> list[str]:
-        return [loop for loop in self.extents if loop[0] == "p"]
+        return Role.PIXEL.among(self.extents)
 
-    @property
+    @cached_property
     def taps(self) -> list[str]:
-        return [loop for loop in self.extents if loop[0] == "r"]
+        return Role.TAP.among(self.extents)
 
-    @property
+    @cached_property
     def parallel(self) -> list[str]:
-        return [loop for loop in self.extents if not is_reduction(loop)]
+        return [loop for loop in self.extents if not is_reduction(loop) and loop != STEP]
+
+    @cached_property
+    def reduced(self) -> list[str]:
+        return list(filter(is_reduction, self.extents))
 
     @property
-    def reduced(self) -> list[str]:
-        return [loop for loop in self.extents if is_reduction(loop)]
+    def steps(self) -> int:
+        return self.extent(STEP)
+
+    @property
+    def is_cell(self) -> bool:
+        """Whether it has what a recurrent cell needs: steps, gates or several products."""
+        return self.steps > 1 or len(self.gates) > 1 or any(map(Role.GATE.has, self.extents))
+
+    @property
+    def image(self) -> Operand:
+        return self.products[0].image
+
+    @property
+    def filter(self) -> Operand | None:
+        return self.products[0].filter
+
+    @property
+    def reduction(self) -> maps.Structured:
+        return self.products[0].op
 
     @property
     def accumulator(self) -> ir.Type:
-        return self.reduction.op.result.type.element_type
+        return self.products[0].accumulator
 
     @property
     def is_product(self) -> bool:
-        """Whether it is a sum of plain products, to which a tail of zeros adds nothing."""
-        ops: list[Any] = [None, None, *self.reduction.body.operations]
-        *casts, product, total, _ = ops
-        widening = (arith.ExtFOp, arith.ExtSIOp, arith.ExtUIOp, type(None))
-        return (
-            isinstance(total, arith.AddFOp | arith.AddIOp)
-            and isinstance(product, arith.MulFOp | arith.MulIOp)
-            and product.lhs != product.rhs
-            and all(isinstance(op, widening) for op in casts)
-        )
+        return self.products[0].sums_products
 
-
-def malformed(
-    function: func.FuncOp, reduction: maps.Structured, epilogue: maps.Structured
-) -> str | None:
-    """How a function with these two generics differs from a kernel, if it does."""
-    if not all(map(views.is_static, [*reduction.op.operands, *epilogue.op.operands])):
-        return "its operands must be tensors of static sizes, none of them zero"
-    if not is_contraction(reduction) or edit.constant_fill(reduction.output[0]) is None:
-        return "its first generic must be a contraction that starts from a constant"
-    kept = [loop for loop in reduction.loops if not is_reduction(loop)]
-    if not (
-        epilogue.is_elementwise
-        and list(epilogue.loops) == kept
-        and list(epilogue.inputs[:1]) == [(reduction.op.result, reduction.output[1])]
-        and maps.is_whole(epilogue.output)
-        and isinstance(epilogue.output[0].owner, tensor.EmptyOp)
-        and not edit.has_uses(epilogue.body.arguments[-1])
-        and list(function.entry_block.operations[-1].operands) == [epilogue.op.result]
-    ):
-        return "it must return an elementwise epilogue of its sums"
-    if not (edit.is_scalar_code(reduction.body) and edit.is_scalar_code(epilogue.body)):
-        return "the bodies of its generics must be plain arithmetic"
-    (image, _), (second, _) = reduction.inputs
-    is_read = edit.has_uses(reduction.body.arguments[1])
-    read = [unpadded(image), *[second] * is_read, *(unpadded(x) for x, _ in epilogue.inputs[1:])]
-    if not all(isinstance(value.owner, ir.Block) and views.is_static(value) for value in read):
-        return "it must read its arguments, and pad only its image, by static amounts"
-    return None
-
-
-def unpadded(value: ir.Value) -> ir.Value:
-    """The source of `value`, if that is a pad by static amounts."""
-    pad = pads.read_pad(value.owner)
-    if not pad or pad.window or any(pad.padding.tail):
-        return value
-    amounts = pads.static([*pad.padding.low, *pad.padding.high])
-    return value if dma.DYNAMIC in amounts else pad.source
+    @property
+    def output(self) -> Operand:
+        return self.outputs[0]
 
 
 def is_tiled(function: func.FuncOp) -> bool:
     return any(PART in op.attributes for op in edit.find(function, linalg.GenericOp))
+
+
+def result_count(function: func.FuncOp) -> int:
+    """How many of its last arguments a kernel on buffers writes."""
+    count = function.attributes[RESULTS] if RESULTS in function.attributes else None  # noqa: SIM401
+    return count.value if isinstance(count, ir.IntegerAttr) else 1
 
 
 def kernels(module: ir.Operation, *, bufferized: bool) -> list[func.FuncOp]:
@@ -269,10 +270,9 @@ def kernels(module: ir.Operation, *, bufferized: bool) -> list[func.FuncOp]:
             isinstance(function.attributes[KERNEL], ir.StringAttr)
             and len(function.body.blocks) == 1
             and kinds
-            and len(function.type.results) <= 1
             and all(isinstance(kind, wanted) and kind.has_static_shape for kind in kinds)
         ):
-            needs = "one block, and static tensors with one result or else static buffers"
+            needs = "one block, and static tensors with results or else static buffers"
             raise IRError(function, f"is no kernel: it needs a kind, {needs}")
     return [function for function in found if bufferized != bool(function.type.results)]
 

@@ -10,6 +10,7 @@ from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
+from padc.dialects.kernel import LOOP_NAME
 from padc.passes.support import edit
 from padc.passes.support.index import Int
 
@@ -54,7 +55,7 @@ def read_terms(expression: ir.AffineExpr, loops: Sequence[Hashable]) -> Terms | 
 
 @dataclass(frozen=True)
 class Structured:
-    """A linalg op, named or generic, with one output and linear maps.
+    """A linalg op, named or generic, with linear maps.
 
     Its loops go by the names that padc gave them, or else by their numbers.
     """
@@ -63,11 +64,13 @@ class Structured:
     loops: Sequence[Any]
     inputs: Sequence[Access]
     output: Access
+    further_outputs: Sequence[Access] = ()
 
     @staticmethod
-    def match(op: ir.OpView | ir.Block) -> "Structured | None":
+    def match(op: ir.OpView | ir.Block, *, several_outputs: bool = False) -> "Structured | None":
         maps = None if isinstance(op, ir.Block) else linalg.get_indexing_maps(op)
-        if maps is None or len(op.regions[0].blocks[0].operations[-1].operands) != 1:
+        outputs = 0 if maps is None else len(op.regions[0].blocks[0].operations[-1].operands)
+        if maps is None or not (outputs == 1 or (several_outputs and outputs)):
             return None
         loops: list[Any] = list(range(maps[0].value.n_dims))
         if LOOPS in op.attributes:
@@ -78,14 +81,19 @@ class Structured:
             if None in axes:
                 return None
             accesses.append((value, axes))
-        return Structured(op, loops, accesses[:-1], accesses[-1])
+        first, *further = accesses[-outputs:]
+        return Structured(op, loops, accesses[:-outputs], first, further)
 
     @staticmethod
     def read(op: ir.OpView) -> "Structured":
-        structured = Structured.match(op)
+        structured = Structured.match(op, several_outputs=True)
         if structured is None:
-            raise IRError(op, "must have one output and linear indexing maps")
+            raise IRError(op, "must have an output and linear indexing maps")
         return structured
+
+    @property
+    def outputs(self) -> list[Access]:
+        return [self.output, *self.further_outputs]
 
     @property
     def body(self) -> ir.Block:
@@ -122,10 +130,10 @@ def loop_names(op: ir.OpView, count: int) -> list[str]:
     attribute = op.attributes[LOOPS]
     listed = list(attribute) if isinstance(attribute, ir.ArrayAttr) else [None]
     names = [name.value if isinstance(name, ir.StringAttr) else "" for name in listed]
-    known = all(re.fullmatch("[pr][0-9]+|[gkc]|k0", name) for name in names)
+    known = all(re.fullmatch(f"{LOOP_NAME}|k0", name) for name in names)
     if not known or not count == len(names) == len(set(names)):
         raise IRError(
-            op, f"needs '{LOOPS}' to give its {count} loops names from p0.., g, k, r0.., c"
+            op, f"needs '{LOOPS}' to give its {count} loops names from t, p0.., g, q, k, r0.., c"
         )
     return names
 
@@ -164,12 +172,22 @@ def generic(
 
     The loops are a range of numbers, or else names, which are recorded on the op.
     """
-    kept = loops_in(output[1])
-    operands = [*inputs, output]
+    return generic_with_outputs(loops, inputs, [output], lambda *elements: [body(*elements)])
+
+
+def generic_with_outputs(
+    loops: Sequence[Hashable],
+    inputs: Sequence[Access],
+    outputs: Sequence[Access],
+    body: Callable[..., Sequence[ir.Value]],
+) -> linalg.GenericOp:
+    """As `generic`, with a `body` that gives an element for each of several outputs."""
+    kept = [loop for _, axes in outputs for loop in loops_in(axes)]
+    operands = [*inputs, *outputs]
     op = linalg.GenericOp(
-        [output[0].type] * isinstance(output[0].type, ir.RankedTensorType),
+        [value.type for value, _ in outputs if isinstance(value.type, ir.RankedTensorType)],
         [value for value, _ in inputs],
-        [output[0]],
+        [value for value, _ in outputs],
         [affine_map(loops, axes) for _, axes in operands],
         ["parallel" if loop in kept else "reduction" for loop in loops],
     )
@@ -177,7 +195,7 @@ def generic(
         op.attributes[LOOPS] = ir.ArrayAttr.get([ir.StringAttr.get(loop) for loop in loops])
     block = op.regions[0].blocks.append(*[edit.element_of(value.type) for value, _ in operands])
     with ir.InsertionPoint(block):
-        linalg.yield_([body(*block.arguments)])
+        linalg.yield_(list(body(*block.arguments)))
     return op
 
 

@@ -17,13 +17,15 @@ from padc.passes.support.tiling import from_attribute, is_valid, to_attribute
 BLOCK = "padc.block"  # on a product: its register block, where that is not the tiling's
 
 Values = Sequence[ir.Value]
+Gate = tuple[ir.Value, int | None]  # an accumulator, and a trip of its gate loop if it has one
 
 
 class Stage(StrEnum):
     """What a generic does in a tiled kernel, as its `padc.part` says."""
 
+    PROLOGUE = "prologue"  # gives the elements of an operand, as they are read
     PRODUCT = "product"  # reduces two operands into an accumulator
-    EPILOGUE = "epilogue"  # makes a tile of a result from the accumulator
+    EPILOGUE = "epilogue"  # makes a tile of each result from the accumulators
     TRANSFORM = "transform"  # maps some elements of buffers to some of others
 
 
@@ -43,11 +45,20 @@ def find(function: func.FuncOp, stage: Stage) -> list[linalg.GenericOp]:
 
 
 def plain_form(function: func.FuncOp) -> tuple[linalg.FillOp, linalg.GenericOp, linalg.GenericOp]:
-    """The fill, the product and the epilogue of a kernel that has no other stage."""
+    """The fill, the product and the epilogue of a kernel whose only other stage is a prologue."""
     fills, generics = edit.find(function, linalg.FillOp), edit.find(function, linalg.GenericOp)
+    generics = [op for op in generics if stage_of(op) != Stage.PROLOGUE]
     if len(fills) != 1 or list(map(stage_of, generics)) != [Stage.PRODUCT, Stage.EPILOGUE]:
         raise IRError(function, "needs a fill of its accumulator, one product and one epilogue")
     return fills[0], generics[0], generics[1]
+
+
+def gate_of(value: ir.Value) -> Gate:
+    """The accumulator behind an epilogue's input, and which of its gates that is, if it has any."""
+    part = value.owner
+    if not isinstance(part, memref.SubViewOp):
+        return value, None
+    return part.source, sum(part.static_offsets)  # It starts at zero along every other axis.
 
 
 def set_block(product: linalg.GenericOp, block: Sizes) -> None:

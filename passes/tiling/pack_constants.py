@@ -4,8 +4,9 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func, linalg
 
+from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import constants, dispatch, edit, views
+from padc.passes.support import constants, dispatch, edit, pads, views
 from padc.passes.support.kernel import FINITE, kernels
 
 # The bits that are all set in a NaN or an infinity.
@@ -20,7 +21,8 @@ def pack_constants(module: ir.Operation) -> None:
     func @k(%w) { %p = linalg.pack %w }    ->    func @k(%p)
     flow.dispatch @k(constant)                   flow.dispatch @k(packed constant)
 
-    The kernel is marked `padc.finite` if all those constants are.
+    The kernel is marked `padc.finite` if all those constants are. A filter that is not constant is
+    packed by the host before each dispatch, which pays where many steps read it.
     """
     calls = dispatch.dispatches(module)
     packed: dict[tuple[ir.Value, ir.Operation], Packed] = {}
@@ -59,7 +61,8 @@ def pack_argument(
 ) -> Packed:
     constant = views.views_of(call.arguments[number])[0].base
     if not constants.is_constant(constant):
-        raise IRError(call, "passes a filter that is not constant to a kernel that packs it")
+        with ir.InsertionPoint(call), call.location:
+            return pack_on_host(call.arguments[number], pack), False
     key = constant, pack.operation
     if key not in packed:
         bits = constants.read_bits(constant).reshape(pack.source.type.shape)
@@ -84,6 +87,19 @@ def evaluate(pack: linalg.PackOp, bits: np.ndarray) -> np.ndarray:
         [n for extent, size in zip(padded.shape, tile) for n in (extent // size, size)]
     )
     return split.transpose([2 * axis for axis in outer] + [2 * axis + 1 for axis in inner])
+
+
+def pack_on_host(weights: ir.Value, pack: linalg.PackOp) -> ir.Value:
+    """A pad and a transpose. IREE would unroll a whole tile of a `linalg.pack`."""
+    shape, inner = weights.type.shape, list(pack.inner_dims_pos)
+    outer = list(pack.outer_dims_perm or range(len(shape)))
+    tile = [pack.static_inner_tiles[inner.index(axis)] for axis in range(len(shape))]
+    rounding = [-extent % size for extent, size in zip(shape, tile)]
+    zero = edit.zero(weights.type.element_type)
+    padded = pads.build_pad(weights, dma.Padding([0] * len(shape), rounding, dma.Mode.CONSTANT, zero))
+    split = [n for extent, size in zip(padded.type.shape, tile) for n in (extent // size, size)]
+    order = [2 * axis for axis in outer] + [2 * axis + 1 for axis in inner]
+    return views.build_transpose(views.build_reshape(padded, split), order)
 
 
 def retype(function: func.FuncOp, pack: linalg.PackOp) -> None:

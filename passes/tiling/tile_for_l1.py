@@ -9,15 +9,17 @@ from iree.compiler.dialects import func, linalg, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import edit, index, maps, pads, views
+from padc.dialects.kernel import STEP, CarriedOp, ComputeOp, PreviousOp, Role
+from padc.passes.support import edit, index, kernel_form, maps, pads, stages, views
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import (
     PANELS,
-    PART,
+    STEPS,
     WORKERS,
     Kernel,
     Name,
     Operand,
+    Product,
     Sizes,
     ceil_div,
     footprint,
@@ -26,22 +28,25 @@ from padc.passes.support.kernel import (
     named,
 )
 from padc.passes.support.maps import Access, Terms
+from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling, to_attribute
+from padc.passes.tiling.tiled import Position, Tiled, within_step
 
-# Which tile of each loop is meant. A loop that is not named is at its first.
-Position = Mapping[str, Int]
-TileBody = Callable[[Position, ir.Value], ir.Value]
+L1_ORDER = Role.STEP, Role.PIXEL, Role.TAP, Role.GROUP, Role.CHANNEL, Role.GATE, Role.FEATURE
+Values = list[ir.Value]
+TileBody = Callable[[Position, Values], Values]
 
 
 def tile_for_l1(module: ir.Operation) -> None:
     """Tile each kernel as its `padc.tiling` says, so that every tile has one static shape.
 
-        for tile:                                   dealt to the workers
-          sums = for outer taps, channel block:
-            a = slice(pad(image))                   with its halo, if there are inner taps
-            for inner taps:
-              sums = product(slice(a), slice(filter), sums)
-          y = insert_slice(epilogue(sums, slice(sides)), y)
+        for step:                                   if the kernel has a step loop
+          for tile:                                 shared among the workers
+            accumulator = for outer taps, channel block:
+              a = slice(pad(image))                 with its halo, if there are inner taps
+              for inner taps:
+                accumulator = product(slice(a), slice(filter), accumulator)
+            y = insert_slice(epilogue(accumulator, slice(inputs)), y)
 
     Extents are rounded up to whole tiles: with zeros for the image and the filter, and with
     poison for the rest. A resident filter is sliced once, outside the loop over pixels.
@@ -51,12 +56,26 @@ def tile_for_l1(module: ir.Operation) -> None:
             kernel, tiling = Kernel.read(function), Tiling.read(function)
             check(function, kernel, tiling)
             with ir.InsertionPoint(kernel.epilogue.op), kernel.reduction.op.location:
-                edit.replace(kernel.epilogue.op, Tiler(kernel, tiling).build())
+                results = build_steps(kernel, tiling)
+            for old, new in zip(kernel.epilogue.op.results, results):
+                old.replace_all_uses_with(new)
+            kernel_form.inline_stages(function)
             edit.erase_unused(function)
+            for state in edit.find(function, CarriedOp):
+                edit.erase(state)
 
 
 def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
-    exact = [*kernel.taps, *([] if kernel.is_product else ["c"])]
+    # A tail of zeros along these loops would change a reduction.
+    others = [product.op.loops for product in kernel.products if not product.sums_products]
+    exact = [*kernel.taps, *(loop for loops in others for loop in Role.CHANNEL.among(loops))]
+    for loop in Role.GATE.among(kernel.extents):
+        if tiling.size(loop) != kernel.extent(loop):
+            raise IRError(function, f"needs a tile with all {kernel.extent(loop)} gates of {loop}")
+    if tiling.size(STEP) > 1:
+        raise IRError(function, "must take its steps one at a time")
+    if kernel.is_cell and (tiling.resident or tiling.panel):
+        raise IRError(function, "is a recurrent cell, which can have no resident filter or panels")
     for loop, size in tiling.tile.items():
         extent = kernel.extent(loop)
         if loop not in kernel.extents and size > 1:
@@ -77,91 +96,65 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
         raise IRError(function, f"needs a width that divides {block}, not {tiling.width}")
 
 
-@dataclass(frozen=True)
-class Tiled:
-    """An operand that is rounded up to whole tiles.
+def build_steps(kernel: Kernel, tiling: Tiling) -> Values:
+    """The kernel's results, from a loop over its steps that holds the loop over its tiles."""
+    rounded = {n: ceil_div(size, tiling.size(n)) * tiling.size(n) for n, size in kernel.extents.items()}
+    for product in kernel.products:
+        if prologue := product.image.prologue:
+            stages.marked(prologue.op, Stage.PROLOGUE)
 
-    A packed filter has two axes for each loop: the first `outer` of its axes count tiles, and the
-    rest lie within a tile.
-    """
+    def empty(output: Operand) -> ir.Value:
+        return tensor.empty([maps.span(terms, rounded) for terms in output.axes], output.element)
 
-    name: Name
-    value: ir.Value
-    axes: Sequence[Terms]
-    tile: Sizes
-    outer: int = 0
+    def step(number: Int, outputs: Values) -> Values:
+        return Tiler(kernel, tiling, rounded, number, outputs).build()
 
-    def window(self, at: Position, trips: Sizes) -> dma.Window:
-        """The window that holds `trips` tiles of each loop, from the tiles `at`."""
-        origin = {loop: number * self.tile.get(loop, 1) for loop, number in at.items()}
-        covered = {loop: size * trips.get(loop, 1) for loop, size in self.tile.items()}
-        offsets, sizes, strides = [], [], []
-        for axis, terms in enumerate(self.axes):
-            first: Position = origin
-            count: Sizes = covered
-            if self.outer:
-                first, count = (at, trips) if axis < self.outer else ({}, self.tile)
-            size, stride = footprint(terms, count)
-            offsets.append(maps.evaluate(terms, first).mixed)
-            sizes.append(size)
-            strides.append(stride)
-        return dma.Window(offsets, sizes, strides)
-
-    def copied(self, at: Position, trips: Sizes) -> "Tiled":
-        """The part to bring to L1, as an operand of its own."""
-        window = self.window(at, trips)
-        if not self.axes:
-            return self
-        value = named(pads.build_slice(self.value, window), self.name).result
-        return replace(self, value=value, axes=list(map(in_steps_of, self.axes, window.strides)))
-
-    def panels(self, at: Position, count: int) -> Access:
-        """One tile of a filter that is packed in panels, `count` to a tile."""
-        part = self.copied({**at, "k": at["k"] * count}, {"k": count})
-        outer = [{PANELS: 1} if "k" in terms else {} for terms in self.axes[: self.outer]]
-        return part.value, [*outer, *self.axes[self.outer :]]
-
-    def access(self, at: Position) -> Access:
-        """One tile, for a generic."""
-        window, value = self.window(at, {}), self.value
-        if list(window.sizes) != value.type.shape:
-            value = pads.build_slice(value, window).result
-        axes = list(map(in_steps_of, self.axes, window.strides))
-        return value, [{}] * self.outer + axes[self.outer :]
-
-
-def in_steps_of(terms: Terms, stride: int) -> Terms:
-    """An axis of a strided window. A loop whose step is no multiple of `stride` has one trip."""
-    return {loop: 1 if scale % stride else scale // stride for loop, scale in terms.items()}
+    outputs = list(map(empty, kernel.outputs))
+    outputs = index.loop(0, kernel.steps, 1, outputs, step, {STEPS: ir.UnitAttr.get()})
+    shapes = [output.source.type.shape for output in kernel.outputs]
+    return list(map(pads.build_crop, outputs, shapes))
 
 
 class Tiler:
-    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
-        self.kernel, self.tiling = kernel, tiling
+    """Builds one step. `outputs` are the results so far, with their extents `rounded` up."""
+
+    def __init__(
+        self, kernel: Kernel, tiling: Tiling, rounded: Sizes, step: Int, outputs: Values
+    ) -> None:
+        self.kernel, self.tiling, self.rounded = kernel, tiling, rounded
+        self.step, self.outputs = step, outputs
+        self.time = step * -1 + (kernel.steps - 1) if kernel.backwards else step
         self.tile = {loop: tiling.size(loop) for loop in kernel.extents}
-        self.trips = {loop: ceil_div(n, self.tile[loop]) for loop, n in kernel.extents.items()}
-        self.rounded = {loop: n * self.tile[loop] for loop, n in self.trips.items()}
+        self.trips = {loop: n // self.tile[loop] for loop, n in rounded.items()}
         self.inner = [loop for loop in kernel.taps if loop in tiling.halo]
         self.outer = [loop for loop in kernel.reduced if loop not in self.inner]
-        self.image = self.prepare(Name.IMAGE, kernel.image)
-        self.filter: Tiled | None = None
-        if weights := kernel.filter:
-            self.filter = (
-                self.pack(weights) if tiling.packed else self.prepare(Name.FILTER, weights)
-            )
-        self.sides = [self.prepare(Name.SIDE, side) for side in kernel.sides]
+        self.images = [self.prepare(Name.IMAGE, product.image) for product in kernel.products]
+        self.filters = [self.prepare_filter(product.filter) for product in kernel.products]
+        self.inputs = [self.prepare(Name.SIDE, operand) for operand in kernel.sides]
 
     def l1_order(self, axes: Sequence[Terms]) -> list[int]:
-        """The order of an operand's axes in L1: pixels, taps, g, c, k, but the lanes last."""
+        """The order of an operand's axes in L1, which is `L1_ORDER` with the lanes last."""
 
         def place(axis: int) -> tuple[bool, int, str]:
-            roles = (("prgck".index(loop[0]), loop) for loop in axes[axis])
+            roles = ((L1_ORDER.index(Role.of(loop)), loop) for loop in axes[axis])
             role, loop = min(roles, default=(-1, ""))
             return self.tiling.lanes in axes[axis], role, loop
 
         return sorted(range(len(axes)), key=place)
 
+    def in_this_step(self, operand: Operand) -> Operand:
+        """A state becomes what the step before left. Any other operand stays as it is."""
+        state = operand.source.owner
+        if not isinstance(state, CarriedOp):
+            return operand
+        number, backwards = state.result_number, self.kernel.backwards
+        operands = state.initial, self.outputs[number], self.step.value
+        previous = PreviousOp(*operands, number, backwards=backwards).result
+        kept = range(len(operand.axes) - previous.type.rank, len(operand.axes))
+        return Operand(previous, operand.axes[kept.start :], operand.padding.transposed(kept))
+
     def prepare(self, name: Name, operand: Operand) -> Tiled:
+        operand = self.in_this_step(operand)
         order = list(range(len(operand.axes))) if name == Name.SIDE else self.l1_order(operand.axes)
         axes = [operand.axes[axis] for axis in order]
         value = views.build_transpose(operand.source, order)
@@ -171,6 +164,11 @@ class Tiler:
         if (name != Name.SIDE or operand.is_padded) and any(tail):
             rounding = replace(rounding, mode=dma.Mode.CONSTANT, fill=edit.zero(operand.element))
         return Tiled(name, pads.build_pad(value, rounding), axes, self.tile)
+
+    def prepare_filter(self, operand: Operand | None) -> Tiled | None:
+        if operand is None:
+            return None
+        return self.pack(operand) if self.tiling.packed else self.prepare(Name.FILTER, operand)
 
     def pack(self, operand: Operand) -> Tiled:
         """The filter tile by tile, in the order in which the loops take the tiles."""
@@ -191,90 +189,116 @@ class Tiler:
         )
         return Tiled(Name.FILTER, packed, maps.identity(outer + inner), tile, len(outer))
 
-    def build(self) -> ir.Value:
+    def build(self) -> Values:
         kernel, tiling = self.kernel, self.tiling
         pixels = {loop: self.trips[loop] for loop in kernel.pixels}
         filters = {loop: self.trips[loop] for loop in kernel.parallel if loop not in pixels}
-        shape = [maps.span(terms, self.rounded) for terms in kernel.output.axes]
-        output = tensor.empty(shape, kernel.output.element)
         workers = tiling.workers or prod([*pixels.values(), *filters.values()])
 
-        def deal(trips: Sizes, workers: int, output: ir.Value, body: TileBody) -> ir.Value:
+        def share_out(trips: Sizes, workers: int, outputs: Values, body: TileBody) -> Values:
             count = prod(trips.values())
             mark = {WORKERS: to_attribute(min(count, workers))}
             return index.loop(
-                0, count, 1, [output], lambda n, y: [body(index.unravel(n, trips), y[0])], mark
-            )[0]
+                0, count, 1, outputs, lambda n, y: body(index.unravel(n, trips), y), mark
+            )
 
-        def with_resident_filter(block: Position, output: ir.Value) -> ir.Value:
+        def with_resident_filter(block: Position, outputs: Values) -> Values:
             whole = {loop: self.trips[loop] for loop in self.outer + self.inner}
-            weights = self.filter.copied(block, whole) if self.filter else None
+            weights = self.filters[0].copied(block, whole) if self.filters[0] else None
             sharing = max(workers // prod(filters.values()), 1)
-            return deal(
-                pixels, sharing, output, lambda at, y: self.tile_at({**block, **at}, y, weights)
+            return share_out(
+                pixels, sharing, outputs, lambda at, y: self.tile_at({**block, **at}, y, weights)
             )
 
         if tiling.resident:
-            output = deal(filters, workers, output, with_resident_filter)
-        else:
-            trips = filters | pixels if tiling.filters_outer else pixels | filters
-            output = deal(trips, workers, output, lambda at, y: self.tile_at(at, y, None))
-        return pads.build_crop(output, kernel.output.source.type.shape)
+            return share_out(filters, workers, self.outputs, with_resident_filter)
+        trips = filters | pixels if tiling.filters_outer else pixels | filters
+        return share_out(trips, workers, self.outputs, lambda at, y: self.tile_at(at, y, None))
 
     def empty(self, name: Name, axes: Sequence[Terms], element: ir.Type) -> Access:
         sizes = [maps.span(terms, self.tile) for terms in axes]
-        return named(tensor.EmptyOp(sizes, element), name).result, axes
+        return named(tensor.EmptyOp(sizes, element), name).result, within_step(axes)
 
-    def tile_at(self, at: Position, output: ir.Value, resident: Tiled | None) -> ir.Value:
-        kernel, epilogue = self.kernel, self.kernel.epilogue
-        sides = [side.copied(at, {}).access({}) for side in self.sides]
-        sums = self.reduce(at, resident)
-        result = self.empty(Name.OUTPUT, kernel.output.axes, kernel.output.element)
-        op = maps.generic(
-            epilogue.loops, [sums, *sides], result, lambda *cells: edit.inline(epilogue.body, cells)
+    def tile_at(self, at: Position, outputs: Values, resident: Tiled | None) -> Values:
+        kernel, epilogue, at = self.kernel, self.kernel.epilogue, {**at, STEP: self.time}
+        inputs = [operand.copied(at, {}).access({}) for operand in self.inputs]
+        products = zip(kernel.products, self.images, self.filters)
+        accumulators = [self.reduce(*product, at, resident) for product in products]
+        op = maps.generic_with_outputs(
+            [loop for loop in epilogue.loops if loop != STEP],
+            [*(gate_of(accumulators[n], gate) for n, gate in kernel.gates), *inputs],
+            [self.empty(Name.OUTPUT, output.axes, output.element) for output in kernel.outputs],
+            lambda *elements: edit.inline_all(epilogue.body, elements),
         )
-        op.attributes[PART] = ir.StringAttr.get("epilogue")
-        window = Tiled(Name.OUTPUT, output, kernel.output.axes, self.tile).window(at, {})
-        offsets, static_offsets = edit.split(window.offsets)
-        return tensor.insert_slice(
-            op.result, output, offsets, [], [], static_offsets, window.sizes, window.strides
-        )
+        stages.marked(op, Stage.EPILOGUE)
 
-    def reduce(self, at: Position, resident: Tiled | None) -> Access:
-        kernel, reduction = self.kernel, self.kernel.reduction
-        axes = maps.identity(sorted(kernel.parallel, key=lambda loop: loop == self.tiling.lanes))
-        empty, _ = self.empty(Name.SUMS, axes, kernel.accumulator)
-        sums = linalg.fill(edit.constant_fill(reduction.output[0]), outs=[empty])
-        loops, written = list(reduction.loops), axes
+        def insert(tile: ir.Value, whole: ir.Value, output: Operand) -> ir.Value:
+            window = Tiled(Name.OUTPUT, whole, output.axes, self.tile).window(at, {})
+            offsets, static_offsets = edit.split(window.offsets)
+            return tensor.insert_slice(
+                tile, whole, offsets, [], [], static_offsets, window.sizes, window.strides
+            )
+
+        return list(map(insert, op.results, outputs, kernel.outputs))
+
+    def reduce(
+        self,
+        product: Product,
+        image: Tiled,
+        weights: Tiled | None,
+        at: Position,
+        resident: Tiled | None,
+    ) -> Access:
+        """The accumulator of `product` for the tile `at`."""
+        loops = [loop for loop in product.op.loops if loop != STEP]
+        parallel, inner_loops, outer_loops = (
+            [loop for loop in group if loop in loops]
+            for group in (self.kernel.parallel, self.inner, self.outer)
+        )
+        axes = maps.identity(sorted(parallel, key=lambda loop: loop == self.tiling.lanes))
+        empty, _ = self.empty(Name.SUMS, axes, product.accumulator)
+        filled = linalg.fill(edit.constant_fill(product.op.output[0]), outs=[empty])
+        written = axes
         if panel := self.tiling.panel:
             loops.insert(loops.index("k"), PANELS)
             written = [{**terms, PANELS: panel} if "k" in terms else terms for terms in axes]
 
-        def second_operand(step: Position) -> Access:
+        def second_operand(trip: Position) -> Access:
             if resident:
-                return resident.access(step)
-            if self.filter and panel:
-                return self.filter.panels({**at, **step}, self.tile["k"] // panel)
-            if self.filter:
-                return self.filter.copied({**at, **step}, {}).access({})
-            return self.empty(Name.TAPS, maps.identity(self.outer + self.inner), ir.F32Type.get())
+                return resident.access(trip)
+            if weights and panel:
+                return weights.panels({**at, **trip}, self.tile["k"] // panel)
+            if weights:
+                return weights.copied({**at, **trip}, {}).access({})
+            return self.empty(Name.TAPS, maps.identity(outer_loops + inner_loops), ir.F32Type.get())
 
-        def outer_step(outer: Position, carried: list[ir.Value]) -> list[ir.Value]:
-            halo = self.image.copied({**at, **outer}, {r: self.trips[r] for r in self.inner})
+        def outer_trip(outer: Position, carried: Values) -> Values:
+            halo = image.copied({**at, **outer}, {tap: self.trips[tap] for tap in inner_loops})
 
-            def inner_step(inner: Position, carried: list[ir.Value]) -> list[ir.Value]:
+            def inner_trip(inner: Position, carried: Values) -> Values:
                 op = maps.generic(
                     loops,
                     [halo.access(inner), second_operand({**outer, **inner})],
                     (carried[0], written),
-                    lambda *cells: edit.inline(reduction.body, cells),
+                    lambda *elements: edit.inline(product.op.body, elements),
                 )
-                op.attributes[PART] = ir.StringAttr.get("product")
-                return [op.result]
+                return [stages.marked(op, Stage.PRODUCT).result]
 
-            return index.loop_nest(self.ranges(self.inner), carried, inner_step)
+            return index.loop_nest(self.ranges(inner_loops), carried, inner_trip)
 
-        return index.loop_nest(self.ranges(self.outer), [sums], outer_step)[0], axes
+        return index.loop_nest(self.ranges(outer_loops), [filled], outer_trip)[0], axes
 
     def ranges(self, loops: Sequence[str]) -> dict[str, range]:
         return {loop: range(self.trips[loop]) for loop in loops}
+
+
+def gate_of(accumulator: Access, number: int | None) -> Access:
+    """The part of an accumulator at trip `number` of its gate loop, or else all of it."""
+    if number is None:
+        return accumulator
+    value, axes = accumulator
+    is_gate = [any(map(Role.GATE.has, terms)) for terms in axes]
+    sizes = [1 if gate else size for gate, size in zip(is_gate, value.type.shape)]
+    window = dma.Window([number * gate for gate in is_gate], sizes, [1] * len(sizes))
+    gate_axes = [{} if gate else terms for gate, terms in zip(is_gate, axes)]
+    return pads.build_slice(value, window).result, gate_axes

@@ -46,8 +46,12 @@ flow.executable private @kernel {
     }
   }
 }
+// A filter that is not constant is packed by the host.
+// CHECK-LABEL: func.func @not_constant(
+// CHECK:         tensor.pad %arg0 low[0, 0] high[0, 1]
+// CHECK:         %[[PACKED:.+]] = linalg.transpose {{.+}} permutation = [2, 0, 3, 1]
+// CHECK:         flow.dispatch @kernel::@kernel(%[[PACKED]])
 func.func @not_constant(%w: tensor<2x3xi8>) -> tensor<2x1x2x2xi8> {
-  // expected-error @+1 {{passes a filter that is not constant to a kernel that packs it}}
   %0 = flow.dispatch @kernel::@kernel(%w) : (tensor<2x3xi8>) -> tensor<2x1x2x2xi8>
   return %0 : tensor<2x1x2x2xi8>
 }

@@ -1,26 +1,28 @@
 """The last step on a CPU: one thread copies a tile, multiplies it and stores the result."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import gcd, prod
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, linalg, math, memref
+from iree.compiler.dialects import arith, func, linalg, math, memref, scf
 
 from padc.codegen import blocks, executable
 from padc.codegen.blocks import At, Generic
-from padc.codegen.lowering import Lowering
+from padc.codegen.lowering import Lowering, trip_count
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import AnyNotFiniteOp, Role
 from padc.passes.support import edit, index, maps, stages
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import FINITE, PANELS, Name, Sizes, is_reduction, name_of
+from padc.passes.support.kernel import FINITE, PANELS, STEPS, WORKERS, Name, Sizes, is_reduction, name_of
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import live_taps, moves, prefetch
+from padc.targets.cpu import live_taps, moves, prefetch, tickets
 
 Elements = list[dict[str, Int]]
 
@@ -46,7 +48,21 @@ def compute_in_f32(op: ir.OpView) -> None:
 
 
 class CpuLowering(Lowering):
-    MASKS = TRANSFORMS = True
+    MASKS = PROLOGUES = SEVERAL_RESULTS = SEVERAL_STAGES = True
+
+    def __init__(self, kernel: func.FuncOp) -> None:
+        super().__init__(kernel)
+        loops = edit.find(kernel, scf.ForOp)
+        self.has_steps = any(STEPS in loop.attributes for loop in loops)
+        shared = [loop for loop in loops if WORKERS in loop.attributes]
+        self.tiles_per_step = prod(map(trip_count, shared)) if self.has_steps else 0
+        self.initial: dict[ir.Value, ir.Value] = {}  # what each accumulator is filled with
+        self.pending: dict[ir.Value, Generic] = {}  # the products that the epilogue will run
+
+    @property
+    def flag_words(self) -> int:
+        is_shared = self.has_steps and self.workers > 1
+        return tickets.flag_words(self.tiles_per_step) if is_shared else 0
 
     def attributes(self) -> dict[str, ir.Attribute]:
         return {"translation_info": executable.no_pipeline()}
@@ -59,15 +75,26 @@ class CpuLowering(Lowering):
         self.panel: Operand | None = None  # what the latest transform of the filter has read
         self.fused = self.keeps_accumulator_in_registers()
         for op in edit.find(self.kernel, memref.AllocOp):
-            if name_of(op) != Name.TAPS and not (self.fused and name_of(op) == Name.SUMS):
+            is_in_registers = self.fused and name_of(op) == Name.SUMS
+            if name_of(op) not in (Name.TAPS, Name.PROLOGUE) and not is_in_registers:
                 self.l1[op.result] = allocate(op.result.type.element_type, op.result.type.shape)
 
     def keeps_accumulator_in_registers(self) -> bool:
-        """Whether a tile has one product, whose vectors run along the output's last axis."""
-        product, *others, epilogue = edit.find(self.kernel, linalg.GenericOp)
+        """Whether each product runs once for a tile, in vectors along the output's last axis."""
+        (epilogue,) = stages.find(self.kernel, Stage.EPILOGUE)
         output_loops = maps.loops_in(maps.Structured.read(epilogue).output[1])
-        is_one_product = not others and product.operation.block == epilogue.operation.block
-        return is_one_product and output_loops[-1:] == [self.tiling.lanes]
+        blocks_of_products = {op.operation.block for op in stages.find(self.kernel, Stage.PRODUCT)}
+        runs_once = blocks_of_products == {epilogue.operation.block}
+        is_plain = runs_once and not stages.find(self.kernel, Stage.TRANSFORM)
+        if sum(map(is_accumulator, epilogue.inputs)) == 1:
+            return is_plain and output_loops[-1:] == [self.tiling.lanes]
+        has_all_gates = all(
+            self.tiling.block.get(gate, 1) == self.tiling.size(gate)
+            for gate in Role.GATE.among(self.tiling.tile)
+        )
+        if not (is_plain and has_all_gates) or is_reduction(self.tiling.lanes):
+            raise IRError(self.kernel, "needs all its gates and channels in one register block")
+        return True
 
     def lower(self, op: ir.OpView) -> Any:
         match op:
@@ -85,15 +112,28 @@ class CpuLowering(Lowering):
                     self.image = self.values[op.source]
                 return moves.copy(self.values[op.source], self.values[op.target])
             case linalg.FillOp():
-                self.initial = self.values[op.inputs[0]]
+                initial = self.initial[op.outputs[0]] = self.values[op.inputs[0]]
                 if self.fused or is_filled_for_one_product(op.outputs[0]):
                     return None
-                return moves.fill(self.initial, self.values[op.outputs[0]])
+                return moves.fill(initial, self.values[op.outputs[0]])
+            case scf.ForOp() if self.has_steps and WORKERS in op.attributes:
+                self.values[op.induction_variable] = self.claimed_tile
+                return self.block(op.body)
             case linalg.GenericOp() if stages.stage_of(op) == Stage.TRANSFORM:
                 return self.transform(op)
             case AnyNotFiniteOp():
                 return moves.any_not_finite(self.values[op.operands[0]], self.tiling.block)
         return super().lower(op)
+
+    def steps(self, op: scf.ForOp) -> None:
+        def run_tile(step: Int, tile: Int) -> None:
+            self.values[op.induction_variable], self.claimed_tile = step, tile
+            self.block(op.body)
+
+        if self.flags is None:
+            tickets.run_alone(trip_count(op), self.tiles_per_step, run_tile)
+        else:
+            tickets.Tickets(self.flags, trip_count(op), self.tiles_per_step).run(run_tile)
 
     def transform(self, op: linalg.GenericOp) -> None:
         """Vectors run along a transform's last loop."""
@@ -111,7 +151,7 @@ class CpuLowering(Lowering):
         index.for_each(ranges, vector)
 
     def product(self, op: linalg.GenericOp) -> None:
-        self.pending = product = self.generic(op)
+        product = self.pending[op.outputs[0]] = self.generic(op)
         if self.fused:
             return
         lanes, width = self.tiling.lanes, blocks.sums_width(self.tiling)
@@ -121,10 +161,10 @@ class CpuLowering(Lowering):
             assert product.output
             stored = product.output.shifted(origin)
             if starts_here:
-                totals = [edit.splat(self.initial, width)] * len(elements)
+                totals = [edit.splat(self.initial[op.outputs[0]], width)] * len(elements)
             else:
                 totals = [stored.load(element, lanes, width) for element in elements]
-            for element, total in zip(elements, self.accumulate(origin, tiling, totals)):
+            for element, total in zip(elements, self.accumulate(product, origin, tiling, totals)):
                 stored.store(total, element, lanes, width)
 
         self.for_each_block(product, block)
@@ -134,20 +174,35 @@ class CpuLowering(Lowering):
         if not self.fused:
             return moves.separate_epilogue(epilogue)
         lanes, width = self.tiling.lanes, self.tiling.width
+        gates = [stages.gate_of(value) for value in op.inputs if is_accumulator(value)]
 
-        def block(origin: At, tiling: Tiling, elements: Elements) -> None:
-            start = [edit.splat(self.initial, width)] * len(elements)
-            totals = self.accumulate(origin, tiling, start)
+        def block(origin: At, tiling: Tiling, _: Elements) -> None:
+            totals = self.run_products(origin, tiling)
             channel = origin.get("k", Int()) + origin.get(PANELS, Int()) * self.tiling.panel
             here = blocks.shifted(epilogue, {**origin, "k": channel})
-            for element, total in zip(elements, totals):
+            elements = blocks.block_cells(epilogue.op.loops, tiling)
+            for element, first, *others in zip(elements, *(totals[gate] for gate in gates)):
                 operands = blocks.load_sides(here, element, lanes, width)
-                blocks.finish(here, total, operands, element, lanes, width)
+                blocks.finish(here, first, [*others, *operands], element, lanes, width)
 
-        self.for_each_block(self.pending, block)
+        self.for_each_block(next(iter(self.pending.values())), block)
 
-    def accumulate(self, origin: At, tiling: Tiling, totals: list[ir.Value]) -> list[ir.Value]:
-        product, taps = self.pending, {}
+    def run_products(self, origin: At, tiling: Tiling) -> dict[stages.Gate, list[ir.Value]]:
+        """The vectors of each gate of each accumulator, for the register block at `origin`."""
+        totals: dict[stages.Gate, list[ir.Value]] = defaultdict(list)
+        for accumulator, product in self.pending.items():
+            loops = [loop for loop in product.op.loops if not is_reduction(loop)]
+            elements = blocks.block_cells(loops, tiling)
+            start = [edit.splat(self.initial[accumulator], tiling.width)] * len(elements)
+            for element, total in zip(elements, self.accumulate(product, origin, tiling, start)):
+                gate = next((element[loop].offset for loop in Role.GATE.among(loops)), None)
+                totals[accumulator, gate].append(total)
+        return totals
+
+    def accumulate(
+        self, product: Generic, origin: At, tiling: Tiling, totals: list[ir.Value]
+    ) -> list[ir.Value]:
+        taps = {}
         if self.image and FINITE in self.kernel.attributes and blocks.fused_factors(product.op):
             taps = live_taps.spans(product.op, self.image, tiling.block, origin)
         fetch = prefetch.for_block(product, tiling, origin)
@@ -181,6 +236,11 @@ class CpuLowering(Lowering):
                 visit({**origin, loop: Int.of(extent - rest)}, {**block, loop: rest})
 
         visit({}, whole)
+
+
+def is_accumulator(value: ir.Value) -> bool:
+    """Whether an input of an epilogue is an accumulator, or one of its gates."""
+    return name_of(stages.gate_of(value)[0].owner) == Name.SUMS
 
 
 def is_filled_for_one_product(buffer: ir.Value) -> bool:

@@ -95,6 +95,7 @@ def has_whole_rows(window: Window) -> bool:
     source, borders = window.source, window.borders
     return (
         len(window.shape) > 1
+        and source.is_stored
         and window.mode in (dma.Mode.CONSTANT, dma.Mode.POISON)
         and window.shape[-1] == source.shape[-1] == source.strides[-2]
         and window.shape[-1] * source.itemsize < COPY_BYTES // 4

@@ -10,7 +10,7 @@ from operator import itemgetter
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import live_taps, winograd_tiling
+from padc.targets.cpu import cell_tiling, live_taps, winograd_tiling
 from padc.targets.cpu.costs import (
     CELL_CYCLES,
     FAR_LINE_CYCLES,
@@ -46,15 +46,19 @@ class Block:
 
 
 def choose(kernel: Kernel, machine: Machine) -> Tiling:
-    ranked = sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)
+    if kernel.is_cell:
+        return cell_tiling.choose(kernel, machine)
+    best, *others = sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)
     # Lanes along the channels are added up after each tile of those, which a block cannot know.
-    rivals = [block for block in ranked if block.lanes != "c"][: ranked[0].lanes == "c"]
-    found = [best_tiling(kernel, block, machine) for block in [ranked[0], *rivals]]
+    rivals = [block for block in others if block.lanes != "c"][:1] if best.lanes == "c" else []
+    found = [best_tiling(kernel, block, machine) for block in [best, *rivals]]
     return min([*found, *winograd_tiling.scored(kernel, machine)], key=itemgetter(0))[1]
 
 
 def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     """The best tile for each of the most promising register blocks, with its estimate."""
+    if kernel.is_cell:
+        return
     for block in sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)[:BLOCKS]:
         yield best_tiling(kernel, block, machine)
     yield from winograd_tiling.scored(kernel, machine)

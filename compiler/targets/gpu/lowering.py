@@ -12,9 +12,10 @@ from padc.codegen import executable
 from padc.codegen.lowering import Lowering
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import edit, index, maps
+from padc.passes.support import edit, index, maps, stages
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import WORKERS
+from padc.passes.support.stages import Stage
 from padc.targets.gpu.epilogue import Epilogue
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.products import Product
@@ -24,6 +25,7 @@ class GpuLowering(Lowering):
     """A vendor's subclass adds the copies into rings, and the barriers that guard them."""
 
     MASKS = False
+    PROLOGUES = SEVERAL_RESULTS = True
     TARGET: ClassVar[str]
     PRODUCTS: ClassVar[Mapping[str, type[Product]]]  # by their names in a `Tiling`
 
@@ -37,6 +39,8 @@ class GpuLowering(Lowering):
             raise IRError(kernel, f"is not tiled for {self.TARGET}: {advice}")
         if any(ring.depth > gpu.max_depth for ring in self.ring_ops):
             raise IRError(kernel, f"has a ring of more than {gpu.max_depth} slots")
+        if self.ring_ops and stages.find(kernel, Stage.PROLOGUE):
+            raise IRError(kernel, "has a prologue, so it must keep its operands in place")
         *_, self.epilogue_op = edit.find(kernel, linalg.GenericOp)
 
     @abstractmethod
@@ -84,7 +88,7 @@ class GpuLowering(Lowering):
 
 
 def products_per_tile(kernel: func.FuncOp) -> int:
-    op, trips = edit.find(kernel, linalg.GenericOp)[0].operation.parent.opview, []
+    op, trips = stages.find(kernel, Stage.PRODUCT)[0].operation.parent.opview, []
     while isinstance(op, scf.ForOp) and WORKERS not in op.attributes:
         trips.append(op.upperBound.owner.value.value)
         op = op.operation.parent.opview
