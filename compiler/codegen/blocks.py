@@ -127,7 +127,9 @@ def shifted(generic: Generic, at: At) -> Generic:
     def shift(operands: Sequence[Operand | None]) -> list[Operand | None]:
         return [operand and operand.shifted(at) for operand in operands]
 
-    inputs, (output, *further) = map(shift, (generic.inputs, [generic.output, *generic.further_outputs]))
+    inputs, (output, *further) = map(
+        shift, (generic.inputs, [generic.output, *generic.further_outputs])
+    )
     return Generic(generic.op, inputs, output, further)
 
 

@@ -11,8 +11,7 @@ from padc import cache, targets
 from padc.errors import Error
 from padc.frontends.program import blaming
 from padc.options import Options
-from padc.passes.support import dispatch
-from padc.passes.support import kernel_form
+from padc.passes.support import dispatch, kernel_form
 from padc.passes.support.kernel import TILING, Kernel
 from padc.support import fingerprint, progress
 from padc.targets.choose_tiles import untiled

@@ -32,7 +32,7 @@ class ComputeOp(CheckedOp):
           %accumulator = linalg.generic ins(%padded, %w)
           %result = linalg.generic ins(%accumulator, %bias)
           "kernel.yield"(%result)
-        }) {loops = [#kernel.loop<p0 : pixel, 56>, #kernel.loop<k : feature, 64>, ...]}
+        }, {}) {loops = [#kernel.loop<p0 : pixel, 56>, #kernel.loop<k : feature, 64>, ...]}
 
     Its results are what the region yields, and its operands are the values of the symbolic extents,
     in the order of their loops. The stages work on whole tensors. Each names, in `padc.loops`,
@@ -43,7 +43,10 @@ class ComputeOp(CheckedOp):
     """
 
     OPERATION_NAME = "kernel.compute"
-    REGIONS = 1
+    # The second region is empty. MLIR suspects an unregistered op with exactly one of being a
+    # symbol table, and `symbol-dce` and `inline` then refuse the whole module.
+    REGIONS = 2
+    _ODS_REGIONS = (REGIONS, True)  # what the bindings check an op against as they build it
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class ComputeOp(CheckedOp):
     ) -> None:
         attributes = {"loops": ir.ArrayAttr.get([loop.attribute() for loop in loops])}
         attributes |= direction(backwards)
-        super().__init__(self.build_generic(list(results), list(symbols), attributes, regions=1))
+        super().__init__(self.build_generic(list(results), list(symbols), attributes, regions=2))
         self.regions[0].blocks.append()
 
     @property
@@ -87,8 +90,9 @@ class ComputeOp(CheckedOp):
             self.require(loop.role is role, f"has a loop {loop.name}, whose role must be {role}")
         names = [loop.name for loop in self.loops]
         self.require(len(set(names)) == len(names), "has two loops of one name")
-        has_one_block = len(self.regions) == 1 and len(self.regions[0].blocks) == 1
-        self.require(has_one_block and not len(self.body.arguments), "needs one block")
+        has_one_block = [len(region.blocks) for region in self.regions] == [1, 0]
+        is_plain = has_one_block and not len(self.body.arguments)
+        self.require(is_plain, "needs a region of one block with no arguments, and an empty one")
         last = list(self.body.operations)[-1:]
         self.require(last and isinstance(last[0], YieldOp), "must end with a kernel.yield")
         kinds = [value.type for value in self.yielded]

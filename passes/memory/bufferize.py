@@ -142,7 +142,9 @@ def copy_out(
         for result, tile in zip(epilogue.results, tiles):
             # This use keeps the epilogue alive, and holds its result to the tile's buffer.
             keep = {"writable": ir.UnitAttr.get()}
-            ir.Operation.create("bufferization.materialize_in_destination", [], [result, tile], keep)
+            ir.Operation.create(
+                "bufferization.materialize_in_destination", [], [result, tile], keep
+            )
         for tile, window in zip(tiles, windows) if not in_place else ():
             dma.WaitForTransferOp(dma.StartTransferOp(tile, window).result)
     for insert in inserts:

@@ -16,7 +16,7 @@ from math import gcd, prod
 from typing import TypeVar
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func, linalg, tensor
+from iree.compiler.dialects import arith, func, linalg
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
@@ -39,7 +39,7 @@ OFFSET = "padc.offset"  # on a ring or a buffer in L1: where it starts, in bytes
 L1_BYTES = "padc.l1_bytes"  # on a kernel: how much of L1 it takes
 WORKERS = "padc.workers"  # on a loop: its trips are independent, and shared by so many workers
 STEPS = "padc.steps"  # on a loop: each trip must see what all workers wrote in the one before
-RESULTS = "padc.results"  # on a kernel on buffers: how many of its last arguments it writes, if not 1
+RESULTS = "padc.results"  # on a kernel on buffers: how many last arguments it writes, if not 1
 
 MAP, REDUCE = "map", "reduce"  # the kinds of kernel for elementwise ops, and for plain reductions
 

@@ -131,7 +131,9 @@ class Reader:
         is_arithmetic = all(edit.is_scalar_code(op.regions[0].blocks[0]) for op in generics)
         self.require(is_arithmetic, "the bodies of its generics must be plain arithmetic")
         prologues = [op for product in products for op in self.read_factors(product)]
-        self.require(len(named) + len(prologues) == len(generics), "it has a stage of no known kind")
+        self.require(
+            len(named) + len(prologues) == len(generics), "it has a stage of no known kind"
+        )
         for value, axes in epilogue.inputs[len(gates) :]:
             self.check_source((unpadded(value), axes), is_multiplied=False)
         backwards = self.compute is not None and self.compute.backwards

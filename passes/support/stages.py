@@ -126,7 +126,8 @@ def read_transform(op: linalg.GenericOp) -> tuple[dict[str, int], list[Point]]:
             raise IRError(op, "must have indexing maps that are linear, plus a constant")
         return terms, offset
 
-    points, extents = [], {}
+    points: list[Point] = []
+    extents: dict[str, int] = {}
     for buffer, affine_map in zip(op.operands, affine_maps):
         axes = list(map(read_axis, affine_map.results))
         points.append(Point(buffer, [terms for terms, _ in axes], [n for _, n in axes]))

@@ -96,7 +96,9 @@ def pack_on_host(weights: ir.Value, pack: linalg.PackOp) -> ir.Value:
     tile = [pack.static_inner_tiles[inner.index(axis)] for axis in range(len(shape))]
     rounding = [-extent % size for extent, size in zip(shape, tile)]
     zero = edit.zero(weights.type.element_type)
-    padded = pads.build_pad(weights, dma.Padding([0] * len(shape), rounding, dma.Mode.CONSTANT, zero))
+    padded = pads.build_pad(
+        weights, dma.Padding([0] * len(shape), rounding, dma.Mode.CONSTANT, zero)
+    )
     split = [n for extent, size in zip(padded.type.shape, tile) for n in (extent // size, size)]
     order = [2 * axis for axis in outer] + [2 * axis + 1 for axis in inner]
     return views.build_transpose(views.build_reshape(padded, split), order)

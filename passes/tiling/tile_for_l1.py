@@ -1,7 +1,7 @@
 """Carry out the tiling that is recorded on a kernel."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import prod
 
 from iree.compiler import ir
@@ -9,7 +9,7 @@ from iree.compiler.dialects import func, linalg, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import STEP, CarriedOp, ComputeOp, PreviousOp, Role
+from padc.dialects.kernel import STEP, CarriedOp, PreviousOp, Role
 from padc.passes.support import edit, index, kernel_form, maps, pads, stages, views
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import (
@@ -22,7 +22,6 @@ from padc.passes.support.kernel import (
     Product,
     Sizes,
     ceil_div,
-    footprint,
     is_tiled,
     kernels,
     named,
@@ -98,7 +97,9 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
 
 def build_steps(kernel: Kernel, tiling: Tiling) -> Values:
     """The kernel's results, from a loop over its steps that holds the loop over its tiles."""
-    rounded = {n: ceil_div(size, tiling.size(n)) * tiling.size(n) for n, size in kernel.extents.items()}
+    rounded = {
+        n: ceil_div(size, tiling.size(n)) * tiling.size(n) for n, size in kernel.extents.items()
+    }
     for product in kernel.products:
         if prologue := product.image.prologue:
             stages.marked(prologue.op, Stage.PROLOGUE)

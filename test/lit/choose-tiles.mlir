@@ -90,7 +90,7 @@ func.func @no_kernel(%x: tensor<4xf32>) -> tensor<4xf32> {
 
 // -----
 
-// expected-error @+1 {{is no kernel: it needs one reduction and one epilogue}}
+// expected-error @+1 {{is no kernel: it needs a product and an epilogue}}
 func.func @nothing_in_it(%x: tensor<4xf32>) -> tensor<4xf32> attributes {padc.kernel = "conv"} {
   return %x : tensor<4xf32>
 }
@@ -137,7 +137,7 @@ func.func @computed_image(%x: tensor<8x6xf32>, %w: tensor<6xf32>)
 
 // -----
 
-// expected-error @+1 {{is no kernel: it must return an elementwise epilogue of its sums}}
+// expected-error @+1 {{is no kernel: it must return an elementwise epilogue of its accumulators}}
 func.func @returns_its_sums(%x: tensor<8x6xf32>, %w: tensor<6xf32>)
     -> tensor<8xf32> attributes {
   padc.kernel = "matmul"

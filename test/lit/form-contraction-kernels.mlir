@@ -12,7 +12,8 @@
 // CHECK:         %[[Y:.+]] = linalg.generic {{.*}} -> (d2)>, {{.*}} ins(%[[ACC]], %[[BIAS]] :
 // CHECK:           %[[BIASED:.+]] = arith.addf
 // CHECK:           math.tanh %[[BIASED]]
-// CHECK:         return %[[Y]]
+// CHECK:         "kernel.yield"(%[[Y]])
+// CHECK:         loops = [#kernel.loop<p0 : pixel, 2>, #kernel.loop<p1 : pixel, 6>, #kernel.loop<k : feature, 8>, #kernel.loop<r0 : tap, 3>, #kernel.loop<c : channel, 4>]
 // CHECK-LABEL: func.func @convolution(
 // CHECK-SAME:    %[[X:.+]]: tensor<2x4x6xf32>, %[[W:.+]]: tensor<3x4x8xf32>, %[[BIAS:.+]]: tensor<8xf32>)
 // CHECK-NOT:     linalg
@@ -176,7 +177,7 @@ func.func @unknown_loop(%x: tensor<6xf32>, %w: tensor<3xf32>, %start: tensor<4xf
                      affine_map<(p, r) -> (r)>,
                      affine_map<(p, r) -> (p)>],
     iterator_types = ["parallel", "reduction"],
-    padc.loops = ["p0", "q"]
+    padc.loops = ["p0", "x"]
   } ins(%x, %w : tensor<6xf32>, tensor<3xf32>) outs(%start : tensor<4xf32>) {
   ^bb0(%a: f32, %b: f32, %o: f32):
     %t = arith.mulf %a, %b : f32

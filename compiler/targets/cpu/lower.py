@@ -19,7 +19,16 @@ from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import AnyNotFiniteOp, Role
 from padc.passes.support import edit, index, maps, stages
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import FINITE, PANELS, STEPS, WORKERS, Name, Sizes, is_reduction, name_of
+from padc.passes.support.kernel import (
+    FINITE,
+    PANELS,
+    STEPS,
+    WORKERS,
+    Name,
+    Sizes,
+    is_reduction,
+    name_of,
+)
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
 from padc.targets.cpu import live_taps, moves, prefetch, tickets

@@ -21,7 +21,8 @@ def choose(gpu: Gpu, kernel: Kernel) -> Tiling | None:
         return for_map(gpu, kernel)
     if kernel.kind == REDUCE:
         return for_reduction(gpu, kernel)
-    return None if kernel.filter else for_window(gpu, kernel)
+    is_copied = kernel.filter and not kernel.image.prologue  # A copy engine cannot apply one.
+    return None if is_copied else for_window(gpu, kernel)
 
 
 def for_window(gpu: Gpu, kernel: Kernel) -> Tiling:
@@ -48,7 +49,7 @@ def for_map(gpu: Gpu, kernel: Kernel) -> Tiling:
     """
     image = kernel.image
     *outer, lanes = maps.loops_in(kernel.output.axes) or ["p0"]
-    most = gpu.vector_bytes // min(image.itemsize, kernel.output.itemsize)
+    most = gpu.vector_bytes // min(image.stored_itemsize, kernel.output.itemsize)
     width = gcd(most, kernel.extent(lanes)) if outer else min(most, kernel.extent(lanes))
     block, order = {lanes: width}, [lanes, *reversed(outer)]
 
@@ -57,7 +58,7 @@ def for_map(gpu: Gpu, kernel: Kernel) -> Tiling:
         block[loop] = block.get(loop, 1) * size
         return size
 
-    across, wanted = [], gpu.vector_bytes // image.itemsize
+    across, wanted = [], gpu.vector_bytes // image.stored_itemsize
     for loop in reversed(maps.loops_in(image.axes)) if image.has(lanes) else ():
         if loop == lanes or wanted == 1:
             break
@@ -80,7 +81,7 @@ def for_reduction(gpu: Gpu, kernel: Kernel) -> Tiling:
     """Tile a reduction, with vectors along its image: narrow ones, if threads would be too few."""
     order = maps.loops_in(kernel.image.axes)[::-1]
     lanes, kept = order[0], [loop for loop in order if loop in kernel.parallel]
-    most = gpu.vector_bytes // kernel.image.itemsize
+    most = gpu.vector_bytes // kernel.image.stored_itemsize
     width = gcd(most, kernel.extent(lanes))
     block = {lanes: width}
     if lanes in kept:
