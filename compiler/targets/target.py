@@ -26,11 +26,11 @@ class Offload:
 class Recurrences:
     """For a target whose kernels can hold a loop over time."""
 
-    # Replaces each recurrence of a module by an executable.
-    lower: Callable[[ir.Operation], None]
+    # Replaces each recurrence of a module by an executable, if the target's lowering cannot.
+    lower: Callable[[ir.Operation], None] | None = None
     # The options of `form-recurrences`.
-    f64: bool
-    step_rows: int
+    f64: bool = True
+    step_rows: int = 0
 
 
 @dataclass(frozen=True)

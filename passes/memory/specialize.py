@@ -7,6 +7,7 @@ from iree.compiler.dialects import func, linalg, scf
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
+from padc.dialects.kernel import PreviousOp
 from padc.passes.support import edit
 from padc.passes.support.kernel import kernels
 
@@ -19,7 +20,8 @@ def specialize(module: ir.Operation) -> None:
                                                       { for { wait_for_slot; product; release } }
     """
     for function in kernels(module, bufferized=True):
-        if edit.find(function, dma.RingOp) and not edit.find(function, dma.SidesOp):
+        # No copy of a state can run ahead of the step that computes it.
+        if edit.find(function, dma.RingOp) and not edit.find(function, (dma.SidesOp, PreviousOp)):
             with function.location:
                 split(function)
 

@@ -1,7 +1,7 @@
-"""The form of a recurrence: gates, which are slices of matrix products, and a cell that joins them.
+"""A recurrence: gates, which are slices of matrix products, and a cell that joins them.
 
     for step:
-      gate[g][row, unit] = sum of state[0][row, c] * weights[c, g * units + unit]
+      gate[g][row, unit] = sum of state[0][row, c] * weights[g, unit, c]
       state[0], state[1].. = cell(gate.., state.., operand[step]..)
       sequence[step] = state[0]
 
@@ -9,43 +9,33 @@ The cell is elementwise, so only the first state, which is multiplied, passes fr
 A single step has no loop. Its products may be several, and may multiply any tensor.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func, scf, tensor
 
-from padc.dialects.diagnostics import IRError
-from padc.passes.fusion.fusible import MAX_OPS, elementwise
-from padc.passes.support import edit, maps, views
-from padc.passes.support.maps import Structured, Terms
+from padc.dialects.kernel import STEP
 
-RECURRENCE = "padc.recurrence"  # on a function that holds one, and nothing else
-FLOATS = ("f16", "bf16", "f32", "f64")
-MAX_DEPTH = 16384  # of all products together, so that a row of their factors fits any L1
-
-# A coordinate is a sum of these, each times a number.
-ONE, STEP, ROW, UNIT = "one", "step", "row", "unit"
-
-
-class Declined(Exception):
-    """The ops are no recurrence."""
+RECURRENCE = "recurrence"  # the kind of kernel
+# The kernel's loops. A product after the first adds its number to GATE and to CHANNEL.
+ROW, GATE, UNIT, CHANNEL = "p0", "q", "k", "c"
 
 
 @dataclass(frozen=True)
-class Strided:
-    """Elements of the row-major `base`: [step, row, unit], or for weights [gate, unit, c]."""
+class Operand:
+    """The row-major `base` in `shape`. Each axis is read at its offset plus its loop, if any."""
 
     base: ir.Value
-    strides: tuple[int, ...]
-    offset: int = 0
+    shape: tuple[int, ...]
+    loops: tuple[str | None, ...]
+    offsets: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Product:
-    factor: Strided  # in a loop, the initial value of the first state
-    weights: Strided
+    factor: Operand  # in a loop, the initial value of the first state
+    weights: Operand
     gates: int
     depth: int
 
@@ -63,325 +53,26 @@ class State:
     number: int
 
 
-@dataclass(frozen=True, eq=False)
-class Apply:
-    """A scalar body. An argument that is an `ir.Value` is a constant."""
-
-    body: ir.Block
-    arguments: Sequence[Any]
-
-
 @dataclass(frozen=True)
 class Recurrence:
     steps: int
     rows: int
     units: int
-    products: Sequence[Product]
-    cell_operands: Sequence[Strided]  # what the cell reads besides gates and states
-    cell: Sequence[Any]  # for each state, the expression of its next value
-    initial: Mapping[State, Strided]  # of the states that the cell reads
-    # The last value of each state, and then any sequence of the first, which is [step, row, unit].
-    results: Sequence[ir.Value]
-    backwards: bool  # whether the first step's state is the sequence's last
-    ops: Sequence[ir.OpView]  # those that it stands for, the last first
+    backwards: bool  # whether the first step is the last along the axis of time
+    # For each state, its next value: a fusion expression whose leaves are `inputs` and constants.
+    cell: Sequence[Any]
+    inputs: Sequence[Gate | Operand | State]
+    initial: Sequence[Operand]  # of each state of a loop
+    # What it replaces: the last value of each state, the first state's sequence, and the ops.
+    lasts: Sequence[ir.Value]
+    sequence: ir.Value | None
+    ops: Sequence[ir.OpView]  # the last first
 
     @property
-    def element(self) -> ir.Type:
-        """The element type of the first state."""
-        return self.results[0].type.element_type
+    def products(self) -> list[Product]:
+        return list(dict.fromkeys(gate.product for gate in self.inputs if isinstance(gate, Gate)))
 
     @property
-    def operands(self) -> list[Strided]:
-        factors = (x for product in self.products for x in (product.factor, product.weights))
-        return [*factors, *self.cell_operands, *self.initial.values()]
-
-    def next_states(self, leaves: Mapping[Any, ir.Value]) -> list[ir.Value]:
-        """Emit the cell, given a scalar or a vector for each gate, cell operand and state."""
-        values = dict(leaves)
-
-        def compute(part: Any) -> ir.Value | None:
-            if isinstance(part, ir.Value):
-                return part.owner.clone().result
-            if part is not None and part not in values:
-                values[part] = edit.inline(part.body, list(map(compute, part.arguments)))
-            return values.get(part)
-
-        return list(map(compute, self.cell))
-
-    @staticmethod
-    def read(function: func.FuncOp) -> "Recurrence":
-        returned = (
-            list(function.entry_block.operations[-1].operands) if function.body.blocks else []
-        )
-        try:
-            if not returned or isinstance(root := returned[0].owner, ir.Block):
-                raise Declined("it must return what it computes")
-            found = read_loop(root) if isinstance(root, scf.ForOp) else read_step(root)
-            if returned != list(found.results):
-                raise Declined("it must return its last states, and then any sequence")
-            if not all(isinstance(operand.base.owner, ir.Block) for operand in found.operands):
-                raise Declined("it must read only its arguments")
-        except Declined as reason:
-            raise IRError(function, f"is no recurrence: {reason}") from None
-        return found
-
-
-class Carried(NamedTuple):
-    """The values that stand for one `iter_arg` of an `scf.for`."""
-
-    current: ir.Value
-    initial: ir.Value
-    next: ir.Value
-    last: ir.Value
-
-
-def recurrences(module: ir.Operation) -> list[func.FuncOp]:
-    return [op for op in edit.find(module, func.FuncOp) if RECURRENCE in op.attributes]
-
-
-def read_loop(loop: scf.ForOp) -> Recurrence:
-    start, steps, stride = map(number_in, list(loop.operands)[:3])
-    if (start, stride) != (0, 1) or steps is None or not 0 < steps < 2**24:
-        raise Declined("its steps must be counted from zero to a constant")
-    *body, end = loop.body.operations
-    if not all(op.name.startswith(("arith.", "tensor.", "linalg.")) for op in body) or any(
-        isinstance(value.type, ir.MemRefType) for op in body for value in op.operands
-    ):
-        raise Declined("its body must be arithmetic on tensors")
-    carried = list(map(Carried, loop.inner_iter_args, loop.initArgs, end.operands, loop.results))
-    if not all(views.is_static(entry.current) for entry in carried):
-        raise Declined("it must carry only tensors of static sizes")
-    sequences = [entry for entry in carried if isinstance(entry.next.owner, tensor.InsertSliceOp)]
-    factors = {product.inputs[0][0] for product in map(matrix_product, body) if product}
-    states = [entry for entry in carried if entry not in sequences]
-    states.sort(key=lambda state: state.current not in factors)
-    if not states or len(sequences) > 1:
-        raise Declined("it must carry states, and may carry the sequence of one")
-    new = states[0].next
-    if any(state.next.type.shape != new.type.shape for state in states):
-        raise Declined("its states must have one shape")
-    reader, backwards = Reader(body, new, loop.induction_variable, states), False
-    for sequence in sequences:
-        insert, shape = sequence.next.owner, [steps, *new.type.shape]
-        if not (
-            (insert.source, insert.dest, insert.dest.type.shape) == (new, sequence.current, shape)
-            and list(insert.static_sizes) == [1, *shape[1:]]
-            and (first := reader.offsets(insert)[0]) in ({STEP: 1}, {ONE: steps - 1, STEP: -1})
-        ):
-            raise Declined("each step must put the multiplied state next in the sequence")
-        backwards = ONE in first
-    return reader.finish(steps, [entry.last for entry in (*states, *sequences)], backwards, [loop])
-
-
-def read_step(root: ir.OpView) -> Recurrence:
-    """The step that ends in `root`, with all the ops before it that nothing else needs."""
-    if elementwise(root) is None:
-        raise Declined("it must end in elementwise ops")
-    ops, pending = [root], list(root.operands)
-    inner = {root.operation}
-    while pending and len(ops) < MAX_OPS:
-        op = pending.pop().owner
-        if isinstance(op, ir.Block) or op in ops or len(op.results) != 1:
-            continue
-        private = all(user.operation in inner for user in edit.users(op.results[0]))
-        if not private or op.operation.block != root.operation.block:
-            continue
-        if matrix_product(op):
-            ops.append(op)
-        elif elementwise(op) or is_slice(op) or only_moves_units(op):
-            ops.append(op)
-            inner.add(op.operation)
-            pending += op.operands
-    return Reader(ops, root.results[0]).finish(1, [root.results[0]], False, ops)
-
-
-class Reader:
-    """Follows one element of `result`, and of each other state, back through `ops`."""
-
-    def __init__(
-        self,
-        ops: Sequence[ir.OpView],
-        result: ir.Value,
-        counter: ir.Value | None = None,
-        states: Sequence[Carried] = (),
-    ) -> None:
-        self.ops, self.result = {op.operation for op in ops}, result
-        self.counter, self.states = counter, states
-        *outer, self.units = result.type.shape or [1]
-        self.rows = max(outer, default=1)
-        if not result.type.rank or sum(extent > 1 for extent in outer) > 1:
-            raise Declined("its state must be a matrix")
-        self.whole = [*(along(ROW, extent) for extent in outer), along(UNIT, self.units)]
-        self.seen: dict[tuple[ir.Value, str], Any] = {}
-
-    def finish(
-        self, steps: int, results: Sequence[ir.Value], backwards: bool, ops: Sequence[ir.OpView]
-    ) -> Recurrence:
-        updated = [state.next for state in self.states] or [self.result]
-        if any(str(value.type.element_type) not in FLOATS for value in updated):
-            raise Declined("its states must be floats")
-        cell = [self.trace(value, self.whole) for value in updated]
-        parts = list(self.seen.values())
-        products = list(dict.fromkeys(part.product for part in parts if isinstance(part, Gate)))
-        operands = list(dict.fromkeys(part for part in parts if isinstance(part, Strided)))
-        if not products:
-            raise Declined("its next states must be elementwise functions of products")
-        if self.states and len(products) > 1:
-            raise Declined("a step must have one product")
-        if sum(product.depth for product in products) > MAX_DEPTH:
-            raise Declined(f"its products sum more than {MAX_DEPTH} terms")
-        initial = {
-            part: self.operand(self.states[part.number].initial, self.whole)
-            for part in parts
-            if isinstance(part, State)
-        }
-        sizes = steps, self.rows, self.units
-        return Recurrence(*sizes, products, operands, cell, initial, results, backwards, ops)
-
-    def trace(self, value: ir.Value, at: Sequence[Terms]) -> Any:
-        key = value, repr(at)
-        if key not in self.seen:
-            self.seen[key] = self.expression(value, at)
-        return self.seen[key]
-
-    def expression(self, value: ir.Value, at: Sequence[Terms]) -> Any:
-        op = value.owner
-        for number, state in enumerate(self.states):
-            if value == state.current and at == self.whole:
-                return State(number)
-        if not isinstance(value.type, ir.ShapedType) and edit.is_constant(value):
-            return value
-        if not self.is_inner(value):
-            return self.operand(value, at)
-        if product := matrix_product(op):
-            return self.gate(product, at)
-        if is_slice(op):
-            inside = respread(at, value.type.shape, list(op.static_sizes))
-            return self.trace(op.source, list(map(add, inside, self.offsets(op))))
-        if only_moves_units(op):
-            return self.trace(op.src, respread(at, value.type.shape, op.src.type.shape))
-        if (structured := elementwise(op)) is None:
-            raise Declined(f"a step cannot hold '{op.name}'")
-        loops = {loop: place for terms, place in zip(structured.output[1], at) for loop in terms}
-        arguments = [
-            self.trace(operand, [loops[next(iter(terms))] if terms else {} for terms in axes])
-            if edit.has_uses(argument)
-            else None
-            for (operand, axes), argument in zip(
-                [*structured.inputs, structured.output], structured.body.arguments
-            )
-        ]
-        return Apply(structured.body, arguments)
-
-    def is_inner(self, value: ir.Value) -> bool:
-        return not isinstance(value.owner, ir.Block) and value.owner.operation in self.ops
-
-    def view(self, value: ir.Value) -> views.View:
-        """`value`, as a view of a tensor that no step changes."""
-        if not views.is_static(value) or str(value.type.element_type) not in FLOATS:
-            raise Declined("its operands must be tensors of floats, of static sizes")
-        view = views.views_of(value)[0]
-        owner = view.base.owner
-        carried = isinstance(owner, ir.Block) and self.counter and owner == self.counter.owner
-        if carried or self.is_inner(view.base):
-            raise Declined("only the product may mix the elements of a state")
-        return view
-
-    def operand(self, value: ir.Value, at: Sequence[Terms]) -> Strided:
-        view = self.view(value)
-        offset, *strides = (
-            sum(terms.get(key, 0) * axis.stride for terms, axis in zip(at, view.axes))
-            for key in (ONE, STEP, ROW, UNIT)
-        )
-        return Strided(view.base, tuple(strides), offset)
-
-    def gate(self, op: Structured, at: Sequence[Terms]) -> Gate:
-        (factor, _), (weights, axes) = op.inputs
-        (rows, columns), depth = op.output[0].type.shape, factor.type.shape[1]
-        number = at[1].get(ONE, 0) // self.units
-        wanted = [along(ROW, rows), add(along(UNIT, self.units), {ONE: number * self.units})]
-        if rows != self.rows or columns % self.units or list(at) != wanted:
-            raise Declined("each gate must be a whole block of the product's columns")
-        if self.states and factor != self.states[0].current:
-            raise Declined("a step may multiply only one state, and nothing else")
-        first = self.operand(
-            self.states[0].initial if self.states else factor, [{ROW: 1}, {UNIT: 1}]
-        )
-        view = self.view(weights)
-        if any(axis.extent > 1 and not axis.stride for axis in view.axes):
-            raise Declined("its weights must not be a broadcast")
-        unit, c = (axis.stride for axis in view.axes[:: 1 if axes[0] == op.output[1][1] else -1])
-        matrix = Strided(view.base, (unit * self.units, unit, c))
-        if op.op.results[0].type.element_type != edit.sum_type(self.result.type.element_type):
-            raise Declined("its accumulators must have the type in which its state is summed")
-        return Gate(Product(first, matrix, columns // self.units, depth), number)
-
-    def offsets(self, op: ir.OpView) -> list[Terms]:
-        return [self.index(offset) for offset in edit.mixed(op.static_offsets, op.offsets)]
-
-    def index(self, value: int | ir.Value) -> Terms:
-        known = value if isinstance(value, int) else number_in(value)
-        if known is not None:
-            return add({}, {ONE: known})
-        assert isinstance(value, ir.Value)
-        if edit.same(value, self.counter):
-            return {STEP: 1}
-        if isinstance(op := value.owner, arith.SubIOp):
-            return add(self.index(op.lhs), {key: -n for key, n in self.index(op.rhs).items()})
-        raise Declined("a slice must move with the step, forwards or backwards")
-
-
-def matrix_product(op: ir.OpView) -> Structured | None:
-    """`op`, if it gives [row, column] from [row, c] and weights that lie either way round."""
-    product = Structured.match(op) if len(op.results) == 1 else None
-    if product is None or (len(product.inputs), len(product.loops)) != (2, 3):
-        return None
-    (_, left), (_, right), (start, kept) = *product.inputs, product.output
-    if not all(map(views.is_static, op.operands)) or (len(left), len(kept)) != (2, 2):
-        return None
-    (row, c), column = left, kept[1]
-    if sorted(map(repr, [row, column, c])) != sorted(map(repr, maps.identity(product.loops))):
-        return None
-    if row != kept[0] or list(right) not in ([c, column], [column, c]):
-        return None
-    *factors, total = product.body.arguments
-    end = edit.yielded(product.body).owner
-    terms = [x.owner for x in end.operands if x != total] if isinstance(end, arith.AddFOp) else []
-    if len(terms) != 1 or not isinstance(terms[0], arith.MulFOp):
-        return None
-    narrow = [x.owner.in_ if isinstance(x.owner, arith.ExtFOp) else x for x in terms[0].operands]
-    return (
-        product if set(narrow) == set(factors) and edit.is_zero(edit.constant_fill(start)) else None
-    )
-
-
-def is_slice(op: ir.OpView) -> bool:
-    is_static = isinstance(op, tensor.ExtractSliceOp) and views.is_static(op.result)
-    return is_static and views.is_static(op.source) and set(op.static_strides) <= {1}
-
-
-def only_moves_units(op: ir.OpView) -> bool:
-    """Whether `op` is a reshape that adds or drops axes of size 1."""
-    if not isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
-        return False
-    before, after = ([n for n in x.type.shape if n != 1] for x in (op.src, op.result))
-    return before == after and views.is_static(op.src)
-
-
-def respread(at: Sequence[Terms], old: Sequence[int], new: Sequence[int]) -> list[Terms]:
-    """Coordinates in the shape `old` as those in `new`, which differs by axes of size 1."""
-    moving = (terms for terms, extent in zip(at, old) if extent != 1)
-    return [{} if extent == 1 else next(moving) for extent in new]
-
-
-def along(key: str, extent: int) -> Terms:
-    return {key: 1} if extent > 1 else {}
-
-
-def add(first: Terms, second: Terms) -> Terms:
-    sums = {key: first.get(key, 0) + second.get(key, 0) for key in (ONE, STEP, ROW, UNIT)}
-    return {key: n for key, n in sums.items() if n}
-
-
-def number_in(value: ir.Value) -> int | None:
-    return value.owner.value.value if isinstance(value.owner, arith.ConstantOp) else None
+    def extents(self) -> dict[str, int]:
+        """Of the loops that the cell runs in."""
+        return {STEP: self.steps, ROW: self.rows, UNIT: self.units}

@@ -139,7 +139,9 @@ class Tiler:
         def place(axis: int) -> tuple[bool, int, str]:
             roles = ((L1_ORDER.index(Role.of(loop)), loop) for loop in axes[axis])
             role, loop = min(roles, default=(-1, ""))
-            return self.tiling.lanes in axes[axis], role, loop
+            # Lanes along `c` run along the channels of each product.
+            names = ["c" if Role.CHANNEL.has(name) else name for name in axes[axis]]
+            return self.tiling.lanes in names, role, loop
 
         return sorted(range(len(axes)), key=place)
 

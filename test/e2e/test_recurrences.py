@@ -86,6 +86,17 @@ def test_sizes_that_fill_a_gpu(kind):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_many_rows_of_narrow_floats_go_to_the_tensor_cores(dtype, tmp_path):
+    sizes = (9, 64, 512, nn.LSTM), (3, 75, 408, nn.GRU), (3, 50, 1000, nn.RNN)
+    for size in sizes:
+        layer, inputs = case(*size, dtype=dtype)
+        assert_matches(padc.compile(layer, inputs, "cuda", dump_to=tmp_path), layer, inputs)
+        (tiled,) = tmp_path.glob("*choose-tiles*")
+        assert 'product = "warp_mma"' in tiled.read_text()
+
+
+@pytest.mark.gpu
 def test_weights_that_are_on_the_gpu():
     cases = [case(3, 2, 9), case(1, 2, 9), case(2, 2, 9, nn.LSTM, state=False)]
     assert check("cuda", *((f.cuda(), [x.cuda() for x in xs]) for f, xs in cases)) == 3
@@ -104,7 +115,9 @@ def test_the_options_of_an_lstm(target):
     bare = case(700, 2, 6, nn.LSTM, state=False, bias=False)
     layer, inputs = case(3, 2, 5, nn.LSTM)
     only_memory = Picked(layer, lambda f, *x: f(*x)[1][1]), inputs
+    projected = case(3, 2, 6, nn.LSTM, state=False, proj_size=4)
     assert check(target, stacked, bare, only_memory) == 6
+    check(target, projected)
 
 
 @pytest.mark.parametrize("target", TARGETS)

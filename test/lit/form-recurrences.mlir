@@ -2,40 +2,46 @@
 // RUN: padc-opt --form-recurrences=step-rows=2 --lower-recurrences --split-input-file --verify-diagnostics %s | FileCheck %s --check-prefix=CPU
 // RUN: padc-opt --form-recurrences=step-rows=2 --lower-recurrences=target=cuda --split-input-file --verify-diagnostics %s | FileCheck %s --check-prefix=CUDA
 
-// The loop moves into an executable. The cell may be any elementwise ops on any number of gates.
+// The loop becomes a kernel with a step loop. The cell may be any elementwise ops on any gates.
 
 // CHECK-LABEL: func.func @padc_recurrence_0(
-// CHECK-SAME:    attributes {padc.recurrence}
-// CHECK:         %[[LOOP:.+]]:2 = scf.for
-// CHECK:           linalg.matmul
-// CHECK:         return %[[LOOP]]#1, %[[LOOP]]#0
+// CHECK-SAME:    %[[H0:[^:]+]]: tensor<2x256xf32>, %[[W:[^:]+]]: tensor<256x2x256xf32>, %[[X:[^:]+]]:
+// CHECK-SAME:    padc.kernel = "recurrence"
+// CHECK:         "kernel.compute"
+// CHECK:           %[[H:.+]] = "kernel.carried"(%[[H0]]) {result = 0
+// CHECK:           %[[ACC:.+]] = linalg.generic {{.+}} ins(%[[H]], %[[W]] :
+// CHECK:           %[[A:.+]] = tensor.extract_slice %[[ACC]][0, 0, 0, 0] [9, 2, 1, 256]
+// CHECK:           %[[B:.+]] = tensor.extract_slice %[[ACC]][0, 0, 1, 0] [9, 2, 1, 256]
+// CHECK:           %[[NEW:.+]]:2 = linalg.generic {{.+}} ins(%[[A]], %[[B]], %[[X]] :
+// CHECK:           "kernel.yield"(%[[NEW]]#0, %[[NEW]]#1) : (tensor<9x2x256xf32>, tensor<2x256xf32>)
+// CHECK:         {backwards, loops = [#kernel.loop<t : step, 9>, #kernel.loop<p0 : pixel, 2>, #kernel.loop<q : gate, 2>,
 // CHECK-LABEL: func.func @two_gates_backwards(
-// CHECK-SAME:    %[[X:[^:]+]]: tensor<9x2x256xf32>, %[[H:[^:]+]]: tensor<2x256xf32>, %[[W:[^:]+]]:
 // CHECK-NOT:     scf.for
-// CHECK:         %[[Y:.+]]:2 = flow.dispatch @padc_recurrence_0::@padc_recurrence_0(%[[H]], %[[W]], %[[X]])
-// CHECK:         return %[[Y]]#1, %[[Y]]#0
+// CHECK:         %[[Y:.+]]:2 = flow.dispatch @padc_recurrence_0::@padc_recurrence_0(%arg1, %{{.+}}, %arg0)
+// CHECK:         return %[[Y]]#0, %[[Y]]#1
 
-// Threads claim slices of a step. Their counters start from zero in each call.
+// Threads claim the tiles of a step. Their counters start from zero in each call.
 // CPU-LABEL: hal.executable.source private @padc_recurrence_0
 // CPU:         llvm.atomicrmw max
 // CPU:         math.fma
 // CPU:         llvm.atomicrmw add {{.+}} acq_rel
 // CPU:         llvm.load {{.+}} atomic acquire
 // CPU-LABEL: func.func @two_gates_backwards(
-// CPU:         %[[W:.+]] = linalg.pack
 // CPU:         %[[ZERO:.+]] = arith.constant 0 : i64
 // CPU:         %[[FLAGS:.+]] = flow.tensor.splat %[[ZERO]]
-// CPU:         flow.dispatch {{.+}}(%arg1, %arg0, %[[W]], %[[FLAGS]]) {{.+}} -> (%[[FLAGS]],
+// CPU:         flow.dispatch {{.+}}, %[[FLAGS]]) {{.+}} -> ({{.+}}, %[[FLAGS]])
 
-// The weights are loaded before the loop. A step polls, multiplies, reduces and publishes.
+// A step polls, multiplies, reduces and publishes. Its weights are loaded only if they are new.
 // CUDA-LABEL: hal.executable.source private @padc_recurrence_0
-// CUDA:         %[[W:.+]] = llvm.load {{.+}} -> f32
 // CUDA:         scf.for
 // CUDA:           scf.while
 // CUDA:             llvm.load {{.+}} atomic syncscope("device") monotonic
 // CUDA:           gpu.barrier
-// CUDA:           math.fma %[[W]],
+// CUDA:           %[[IS_NEW:.+]] = arith.cmpi ne
+// CUDA-NEXT:      scf.if %[[IS_NEW]]
+// CUDA:           math.fma
 // CUDA:           nvvm.shfl.sync
+// CUDA:           gpu.barrier
 // CUDA:           llvm.store {{.+}} atomic syncscope("device") monotonic
 func.func @two_gates_backwards(%x: tensor<9x2x256xf32>, %h: tensor<2x256xf32>, %w: tensor<256x512xf32>)
     -> (tensor<9x2x256xf32>, tensor<2x256xf32>) {
@@ -65,8 +71,11 @@ func.func @two_gates_backwards(%x: tensor<9x2x256xf32>, %h: tensor<2x256xf32>, %
 
 // A step with no loop is taken if it has few rows, and nothing else needs its sums.
 
+// CHECK-LABEL: func.func @padc_recurrence_0(
+// CHECK-NOT:     kernel.carried
+// CHECK:         {loops = [#kernel.loop<p0 : pixel, 2>, #kernel.loop<q : gate, 2>,
 // CHECK-LABEL: func.func @single_steps(
-// CHECK:         %[[Y:.+]] = flow.dispatch @padc_recurrence_0::@padc_recurrence_0(%arg0, %arg1)
+// CHECK:         %[[Y:.+]] = flow.dispatch @padc_recurrence_0::@padc_recurrence_0(%arg0, %{{.+}})
 // CHECK:         %[[SUMS:.+]] = linalg.matmul ins(%[[Y]], %arg1
 // CHECK-NOT:     flow.dispatch
 // CHECK:         return %{{.+}}, %[[SUMS]]
@@ -100,10 +109,10 @@ func.func @single_steps(%x: tensor<2x4xf32>, %w: tensor<4x8xf32>) -> (tensor<2x4
 
 // CHECK-LABEL: func.func @declined(
 // CHECK-NOT:     flow.dispatch
-// CHECK-COUNT-5: scf.for
+// CHECK-COUNT-6: scf.for
 // CHECK-NOT:     flow.dispatch
 !square = tensor<4x4xf32>
-func.func @declined(%h: !square, %w: !square, %wide: tensor<4x8xf32>, %n: index) -> !square {
+func.func @declined(%h: !square, %w: !square, %wide: tensor<4x8xf32>, %x: tensor<10x4x4xf32>, %n: index) -> !square {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %c9 = arith.constant 9 : index
@@ -145,17 +154,27 @@ func.func @declined(%h: !square, %w: !square, %wide: tensor<4x8xf32>, %n: index)
     %b = linalg.matmul ins(%first, %w : !square, !square) outs(%zeros : !square) -> !square
     scf.yield %a, %b : !square, !square
   }
-  return %4#0 : !square
+  // expected-remark @+1 {{its operands must move along axes of their own, all one way in time}}
+  %5 = scf.for %t = %c0 to %c9 step %c1 iter_args(%state = %4#0) -> !square {
+    %back = arith.subi %c9, %t : index
+    %a = tensor.extract_slice %x[%t, 0, 0] [1, 4, 4] [1, 1, 1] : tensor<10x4x4xf32> to !square
+    %b = tensor.extract_slice %x[%back, 0, 0] [1, 4, 4] [1, 1, 1] : tensor<10x4x4xf32> to !square
+    %s = linalg.matmul ins(%state, %w : !square, !square) outs(%zeros : !square) -> !square
+    %both = linalg.elementwise <add> ins(%a, %b : !square, !square) outs(%none : !square) -> !square
+    %new = linalg.elementwise <add> ins(%s, %both : !square, !square) outs(%none : !square) -> !square
+    scf.yield %new : !square
+  }
+  return %5 : !square
 }
 
 // -----
 
-// Any number of states, in any order. The one that is multiplied becomes the first result.
+// Any number of states, in any order. The sequence of the multiplied one is the first result.
 
 // CHECK-LABEL: func.func @three_states(
 // CHECK-NOT:     scf.for
-// CHECK:         %[[Y:.+]]:3 = flow.dispatch @padc_recurrence_0::@padc_recurrence_0(
-// CHECK:         return %[[Y]]#1, %[[Y]]#0, %[[Y]]#2
+// CHECK:         %[[Y:.+]]:4 = flow.dispatch {{.+}} -> (tensor<9x4x4xf32>, tensor<4x4xf32>,
+// CHECK:         return %[[Y]]#1, %[[Y]]#3, %[[Y]]#2
 !square = tensor<4x4xf32>
 func.func @three_states(%a: !square, %b: !square, %c: !square, %w: !square) -> (!square, !square, !square) {
   %c0 = arith.constant 0 : index

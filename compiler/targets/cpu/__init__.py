@@ -1,7 +1,7 @@
 """A processor, the host's by default: L1 is a packed buffer that stays in a core's cache."""
 
 from padc.passes.fusion.policy import FusionPolicy
-from padc.targets.cpu import machine, recurrence, tiling
+from padc.targets.cpu import machine, tiling
 from padc.targets.target import PhaseOptions, Recurrences, Target, ranked
 
 
@@ -16,7 +16,7 @@ def for_processor(cpu: str) -> Target:
         candidates=lambda kernel: ranked(tiling.scored(kernel, machine.machine(cpu))),
         cpu=cpu,
         expansions=["expand-winograd"],
-        recurrences=Recurrences(recurrence.lower, f64=True, step_rows=0),
+        recurrences=Recurrences(),
         # IREE's vector code is as fast as a kernel for a transpose, or for a short reduction.
         fusion=FusionPolicy(
             min_elements=1 << 16,

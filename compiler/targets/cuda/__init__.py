@@ -1,7 +1,7 @@
 """NVIDIA's Hopper GPUs (sm_90a): L1 is shared memory."""
 
 from padc.passes.fusion.policy import FusionPolicy
-from padc.targets.cuda import device, local_gpu, recurrence, tiling
+from padc.targets.cuda import device, local_gpu, tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
 from padc.targets.target import PhaseOptions, Recurrences, Target
 
@@ -13,7 +13,7 @@ TARGET = Target(
     lowering="lower-to-cuda",
     iree_flags=IREE_FLAGS,
     candidates=tiling.tunable,
-    recurrences=Recurrences(recurrence.lower, f64=False, step_rows=8),
+    recurrences=Recurrences(f64=False, step_rows=8),
     fusion=FusionPolicy(min_elements=1 << 16, reduction_threads=1 << 16, channels_per_copy=256),
     phases=PhaseOptions(least_cells=1 << 20, least_saved=1500),
     after_translation=device.align_shared_memory,

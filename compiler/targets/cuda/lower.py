@@ -10,13 +10,16 @@ from iree.compiler import ir
 from iree.compiler.dialects import func, nvvm
 
 from padc.codegen import executable
+from padc.codegen.lowering import Lowering
 from padc.codegen.memory import Buffer
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, kernels, name_of
+from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import device, natives, tma, wgmma
+from padc.targets.cuda.cells.lowering import CellLowering
 from padc.targets.cuda.hopper import DEVICE_TARGETS, HOPPER, RESERVED_BYTES, WARP, WARPGROUP
 from padc.targets.cuda.mma import Mma
 from padc.targets.cuda.producer import Producer
@@ -31,10 +34,15 @@ def lower_to_cuda(module: ir.Operation) -> None:
     """Lower each kernel to TMA or gathers, rings with barriers, and tensor cores or vector FMAs."""
     if kernels(module, bufferized=True):
         module.attributes["hal.device.targets"] = ir.Attribute.parse(DEVICE_TARGETS)
-    for lowered in executable.lower_kernels(module, CudaLowering):
+    for lowered in executable.lower_kernels(module, lowering_of):
         rewrites.tidy(lowered)
     rewrites.keep_nans(module)
     rewrites.generalize_packed_products(module)
+
+
+def lowering_of(kernel: func.FuncOp) -> Lowering:
+    is_cell = Tiling.read(kernel).product in CellLowering.PRODUCTS
+    return CellLowering(kernel) if is_cell else CudaLowering(kernel)
 
 
 class CudaLowering(GpuLowering):

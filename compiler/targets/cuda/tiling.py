@@ -6,20 +6,24 @@ from padc.passes.support.kernel import Kernel
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import local_gpu
 from padc.targets.cuda.candidates import candidates
+from padc.targets.cuda.cells import tiling as cell_tiling
 from padc.targets.gpu import cost_model, in_place
 from padc.targets.target import ranked
 
 
 def choose(kernel: Kernel) -> Tiling:
-    simple = in_place.choose(local_gpu.hopper(), kernel)
+    simple = None if kernel.is_cell else in_place.choose(local_gpu.hopper(), kernel)
     return simple or min(scored(kernel), key=lambda pair: pair[0])[1]
 
 
 def tunable(kernel: Kernel) -> list[Tiling]:
     """The tilings that the tuner may time, the best estimate first."""
-    return [] if in_place.choose(local_gpu.hopper(), kernel) else ranked(scored(kernel))
+    is_fixed = kernel.is_cell or in_place.choose(local_gpu.hopper(), kernel)
+    return [] if is_fixed else ranked(scored(kernel))
 
 
 def scored(kernel: Kernel) -> Iterator[tuple[float, Tiling]]:
     gpu = local_gpu.hopper()
+    if kernel.is_cell:
+        return cell_tiling.scored(gpu, kernel)
     return cost_model.scored(gpu, kernel, candidates(gpu, kernel))
