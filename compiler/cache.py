@@ -13,10 +13,11 @@ from pathlib import Path
 import platformdirs
 
 from padc.errors import Error
-from padc.runtime import files
+from padc.runtime import artifact, files
 
 FORMAT_VERSION = 1
-MODELS, TUNINGS = "models", "tunings"
+MODELS, MODULES, KERNELS, TUNINGS = "models", "modules", "kernels", "tunings"
+COMPILED = (MODELS, MODULES, KERNELS)  # the shelves whose entries a compile can make again
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "PADC_CACHE", "PADC_CACHE_MB"
 DEFAULT_MEGABYTES = 4096
@@ -40,8 +41,11 @@ def size_limit() -> float:
     return float(text) * 2**20
 
 
-def heading(contents: bytes) -> bytes:
-    return f"padc cache {FORMAT_VERSION} {zlib.crc32(contents):08x}\n".encode()
+def heading(*parts: bytes | memoryview) -> bytes:
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return f"padc cache {FORMAT_VERSION} {checksum:08x}\n".encode()
 
 
 def has(shelf: str) -> bool:
@@ -49,13 +53,22 @@ def has(shelf: str) -> bool:
     return root is not None and os.path.isdir(root / shelf)
 
 
-def load(shelf: str, key: str) -> bytes | None:
-    if (root := folder()) is None:
-        return None
-    path = root / shelf / f"{key}.padc"
+def load(shelf: str, key: str | None) -> bytes | None:
+    contents = load_aligned(shelf, key)
+    return None if contents is None else bytes(contents)
+
+
+def load_aligned(shelf: str, key: str | None) -> memoryview | None:
+    """An entry, in memory that a model can run from."""
+    root = folder()
+    return read(root / shelf / f"{key}.padc") if root and key else None
+
+
+def read(path: Path) -> memoryview | None:
     try:
-        with path.open("rb", buffering=0) as file:
-            found, contents = file.read(len(heading(b""))), file.readall()
+        with path.open("rb") as file:
+            found = file.read(len(heading()))
+            contents = artifact.read_aligned(file)
     except OSError:
         return None
     with contextlib.suppress(OSError):
@@ -63,24 +76,22 @@ def load(shelf: str, key: str) -> bytes | None:
     return contents if found == heading(contents) else None
 
 
-def store(shelf: str, key: str, contents: bytes) -> None:
-    if (root := folder()) is not None:
+def store(shelf: str, key: str | None, *parts: bytes | memoryview) -> None:
+    if key and (root := folder()):
         with contextlib.suppress(Error):
-            files.write(
-                files.make_folder(root / shelf) / f"{key}.padc", heading(contents), contents
-            )
+            files.write(files.make_folder(root / shelf) / f"{key}.padc", heading(*parts), *parts)
 
 
-def entries(shelf: str) -> list[Path]:
+def entries(*shelves: str) -> list[Path]:
     root = folder()
-    walk = os.walk(root / shelf) if root else ()
+    walk = [step for shelf in shelves for step in os.walk(root / shelf)] if root else []
     return [Path(top, name) for top, _, names in walk for name in names if ENTRY.fullmatch(name)]
 
 
-def trim(shelf: str, limit: float) -> None:
-    """Remove the entries that were used longest ago, until the rest take at most `limit` bytes."""
+def trim(limit: float) -> None:
+    """Remove the code that was used longest ago, until the rest takes at most `limit` bytes."""
     found = {}
-    for path in entries(shelf):
+    for path in entries(*COMPILED):
         with contextlib.suppress(OSError):  # Another process may be at the same work.
             found[path] = path.stat()
     excess = sum(status.st_size for status in found.values()) - limit
@@ -92,8 +103,8 @@ def trim(shelf: str, limit: float) -> None:
 
 
 def clear() -> int:
-    """Remove every compiled model and every tuning result from the cache, and count them."""
-    found = entries(MODELS) + entries(TUNINGS)
+    """Remove all compiled code and every tuning result from the cache, and count them."""
+    found = entries(*COMPILED, TUNINGS)
     for path in found:
         try:
             path.unlink(missing_ok=True)

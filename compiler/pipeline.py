@@ -114,11 +114,16 @@ def steps(target: str) -> list[str]:
 
 
 def run(
-    module: ir.Module, target: str, until: str | None = None, around: Around = unwatched
+    module: ir.Module,
+    target: str,
+    until: str | None = None,
+    around: Around = unwatched,
+    since: str | None = None,
 ) -> None:
-    """Lower linalg on tensors to IR that stock IREE compiles, or stop after the step `until`."""
+    """Lower linalg on tensors to IR that stock IREE compiles, or run the steps `since`..`until`."""
+    first = steps(target).index(since) if since else 0
     with module.context, ir.Location.unknown():
-        for name, options in recipe(target).items():
+        for name, options in list(recipe(target).items())[first:]:
             with around(name, options):
                 PASSES[name](module.operation, **options)
             if name == until:

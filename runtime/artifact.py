@@ -2,28 +2,29 @@
 
 import os
 import zlib
-from pathlib import Path
+from io import BufferedReader
 
 from padc.errors import Error
-from padc.runtime import files
+from padc.runtime import arrays, files
 
 MAGIC = b"padc-crc"
 
 
-def trailer(module: bytes) -> bytes:
+def trailer(module: bytes | memoryview) -> bytes:
     return MAGIC + zlib.crc32(module).to_bytes(4, "little")
 
 
-def read(path: str | os.PathLike[str]) -> bytes:
+def read(path: str | os.PathLike[str]) -> memoryview:
     """The module in the file at `path`, once its checksum is found right."""
     try:
-        contents = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            contents = read_aligned(file)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from error
     if not contents:
         raise Error(f"{path} is empty")
     size = len(trailer(b""))
-    module, found = contents[:-size], contents[-size:]
+    module, found = contents[:-size], bytes(contents[-size:])
     if not found.startswith(MAGIC):
         raise Error(f"{path} is truncated, or is not an artifact that padc wrote")
     if found != trailer(module):
@@ -31,5 +32,13 @@ def read(path: str | os.PathLike[str]) -> bytes:
     return module
 
 
-def write(path: str | os.PathLike[str], module: bytes) -> None:
+def read_aligned(file: BufferedReader) -> memoryview:
+    """The rest of `file`, in memory that a model can run from without a copy."""
+    if not file.seekable():
+        return memoryview(file.read())
+    contents = arrays.empty([os.fstat(file.fileno()).st_size - file.tell()], "uint8").data
+    return contents[: file.readinto(contents)]
+
+
+def write(path: str | os.PathLike[str], module: bytes | memoryview) -> None:
     files.write(path, module, trailer(module))

@@ -14,7 +14,7 @@ from padc.errors import Error
 Name = str | os.PathLike[str]
 
 
-def write(name: Name, *parts: bytes) -> None:
+def write(name: Name, *parts: bytes | memoryview) -> None:
     """Write by renaming. A link is followed, and a pipe or a device is written as it is.
 
     A file that is replaced keeps its permissions and, as far as this process may, its owner.

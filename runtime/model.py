@@ -29,11 +29,11 @@ class Model:
     The device is opened at the first call, so a model that cannot run here can still be saved.
     """
 
-    def __init__(self, module: bytes, threads: int | None = None) -> None:
+    def __init__(self, module: bytes | memoryview, threads: int | None = None) -> None:
+        """An aligned `memoryview` is used where it lies, and must not be changed afterwards."""
         require_threads(threads)
         self._threads = threads
-        stored = arrays.empty([len(module)], "uint8")  # NumPy asks for huge pages for the weights.
-        stored[:] = np.frombuffer(module, np.uint8)
+        stored = arrays.dense(np.frombuffer(module, np.uint8))  # NumPy asks for huge pages.
         self._module = rt.VmModule.wrap_buffer(devices.instance(), stored)
         main: Any = self._module.lookup_function(MAIN)
         manifest = Manifest.from_reflection(main.reflection)
@@ -78,7 +78,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact, which starts from the state that the model was compiled with."""
-        artifact.write(path, bytes(self._module.stashed_flatbuffer_blob))
+        artifact.write(path, memoryview(self._module.stashed_flatbuffer_blob))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_count and not kwargs

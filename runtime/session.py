@@ -16,12 +16,34 @@ from padc.runtime.borrow import borrow, device_address
 from padc.runtime.cpu.queue import CpuQueue
 from padc.runtime.signature import MAIN, MAIN_INTO, Signature
 
-# A module is also a zip archive, in which the linked kernels are one file.
+# A module is also a zip archive, in which each executable is a file.
 CODE_SUFFIXES = (".so", "_nvptx_fb.fb")
 
 
 def has_commands(module: rt.VmModule) -> bool:
     return module.lookup_function(commands.MAIN_CONSTANTS) is not None
+
+
+def code_files(module: rt.VmModule) -> list[bytes]:
+    with zipfile.ZipFile(MemoryFile(memoryview(module.stashed_flatbuffer_blob))) as archive:
+        return [archive.read(x) for x in archive.infolist() if x.filename.endswith(CODE_SUFFIXES)]
+
+
+class MemoryFile(io.BytesIO):
+    """Reads memory where it lies. `BytesIO` would copy it, with all the weights."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == io.SEEK_END:
+            return super().seek(len(self.memory) + offset)
+        return super().seek(offset, whence)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        part = self.memory[self.tell() :][: None if size == -1 else size]
+        self.seek(len(part), io.SEEK_CUR)
+        return bytes(part)
 
 
 class Session:
@@ -81,16 +103,13 @@ class Session:
             rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, max(self.scratch_bytes, 1)
         )
 
-    def listing(self) -> tuple[bytes, list[commands.Command], list[int]]:
+    def listing(self) -> tuple[list[bytes], list[commands.Command], list[int]]:
         """What a queue needs: the kernels' code, the commands, and the constants' addresses."""
-        with zipfile.ZipFile(io.BytesIO(self.module.stashed_flatbuffer_blob)) as files:
-            names = [name for name in files.namelist() if name.endswith(CODE_SUFFIXES)]
-            code = b"".join(map(files.read, names))
         function = self.module.lookup_function(commands.MAIN_CONSTANTS)
         found = self.invoke(function, rt.VmVariantList(0))
         views = (found.get_as_object(number, rt.HalBufferView) for number in range(len(found)))
         listed = commands.from_json(self.main_into.reflection[commands.COMMANDS])
-        return code, listed, list(map(self.address_of, views))
+        return code_files(self.module), listed, list(map(self.address_of, views))
 
     def address_of(self, view: rt.HalBufferView) -> int:
         if view.get_buffer().memory_type() & int(rt.MemoryType.HOST_VISIBLE):

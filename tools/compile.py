@@ -65,7 +65,7 @@ def write_program(program: "Program", inputs: Sequence[Any] | None, output: str)
     program.save(output)
 
 
-def write(output: str, *parts: bytes) -> None:
+def write(output: str, *parts: bytes | memoryview) -> None:
     if output != STDOUT:
         return files.write(output, *parts)
     sys.stdout.buffer.writelines(parts)

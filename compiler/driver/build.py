@@ -1,6 +1,7 @@
 """One compile from end to end: the cache, the import, the steps with their watchers, and IREE."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,22 +13,25 @@ from typing import Any
 from iree.compiler import ir
 
 from padc import cache, frontends, pipeline, targets
-from padc.driver import reproducer
+from padc.driver import kernels, reproducer
 from padc.driver.explain import Explanation
+from padc.driver.kernels import KernelCompiler
 from padc.errors import Error, InternalError
 from padc.frontends.program import Program, pass_on_interrupt, record_tf32, reporting
 from padc.iree import backend
 from padc.iree.iree_compile import IreeError
 from padc.options import Options
-from padc.passes.support import edit
+from padc.passes.support import constants, edit
 from padc.runtime import arguments, files, forks
 from padc.runtime.signature import named
 from padc.support import fingerprint, progress
-from padc.targets.cpu import machine
+from padc.support.jobs import Workers
+from padc.targets.target import Target, record_cpu, recorded_cpu
 from padc.tuning.tuner import Tuner
 
 INPUT = "input"  # the name of the step that imports the model
-DUMPED_CELLS = 4096  # A dump leaves out constants that are larger.
+DUMPED_ELEMENTS = 4096  # A dump leaves out constants that are larger.
+MANY_LAYERS = 64
 COMPILING = forks.LongWork("compile")
 
 
@@ -47,11 +51,16 @@ class Build:
         self.options = options
         self.steps = [INPUT, *pipeline.steps(options.target)]
         self.tuner = Tuner(options)
+        self.weights: list[constants.Weight] = []  # those that `compile` keeps out of the IR
         self.source = frontends.read(model)
         if kwargs is not None:
             self.add_keywords(kwargs)
         if options.dump_to is not None:
             files.require_writable(files.make_folder(options.dump_to) / self.dump_name(INPUT))
+
+    @property
+    def target(self) -> Target:
+        return targets.get(self.options.target, self.options.cpu)
 
     def add_keywords(self, kwargs: Mapping[str, Any]) -> None:
         if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
@@ -68,23 +77,42 @@ class Build:
             raise Error("this model's inputs have no names: give its examples in order")
 
     @COMPILING.running()
-    def compile(self) -> bytes:
+    def compile(self) -> memoryview:
         """The module of an artifact, from the cache if it is there."""
         options, limit = self.options, cache.size_limit()
-        with progress.showing("compiling", len(self.steps) + 1) as bar:
-            with bar.step(INPUT):
-                compiler = fingerprint.compiler() if cache.folder() else None
-                key = compiler and fingerprint.digest([compiler, *self.identity()])
-                if key and options.dump_to is None and (module := self.cached(key)):
-                    return module
-                program = self.program
-            self.run_steps(None, lambda name, _: bar.step(name))
+        compiler = fingerprint.compiler()
+        uses_cache = compiler and cache.folder()
+        # A dump shows each step on the whole module, and holds its small constants.
+        dumps = options.dump_to is not None
+        workers = Workers(kernels.__name__, self.target.environment, allow_processes=bool(compiler))
+        with (
+            progress.showing("compiling", len(self.steps) + 1) as bar,
+            constants.outside(None if dumps else self.weights),
+        ):
+            with workers:
+                with bar.step(INPUT):
+                    key = uses_cache and fingerprint.digest([str(compiler), *self.identity()])
+                    if key and not dumps and (module := self.cached(key)):
+                        return module
+                    if self.is_large() and not dumps:
+                        workers.start_processes()
+                    program = self.program
+                keeps_parts = uses_cache and not dumps
+                salt = fingerprint.digest([str(compiler), *self.device()]) if keeps_parts else None
+                ahead = None if dumps else KernelCompiler(options.target, workers, salt)
+                self.run_steps(None, lambda name, _: bar.step(name), ahead=ahead)
             with bar.step("iree-compile"):
-                module = self.finish(program)
+                module = self.finish(program, ahead.translated if ahead else {}, salt)
+        if ahead:
+            ahead.warn_of_failure()
         if key and compiler == fingerprint.compiler():
-            cache.store(cache.MODELS, key, f"{json.dumps(self.tuner.tilings)}\n".encode() + module)
-            cache.trim(cache.MODELS, limit)
+            cache.store(cache.MODELS, key, module, f"\n{json.dumps(self.tuner.tilings)}".encode())
+        cache.trim(limit)
         return module
+
+    def is_large(self) -> bool:
+        """Whether the model will probably have enough kernels to be worth worker processes."""
+        return hasattr(self.source, "layer_count") and self.source.layer_count() >= MANY_LAYERS
 
     @COMPILING.running()
     def lower(self, until: str | None = None, around: pipeline.Around | None = None) -> Program:
@@ -97,9 +125,12 @@ class Build:
             self.run_steps(until, lambda name, _: bar.step(name), around or pipeline.unwatched)
         return program
 
-    def finish(self, program: Program) -> bytes:
+    def finish(
+        self, program: Program, translated: Mapping[str, bytes], salt: str | None
+    ) -> memoryview:
+        options = self.options
         try:
-            return backend.compile(program, self.options.target, self.options.dump_to)
+            return backend.compile(program, options.target, options.dump_to, translated, salt)
         except IreeError as error:
             command = ["iree-compile", *error.flags, "-o", os.devnull]
             replay = reproducer.write(error.source, command, self.options.dump_to)
@@ -114,30 +145,32 @@ class Build:
 
     def identity(self) -> list[str]:
         """All that decides the code, but for the compiler and the tuner's results."""
-        target, model = targets.get(self.options.target, self.options.cpu), None
+        model = None
         if getattr(self.source, "FRAMEWORK", None) == "torch":
             from padc.frontends.torch import identity as torch_identity
 
             model = torch_identity.identity(self.source, self.inputs)  # type: ignore[arg-type]
         if model is None:
-            bytecode = edit.bytecode_of(self.program.module.operation)
-            model = fingerprint.digest([bytecode, repr(self.program.signature)])
-        parts = [model, self.options.target, *target.iree_flags, target.local_device()]
-        if target.cpu is not None:
-            processor = machine.processor(target.cpu)
-            parts += [processor.name, *sorted(processor.features), repr(machine.needs(target.cpu))]
-        return parts
+            code = edit.bytecode_of(self.program.module.operation), repr(self.program.signature)
+            model = fingerprint.digest(itertools.chain(code, constants.bytes_of(self.weights)))
+        return [model, *self.device()]
 
-    def cached(self, key: str) -> bytes | None:
-        """An entry is a line with the tuner's results that went into the module, and the module."""
-        tilings, _, module = (cache.load(cache.MODELS, key) or b"").partition(b"\n")
-        return module if module and self.tuner.would_repeat(json.loads(tilings)) else None
+    def device(self) -> list[str]:
+        """All of the target and this machine that decides the code."""
+        return [self.options.target, *self.target.iree_flags, self.target.local_device()]
+
+    def cached(self, key: str) -> memoryview | None:
+        """An entry is the module, and a line with the tuner's results that went into it."""
+        if not (entry := cache.load_aligned(cache.MODELS, key)):
+            return None
+        end = next(at for at in reversed(range(len(entry))) if entry[at] == ord("\n"))
+        return entry[:end] if self.tuner.would_repeat(json.loads(bytes(entry[end:]))) else None
 
     @cached_property
     def program(self) -> Program:
-        program = self.imported()
+        program = replace(self.imported(), weights=self.weights)
         # A module that a step printed names the processor which it is being compiled for.
-        if (cpu := machine.recorded_cpu(program.module.operation)) != self.options.cpu:
+        if (cpu := recorded_cpu(program.module.operation)) != self.options.cpu:
             self.options = replace(self.options, cpu=cpu)
             self.tuner = Tuner(self.options)
         return program
@@ -145,12 +178,14 @@ class Build:
     def imported(self) -> Program:
         program = frontends.import_model(self.source, self.inputs)
         with reporting(program.module.context):
-            if self.options.target == "cuda":
+            if self.target.has_tf32:
                 record_tf32(program)
-            machine.record_cpu(program.module.operation, self.options.cpu)
+            record_cpu(program.module.operation, self.options.cpu)
         return program
 
-    def run_steps(self, until: str | None, *watchers: pipeline.Around) -> None:
+    def run_steps(
+        self, until: str | None, *watchers: pipeline.Around, ahead: KernelCompiler | None = None
+    ) -> None:
         module, options = self.program.module, self.options
 
         @contextlib.contextmanager
@@ -159,6 +194,8 @@ class Build:
                 for watcher in watchers:
                     stack.enter_context(watcher(name, settings))
                 stack.enter_context(self.tuned(module, name, search=options.tune))
+                if ahead:
+                    ahead.before(name, module.operation)
                 yield
             self.dump(name)
 
@@ -171,10 +208,11 @@ class Build:
             raise
         except Exception as error:
             pass_on_interrupt(error)
-            again = self.imported().module
-            raise reproducer.explain_failure(
-                error, again, options.target, lambda n, _: self.tuned(again, n), options.dump_to
-            ) from error
+            with constants.outside(None):  # A reproducer holds its weights.
+                again = self.imported().module
+                raise reproducer.explain_failure(
+                    error, again, options.target, lambda n, _: self.tuned(again, n), options.dump_to
+                ) from error
 
     @contextlib.contextmanager
     def tuned(self, module: ir.Module, step: str, search: bool = False) -> Iterator[None]:
@@ -191,6 +229,6 @@ class Build:
     def dump(self, step: str) -> None:
         if self.options.dump_to is not None:
             text = self.program.module.operation.get_asm(
-                large_elements_limit=DUMPED_CELLS, large_resource_limit=4 * DUMPED_CELLS
+                large_elements_limit=DUMPED_ELEMENTS, large_resource_limit=4 * DUMPED_ELEMENTS
             )
             files.write(Path(self.options.dump_to, self.dump_name(step)), text.encode())

@@ -19,7 +19,6 @@ from padc.passes.support.kernel import KERNEL, L1_BYTES, TILING, Kernel, Operand
 from padc.passes.support.tiling import Tiling
 from padc.runtime.signature import MAIN
 from padc.runtime.signature import Kernel as Listed
-from padc.targets.cpu.machine import recorded_cpu
 from padc.tuning.tuner import TUNED
 
 FRAMES = 3  # of a source location
@@ -63,8 +62,7 @@ class Explanation:
 
     def text(self) -> str:
         """IREE has to form its own dispatches first."""
-        cpu = recorded_cpu(self.module.operation)
-        flags = [*backend.FLAGS, *targets.iree_flags(self.target, cpu)]
+        flags = [*backend.FLAGS, *targets.of(self.module.operation, self.target).iree_flags]
         with reporting(dma.new_context()):
             module = backend.form_dispatches(self.module, flags)
             in_main = edit.find(ir.SymbolTable(module.operation)[MAIN], flow.DispatchOp)

@@ -3,12 +3,13 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
 from padc.dialects.diagnostics import source_line, subclassed
 from padc.errors import Error
+from padc.passes.support.constants import Weight
 from padc.passes.support.kernel import TF32
 from padc.runtime.signature import Signature
 
@@ -21,6 +22,8 @@ class Program:
     signature: Signature
     # The kinds of kernel that the model's framework would let round f32 operands to TF32.
     tf32: tuple[str, ...] = ()
+    # The constants that `module` has only by name, in the order of their numbers.
+    weights: list[Weight] = field(default_factory=list)
 
 
 def record_tf32(program: Program) -> None:

@@ -1,17 +1,18 @@
 """IREE's share of the work: the ops that padc left, LLVM, the host code and the `.vmfb`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, util
 
-from padc import targets
+from padc import cache, targets
 from padc.dialects import dma
 from padc.frontends.program import Program, recorded_tf32, reporting
-from padc.iree import command_list, entry_points
-from padc.iree.iree_compile import run_iree
+from padc.iree import command_list, entry_points, executables, vmfb
+from padc.iree.executables import UNVERIFIED
+from padc.iree.iree_compile import run_iree, run_phases
 from padc.iree.workarounds import (
     alignment,
     empty_launches,
@@ -22,6 +23,7 @@ from padc.iree.workarounds import (
 )
 from padc.passes.support import constants, edit, reflection
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest
+from padc.support import fingerprint
 from padc.targets.cpu import machine
 from padc.targets.cpu.walk import add_walk
 
@@ -33,30 +35,59 @@ FLAGS = [
 ]
 
 
-def compile(program: Program, target: str, dump_to: str | os.PathLike[str] | None = None) -> bytes:
-    """The `.vmfb` of `program`, which holds nothing that stock IREE does not know."""
-    chosen = targets.get(target, machine.recorded_cpu(program.module.operation))
+def compile(
+    program: Program,
+    target: str,
+    dump_to: str | os.PathLike[str] | None = None,
+    translated: Mapping[str, bytes] | None = None,
+    salt: str | None = None,
+) -> memoryview:
+    """The `.vmfb` of `program`, which holds nothing that stock IREE does not know.
+
+    This uses the program up, to free its weights. `translated` has the code of each kernel that
+    it only declares. With a `salt`, the cache keeps the `.vmfb` as it is without its weights.
+    """
+    with reporting(program.module.context), constants.outside(program.weights):
+        constants.move_outside(program.module.operation)
+    code, key = translated or {}, None
+    if salt:
+        text = program.module.operation.get_asm(binary=True)
+        key = fingerprint.digest([salt, text, repr(program.signature), *code.values()])
+    if not (weightless := cache.load(cache.MODULES, key)):
+        weightless = compile_weightless(program, target, dump_to, code)
+        cache.store(cache.MODULES, key, weightless)
+    return vmfb.insert_weights(weightless, program.weights)
+
+
+def compile_weightless(
+    program: Program,
+    target: str,
+    dump_to: str | os.PathLike[str] | None,
+    translated: Mapping[str, bytes],
+) -> bytes:
+    """A `.vmfb` that has a mark in place of each weight."""
+    chosen = targets.of(program.module.operation, target)
     flags = [*FLAGS, *chosen.iree_flags]
-    if dump_to is not None:
+    if dump_to is not None:  # The kernels are then linked, so their assembly is one file.
         flags.append(f"--iree-hal-dump-executable-intermediates-to={dump_to}")
         flags.append(f"--iree-hal-dump-executable-binaries-to={dump_to}")
+    elif chosen.object_suffix:
+        flags.append("--iree-hal-link-executables=false")
     module = prepare(program, target, flags, dump_to)
-    has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
-    if not (has_main_into or chosen.after_translation):
-        return run_iree(module, *flags, "--compile-from=flow")
-    # IREE's own code generation needs each pass verified, which takes as long as the passes do.
-    verify = f"--verify={bool(edit.find(module.operation, flow.ExecutableOp))}".lower()
-    # Once the kernels are translated, the size of every launch is known. From here on the module
-    # travels as text, because bytecode drops the weights that IREE has packed.
-    phases = "--compile-from=flow", "--compile-to=executable-targets"
-    translated = run_iree(module, *flags, *phases, verify)
-    with reporting(dma.new_context()):
-        module = ir.Module.parse(translated)
+    has_own_kernels = any(isinstance(op, flow.ExecutableOp) for op in module.body)
+    with reporting(module.context):
+        verify = [] if has_own_kernels else [UNVERIFIED]
+        module = run_phases(module, "flow", "executable-targets", *flags, *verify)
         if chosen.after_translation:
             chosen.after_translation(module.operation)
+        executables.define(module, translated)
+        # Once the kernels are translated, the size of every launch is known.
+        has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
         if has_main_into and command_list.record(module) and chosen.cpu:
             add_walk(module)
-    return run_iree(module, *flags, "--compile-from=executable-targets", as_text=True)
+        module = run_phases(module, "executable-targets", "hal", *flags, UNVERIFIED)
+        vmfb.mark_weights(module)
+    return run_iree(module, *flags, "--compile-from=hal", UNVERIFIED)
 
 
 def prepare(
@@ -66,7 +97,7 @@ def prepare(
     dump_to: str | os.PathLike[str] | None = None,
 ) -> ir.Module:
     """A new module after IREE's flow phase, with an artifact's manifest and entry points."""
-    chosen = targets.get(target, machine.recorded_cpu(program.module.operation))
+    chosen = targets.of(program.module.operation, target)
     with reporting(dma.new_context()):
         module = form_dispatches(program.module, flags)
         main = ir.SymbolTable(module.operation)[MAIN]
@@ -76,7 +107,7 @@ def prepare(
             entry_points.add_main_into(main, signature)
         found = [kernel_of(dispatch) for dispatch in edit.find(main, flow.DispatchOp)]
         prefixes = tuple(f"padc_{kind}" for kind in recorded_tf32(program.module))
-        tf32 = target == "cuda" and any(kernel.name.startswith(prefixes) for kernel in found)
+        tf32 = chosen.has_tf32 and any(kernel.name.startswith(prefixes) for kernel in found)
         needs = machine.needs(chosen.cpu) if chosen.cpu else None
         manifest = Manifest(target, signature, found, tf32, needs)
         reflection.add(main, manifest.to_reflection())
@@ -89,7 +120,7 @@ def form_dispatches(module: ir.Module, flags: Sequence[str]) -> ir.Module:
     """A new module, in the current context, after IREE's flow phase: its dispatches are final."""
     with reporting(module.context):
         inline_fp8(module)
-    formed = ir.Module.parse(run_iree(module, *flags, "--compile-to=flow", "--emit-mlir-bytecode"))
+    formed = run_phases(module, "start", "flow", *flags)
     drop_barriers(formed)
     for dispatch in edit.find(formed.operation, flow.DispatchOp):
         if kernel_of(dispatch).by == "padc":
@@ -114,7 +145,7 @@ def inline_fp8(module: ir.Module) -> None:
     for op in edit.find(module.operation, arith.ConstantOp, host_only=True):
         element = edit.element_of(op.type)
         is_fp8 = isinstance(element, ir.FloatType) and element.width == 8
-        if is_fp8 and constants.is_resource(op.value):
+        if is_fp8 and constants.is_resource(op.value) and constants.weight_number(op.value) is None:
             bits = constants.read_bits(op.result)
             op.attributes["value"] = ir.DenseElementsAttr.get(bits, type=op.type)
 

@@ -25,11 +25,14 @@ class IreeError(Error):
         self.source, self.flags = source, flags
 
 
-def run_iree(module: ir.Module, *flags: str, as_text: bool = False) -> bytes:
-    if as_text:
-        source = module.operation.get_asm(binary=True, enable_debug_info=True)
-    else:
-        source = edit.bytecode_of(module.operation)
+def run_phases(module: ir.Module, first: str, last: str, *flags: str) -> ir.Module:
+    """A new module, in the current context, after the phases that follow `first` up to `last`."""
+    phases = f"--compile-from={first}", f"--compile-to={last}", "--emit-mlir-bytecode"
+    return ir.Module.parse(run_iree(module, *flags, *phases))
+
+
+def run_iree(module: ir.Module, *flags: str) -> bytes:
+    source = edit.bytecode_of(module.operation)
     try:
         return tools.compile_str(source, input_type="none", extra_args=flags)
     except tools.CompilerToolError as error:

@@ -16,7 +16,7 @@ from padc.options import Options
 from padc.passes.support import edit, reflection
 from padc.runtime.signature import MAIN, Kernel, Manifest
 from padc.runtime.snitch.host import FROM_PLUGIN
-from padc.targets.cpu import machine
+from padc.targets.target import record_cpu
 
 # IREE's own way to linalg, for the dialects that padc has no front end for.
 INPUT_PIPELINES = {
@@ -45,7 +45,7 @@ def lower(module: ir.Module, options: Options) -> tuple[ir.Module, list[str]]:
 
 def run_steps(module: ir.Module, options: Options, on_remark: Listener) -> None:
     listen_to_remarks(module.context, on_remark)
-    machine.record_cpu(module.operation, options.cpu)
+    record_cpu(module.operation, options.cpu)
     pipeline.run(module, options.target)
     if "hal.device.targets" in module.operation.attributes:
         forget_device(module)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from padc.errors import Error
 
 if TYPE_CHECKING:
+    from iree.compiler import ir
+
     from padc.targets.target import Target
 
 NAMES = ("cpu", "cuda", "snitch")
@@ -21,6 +23,13 @@ def get(name: str, cpu: str = "host") -> "Target":
     if name != "cpu":
         raise Error(f"a processor ({cpu!r}) can be chosen only for the target cpu, not {name}")
     return package.for_processor(cpu)
+
+
+def of(module: "ir.Operation", name: str) -> "Target":
+    """The target `name`, for the processor that `module` is being compiled for."""
+    from padc.targets.target import recorded_cpu  # The commands import this module for `NAMES`.
+
+    return get(name, recorded_cpu(module))
 
 
 def iree_flags(name: str, cpu: str = "host") -> list[str]:

@@ -9,7 +9,6 @@ from iree.compiler.dialects import func
 from padc import targets
 from padc.passes.support.kernel import KERNEL, TF32, TILING, Kernel, kernels
 from padc.passes.support.tiling import from_attribute
-from padc.targets.cpu.machine import recorded_cpu
 
 
 def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:
@@ -17,7 +16,7 @@ def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:
 
     A kernel that has one already keeps it.
     """
-    choose = targets.get(target, recorded_cpu(module)).choose_tiling
+    choose = targets.of(module, target).choose_tiling
     for function, kernel in untiled(module):
         function.attributes[TILING] = choose(kernel).attribute()
 

@@ -1,15 +1,19 @@
 """What a target supplies to the shared pipeline."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from padc.errors import Error
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.support.kernel import Kernel
 from padc.passes.support.tiling import Tiling
 from padc.targets.stream_options import StreamOptions
+
+HOST = "host"
+CPU = "padc.cpu"  # on a module: LLVM's name for the processor. Without it, the host's.
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,27 @@ class Target:
     after_translation: Callable[[ir.Operation], None] | None = None
     # Describes what the code depends on of the machine that compiles it, for the cache's key.
     local_device: Callable[[], str] = str
+    # Environment variables that tell a worker process the same, so that it need not ask the device.
+    environment: Callable[[], Mapping[str, str]] = dict
+    # Whether its products may round f32 operands to TF32, where the model's framework allows that.
+    has_tf32: bool = False
+    # The suffix of IREE's object file, if each kernel stays one. Otherwise the kernels are linked.
+    object_suffix: str | None = None
     # Which of the ops between contractions become kernels.
     fusion: FusionPolicy = FusionPolicy()
+
+
+def record_cpu(module: ir.Operation, cpu: str) -> None:
+    if cpu != HOST:
+        module.attributes[CPU] = ir.StringAttr.get(cpu)
+
+
+def recorded_cpu(module: ir.Operation) -> str:
+    if CPU not in module.attributes:
+        return HOST
+    if not isinstance(module.attributes[CPU], ir.StringAttr):
+        raise Error(f"'{CPU}' must be a processor's name, but is {module.attributes[CPU]}")
+    return module.attributes[CPU].value
 
 
 def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:

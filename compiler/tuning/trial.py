@@ -48,11 +48,13 @@ class Trial:
             for number, (kind, value) in enumerate(zip(function.type.inputs, signature.inputs))
         ]
         constant = weights if kernel.constant_filter else None
-        inputs = build_body(main, [holder.sym_name.value, function.name.value], arrays, constant)
+        entry_point = [holder.sym_name.value, function.name.value]
+        with constants.outside(None):
+            inputs = build_body(main, entry_point, arrays, constant)
         bytecode = edit.bytecode_of(module.operation)
         return Trial(bytecode, inputs, check.tolerance_of(signature, kernel.tf32))
 
-    def compile(self, tiling: Tiling, target: str) -> bytes:
+    def compile(self, tiling: Tiling, target: str) -> memoryview:
         program = MlirSource(self.bytecode, "<trial>").to_program(None)
         with reporting(program.module.context):
             (function,) = kernels(program.module.operation, bufferized=False)

@@ -1,6 +1,14 @@
-"""The bits of constant tensors, to NumPy and back."""
+"""The bits of constant tensors, to NumPy and back.
 
+While `outside` is in force, the bits of a new constant stay in NumPy, and the IR has only a name:
+
+    arith.constant dense_resource<padc_weight_3> : tensor<64x64xf32>
+"""
+
+import contextlib
 import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 from iree.compiler import ir
@@ -8,6 +16,26 @@ from iree.compiler.dialects import arith, func
 
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit
+
+# Computes a weight, as arrays whose elements follow each other in row-major order.
+Weight = Callable[[], Iterable[np.ndarray]]
+
+# A weight's number. MLIR adds a suffix to a resource's name each time that it declares it again.
+WEIGHT = re.compile(r"dense_resource<padc_weight_(\d+)[_\d]*>")
+
+WIDTHS = (8, 16, 32, 64)  # IREE stores elements of these widths as they are.
+
+_weights: ContextVar[list[Weight] | None] = ContextVar("weights", default=None)
+
+
+@contextlib.contextmanager
+def outside(weights: list[Weight] | None) -> Iterator[None]:
+    """Add new constants to `weights` and look old ones up there. With None, the IR holds them."""
+    token = _weights.set(weights)
+    try:
+        yield
+    finally:
+        _weights.reset(token)
 
 
 def is_constant(value: ir.Value) -> bool:
@@ -25,10 +53,22 @@ def is_resource(attribute: ir.Attribute) -> bool:
     return True
 
 
+def weight_number(attribute: ir.Attribute) -> int | None:
+    """None unless `attribute` names a weight that is outside the IR."""
+    found = WEIGHT.match(str(attribute)) if is_resource(attribute) else None
+    return int(found[1]) if found else None
+
+
 def read_bits(value: ir.Value) -> np.ndarray:
-    """The cells of a constant, as integers of their width."""
+    """The elements of a constant, as integers of their width. The array must not be written."""
     op, shape = value.owner, value.type.shape
-    dtype = np.dtype(f"i{edit.element_bytes(value.type.element_type)}")
+    width = edit.element_bytes(value.type.element_type)
+    dtype = np.dtype(f"i{width}" if width <= 8 else f"V{width}")
+    weights, number = _weights.get(), weight_number(op.value)
+    if weights is not None and number is not None:
+        first, *rest = weights[number]()
+        whole = np.concatenate([first, *rest], axis=None) if rest else first
+        return whole.view(dtype).reshape(shape)
     if is_resource(op.value):
         # The bindings show a resource only as text: its alignment, then its bytes.
         module = ir.Module.create()
@@ -49,8 +89,34 @@ def read_bits(value: ir.Value) -> np.ndarray:
 
 
 def build_constant(bits: np.ndarray, element: ir.Type) -> ir.Value:
-    kind = ir.RankedTensorType.get(bits.shape, element)
-    data = np.ascontiguousarray(bits)
-    return arith.ConstantOp(
-        kind, ir.DenseResourceElementsAttr.get_from_buffer(data, "packed", kind)
-    ).result
+    """`bits` may be a view in any order, which is not copied until the artifact is written."""
+    return build_lazily(bits.shape, element, lambda: [bits])
+
+
+def build_lazily(shape: Sequence[int], element: ir.Type, weight: Weight) -> ir.Value:
+    kind = ir.RankedTensorType.get(shape, element)
+    return arith.ConstantOp(kind, resource(kind, weight)).result
+
+
+def resource(kind: ir.RankedTensorType, weight: Weight) -> ir.Attribute:
+    if (weights := _weights.get()) is None:
+        data = np.concatenate(list(weight()), axis=None)
+        return ir.DenseResourceElementsAttr.get_from_buffer(data, "packed", kind)
+    weights.append(weight)
+    return ir.Attribute.parse(f"dense_resource<padc_weight_{len(weights) - 1}> : {kind}")
+
+
+def bytes_of(weights: Iterable[Weight]) -> Iterator[memoryview]:
+    return (piece.ravel().view(np.uint8).data for weight in weights for piece in weight())
+
+
+def move_outside(module: ir.Operation) -> None:
+    """Take the data of the host's resources out of the IR. `outside` must be in force."""
+    for op in edit.find(module, arith.ConstantOp, host_only=True):
+        element = edit.element_of(op.type)
+        is_whole_bytes = (
+            isinstance(element, ir.ComplexType) or getattr(element, "width", 0) in WIDTHS
+        )
+        if is_whole_bytes and is_resource(op.value) and weight_number(op.value) is None:
+            pieces = [read_bits(op.result)]
+            op.attributes["value"] = resource(op.type, pieces.copy)

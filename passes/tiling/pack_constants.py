@@ -1,5 +1,8 @@
 """Constant filters are laid out tile by tile at compile time."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
+
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func, linalg
@@ -11,6 +14,7 @@ from padc.passes.support.kernel import FINITE, kernels
 
 # The bits that are all set in a NaN or an infinity.
 EXPONENTS = {"f16": 0x7C00, "bf16": 0x7F80, "f32": 0xFF << 23, "f64": 0x7FF << 52}
+SLAB = 1 << 18  # about so many elements are copied at a time
 
 Packed = tuple[ir.Value, bool]  # a constant, and whether it is finite
 
@@ -34,9 +38,9 @@ def pack_constants(module: ir.Operation) -> None:
             for call in calls.get(function.name.value, []):
                 if [value.type for value in call.arguments] != function.type.inputs:
                     raise IRError(call, "must pass the arguments that its kernel takes")
-                constant, is_finite = pack_argument(call, number, pack, packed)
+                constant, is_all_finite = pack_argument(call, number, pack, packed)
                 call.operands[len(call.workload) + number] = constant
-                finite &= is_finite
+                finite &= is_all_finite
             if finite:
                 function.attributes[FINITE] = ir.UnitAttr.get()
             retype(function, pack)
@@ -67,26 +71,38 @@ def pack_argument(
     if key not in packed:
         bits = constants.read_bits(constant).reshape(pack.source.type.shape)
         element = constant.type.element_type
-        mask = EXPONENTS.get(str(element))
+        inner = list(pack.inner_dims_pos)
+        outer = list(pack.outer_dims_perm or range(bits.ndim))
+        tile = [pack.static_inner_tiles[inner.index(axis)] for axis in range(bits.ndim)]
+        weight = partial(evaluate, bits, tile, outer, inner)
         with ir.InsertionPoint(constant.owner), constant.owner.location:
-            built = constants.build_constant(evaluate(pack, bits), element)
-        packed[key] = built, mask is not None and bool((bits & mask).max() < mask)
+            built = constants.build_lazily(pack.result.type.shape, element, weight)
+        packed[key] = built, is_finite(bits, element)
     return packed[key]
 
 
-def evaluate(pack: linalg.PackOp, bits: np.ndarray) -> np.ndarray:
-    """What a pack that tiles every axis makes of `bits`."""
-    inner = list(pack.inner_dims_pos)
-    outer = list(pack.outer_dims_perm or range(bits.ndim))
-    tile = [pack.static_inner_tiles[inner.index(axis)] for axis in range(bits.ndim)]
-    padded = np.zeros(
-        [extent + -extent % size for extent, size in zip(bits.shape, tile)], bits.dtype
-    )
-    padded[tuple(map(slice, bits.shape))] = bits
-    split = padded.reshape(
-        [n for extent, size in zip(padded.shape, tile) for n in (extent // size, size)]
-    )
-    return split.transpose([2 * axis for axis in outer] + [2 * axis + 1 for axis in inner])
+def is_finite(bits: np.ndarray, element: ir.Type) -> bool:
+    mask = EXPONENTS.get(str(element))
+    slabs = np.nditer(bits, ["external_loop", "buffered"], buffersize=SLAB)
+    return mask is not None and all(np.bitwise_and(slab, mask).max() < mask for slab in slabs)
+
+
+def evaluate(
+    bits: np.ndarray, tile: Sequence[int], outer: Sequence[int], inner: Sequence[int]
+) -> Iterator[np.ndarray]:
+    """What a pack that tiles every axis makes of `bits`, in slabs along its first long axis."""
+    if not bits.ndim:
+        yield bits
+        return
+    first = next((axis for axis in outer if bits.shape[axis] > tile[axis]), outer[0])
+    step = tile[first] * max(SLAB * bits.shape[first] // (bits.size * tile[first]), 1)
+    for slab in np.split(bits, range(step, bits.shape[first], step), first):
+        padding = [(0, -extent % size) for extent, size in zip(slab.shape, tile)]
+        padded = np.pad(slab, padding) if np.any(padding) else slab
+        split = padded.reshape(
+            [n for extent, size in zip(padded.shape, tile) for n in (extent // size, size)]
+        )
+        yield split.transpose([2 * axis for axis in outer] + [2 * axis + 1 for axis in inner])
 
 
 def pack_on_host(weights: ir.Value, pack: linalg.PackOp) -> ir.Value:

@@ -106,14 +106,14 @@ def is_usable(threads: int | None) -> bool:
 class CpuQueue:
     def __init__(
         self,
-        code: bytes,
+        code: Sequence[bytes],
         commands: list[Command],
         constants: Sequence[int],
         scratch_bytes: int,
         threads: int | None,
     ) -> None:
         self.lock, self.threads = threading.Lock(), threads
-        self.scratch, self.functions = np.empty(scratch_bytes + LINE, np.uint8), self.load(code)
+        self.scratch, self.functions = np.empty(scratch_bytes + LINE, np.uint8), self.load(*code)
         self.addresses = Addresses(commands, [aligned(self.scratch), *constants])
         self.kept: list[object] = []  # what the steps point to
         steps = list(map(self.prepare, commands, self.addresses.cells))

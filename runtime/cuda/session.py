@@ -15,8 +15,8 @@ from padc.runtime import arrays, devices
 from padc.runtime.commands import COOPERATIVE
 from padc.runtime.cuda import driver, graphs
 from padc.runtime.cuda.driver import Context, Isa
-from padc.runtime.cuda.queue import PTX, CudaQueue
-from padc.runtime.session import Session, has_commands
+from padc.runtime.cuda.queue import CudaQueue, assemble_side_by_side, ptx_modules
+from padc.runtime.session import Session, code_files, has_commands
 from padc.runtime.signature import Signature
 
 PER_THREAD_STREAM = 2  # the driver's handle for the calling thread's own stream
@@ -40,8 +40,8 @@ class CudaSession(Session):
     """It leaves every thread's current context as it was, and may be collected at any moment."""
 
     def __init__(self, module: rt.VmModule, signature: Signature, index: int) -> None:
-        found = PTX.search(module.stashed_flatbuffer_blob)
-        ptx = bytes(found[0]) if found else b""
+        modules = ptx_modules(code_files(module))
+        ptx = b"".join(modules)
         try:
             gpu = driver.gpu(index)
         except Error as error:
@@ -54,6 +54,7 @@ class CudaSession(Session):
         self.primary, current = Context(index), IreeContext(index)
         with current:  # IREE replaces the current context as it opens a device.
             device = devices.cuda(index)
+            assemble_side_by_side(modules, self.primary)
         super().__init__(module, signature, device, current=current)
 
     @cached_property

@@ -90,7 +90,7 @@ def contents(reference: rt.VmRef) -> np.ndarray:
     return view.map().asarray([view.byte_length], np.dtype(np.uint8)).copy()
 
 
-def read_module(path: str | os.PathLike[str]) -> bytes:
+def read_module(path: str | os.PathLike[str]) -> bytes | memoryview:
     """The module of an artifact, or one that `iree-compile` wrote for snitch, with no checksum."""
     try:
         return artifact.read(path)

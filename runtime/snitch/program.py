@@ -66,7 +66,9 @@ class Program:
         self._latest: dict[object, Run] = {}
 
     @staticmethod
-    def link(module: bytes, simulator: str | os.PathLike[str] | None = None) -> "Program":
+    def link(
+        module: bytes | memoryview, simulator: str | os.PathLike[str] | None = None
+    ) -> "Program":
         """The program of an artifact's module. Its inputs are zero until `set_inputs` or a call."""
         loaded = rt.VmModule.copy_buffer(devices.instance(), module)
         main: Any = loaded.lookup_function(MAIN)

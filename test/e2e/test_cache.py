@@ -187,7 +187,7 @@ def test_what_was_used_longest_ago_goes_first(own_cache):
         cache.store(cache.MODELS, key, bytes(1000))
         os.utime(own_cache / "models" / f"{key}.padc", (age, age))
     cache.load(cache.MODELS, KEYS[0])
-    cache.trim(cache.MODELS, 2500)
+    cache.trim(2500)
     assert [bool(cache.load(cache.MODELS, key)) for key in KEYS] == [True, False, True]
 
 

@@ -41,6 +41,9 @@ class OnnxSource:
     def input_names(self) -> list[str]:
         return [info.name for info in self.inputs]
 
+    def layer_count(self) -> int:
+        return len(self.model.graph.node)
+
     def examples(self) -> None:
         return None
 

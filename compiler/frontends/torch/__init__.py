@@ -77,6 +77,9 @@ class TorchSource:
             return Arguments(self.module, *own.holding(inputs), self.fixed)
         return Arguments(self.module, inputs, {}, self.fixed)
 
+    def layer_count(self) -> int:
+        return sum(1 for _ in self.module.modules())
+
     def examples(self) -> list[np.ndarray] | None:
         if self.inputs is None:
             return None

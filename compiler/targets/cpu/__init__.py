@@ -15,6 +15,7 @@ def for_processor(cpu: str) -> Target:
         iree_flags=machine.iree_flags(cpu),
         candidates=lambda kernel: ranked(tiling.scored(kernel, machine.machine(cpu))),
         cpu=cpu,
+        local_device=lambda: machine.describe(cpu),
         expansions=["expand-winograd"],
         recurrences=Recurrences(),
         # IREE's vector code is as fast as a kernel for a transpose, or for a short reduction.

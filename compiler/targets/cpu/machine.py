@@ -5,14 +5,11 @@ import subprocess
 from dataclasses import dataclass, replace
 from functools import cache
 
-from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from padc.errors import Error
 from padc.runtime.cpu.features import FEATURES, Needs
-
-HOST = "host"
-CPU = "padc.cpu"  # on a module: LLVM's name for the processor. Without it, the host's.
+from padc.targets.target import HOST
 
 
 @dataclass(frozen=True)
@@ -39,19 +36,6 @@ class Processor:
     name: str
     architecture: str
     features: frozenset[str]
-
-
-def record_cpu(module: ir.Operation, cpu: str) -> None:
-    if cpu != HOST:
-        module.attributes[CPU] = ir.StringAttr.get(cpu)
-
-
-def recorded_cpu(module: ir.Operation) -> str:
-    if CPU not in module.attributes:
-        return HOST
-    if not isinstance(module.attributes[CPU], ir.StringAttr):
-        raise Error(f"'{CPU}' must be a processor's name, but is {module.attributes[CPU]}")
-    return module.attributes[CPU].value
 
 
 def iree_flags(cpu: str = HOST) -> list[str]:
@@ -91,6 +75,12 @@ def needs(cpu: str = HOST) -> Needs:
     # LLVM asks the host itself, and so knows of features that an older Linux does not name.
     unnamed = found.missing() if cpu == HOST else []
     return replace(found, features=tuple(name for name in found.features if name not in unnamed))
+
+
+def describe(cpu: str = HOST) -> str:
+    """All of the processor that the code depends on."""
+    found = processor(cpu)
+    return repr((found.name, sorted(found.features), needs(cpu)))
 
 
 def machine(cpu: str = HOST) -> Machine:

@@ -18,4 +18,7 @@ TARGET = Target(
     phases=PhaseOptions(least_cells=1 << 20, least_saved=1500),
     after_translation=device.align_shared_memory,
     local_device=lambda: f"{local_gpu.multiprocessors()} multiprocessors",
+    environment=lambda: {local_gpu.VARIABLE: str(local_gpu.multiprocessors())},
+    has_tf32=True,
+    object_suffix=".ptx",
 )

@@ -14,4 +14,5 @@ TARGET = Target(
     iree_flags=machine.iree_flags(),
     offload=Offload(selection="select-for-snitch", link=link.link),
     cpu=machine.HOST,
+    local_device=machine.describe,
 )

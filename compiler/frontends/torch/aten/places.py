@@ -9,12 +9,13 @@ from iree.compiler import ir
 from torch import fx
 
 LIBRARIES = tuple(str(path) for path in (Path(torch.__file__).parent, Path(__file__).parents[3]))
+FRONT_END = str(Path(__file__).parents[1] / "__init__.py")  # fx takes it for torch's own file
 
 
 def frames_of(node: fx.Node) -> list[tuple[str, int]]:
     """The file and line of each call that led to `node`, the innermost first."""
     found = re.findall(r'File "([^"]+)", line (\d+),', node.stack_trace or "")
-    return [(file, int(line)) for file, line in reversed(found)]
+    return [(file, int(line)) for file, line in reversed(found) if file != FRONT_END]
 
 
 def location_of(node: fx.Node) -> ir.Location:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -9,6 +10,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from padc.frontends.torch.graph import scales
+from padc.runtime import tensors
 
 aten = torch.ops.aten
 
@@ -107,12 +109,24 @@ def fold_into_convolution(conv: Any, statistics: list[Any], epsilon: Any, known:
     nodes = [*conv.args[1:3], *statistics]
     if not all(node is None or node in known for node in nodes):
         return False
-    weight, bias, gain, shift, mean, variance = (node and known[node].double() for node in nodes)
-    folded = torch.nn.utils.fuse_conv_bn_weights(weight, bias, mean, variance, epsilon, gain, shift)
-    dtype = known[nodes[0]].dtype
+    weight = known[nodes[0]]
+    bias, gain, shift, mean, variance = (node and known[node].double() for node in nodes[1:])
+    ones = torch.ones(len(weight), *[1] * (weight.ndim - 1), dtype=torch.float64)
+    fuse = torch.nn.utils.fuse_conv_bn_weights
+    scale, bias = fuse(ones, bias, mean, variance, epsilon, gain, shift)
+    folded = scaled(weight, scale.detach()), bias.detach().to(weight.dtype)
     for position, value in enumerate(folded, start=1):
         with conv.graph.inserting_before(conv):
             node = conv.graph.create_node("get_attr", "folded")
-        known[node] = value.detach().to(dtype)
+        known[node] = value
         conv.update_arg(position, node)
     return True
+
+
+def scaled(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """The product in f64, rounded once. NumPy needs no f64 copy of the weight, as torch would."""
+    result = torch.empty_like(weight)
+    out = tensors.to_numpy(result)
+    with np.errstate(all="ignore"):
+        np.multiply(tensors.to_numpy(weight), scale.numpy(), out, casting="unsafe")
+    return result
