@@ -19,6 +19,7 @@ from padc.passes.graph.split_phases import split_phases
 from padc.passes.memory.assign_ring_slots import assign_ring_slots
 from padc.passes.memory.bufferize import bufferize
 from padc.passes.memory.expand_winograd import expand_winograd
+from padc.passes.memory.pipeline_copies import pipeline_copies
 from padc.passes.memory.plan_l1 import plan_l1
 from padc.passes.memory.specialize import specialize
 from padc.passes.recurrences.form_recurrences import form_recurrences
@@ -56,6 +57,7 @@ PASSES: dict[str, Pass] = {
     "bufferize": bufferize,
     "assign-ring-slots": assign_ring_slots,
     "expand-winograd": expand_winograd,
+    "pipeline-copies": pipeline_copies,
     "plan-l1": plan_l1,
     "specialize": specialize,
     "lower-recurrences": lower_recurrences,
@@ -98,6 +100,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "bufferize": {},
         "assign-ring-slots": {},
         **{expansion: {} for expansion in target.expansions},
+        **({"pipeline-copies": {}} if target.pipelines_copies else {}),
         "plan-l1": {"l1_bytes": target.l1_bytes, "alignment": target.l1_alignment},
         **({"specialize": {}} if target.has_sides else {}),
         # No op of padc's is left.

@@ -124,6 +124,11 @@ class Lowering(ABC):
                 return self.values[op.lhs] - self.values[op.rhs]
             case arith.MulIOp() | arith.DivUIOp() | arith.RemUIOp() if edit.is_constant(op.rhs):
                 return ARITHMETIC[type(op)](self.values[op.lhs], self.values[op.rhs].offset)
+            case arith.CmpIOp() | arith.AndIOp():
+                known = [self.values[operand] for operand in op.operands]
+                return edit.copy_op(
+                    op, [x.value if isinstance(x, Int) else x for x in known]
+                ).result
             case scf.ForOp():
                 return self.steps(op) if STEPS in op.attributes else self.loop(op)
             case PreviousOp():

@@ -83,6 +83,8 @@ class Target:
     object_suffix: str | None = None
     # Which of the ops between contractions become kernels.
     fusion: FusionPolicy = FusionPolicy()
+    # Whether copies overlap products within one program, which all threads of a worker run.
+    pipelines_copies: bool = False
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

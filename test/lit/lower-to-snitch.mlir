@@ -24,21 +24,20 @@
 // CHECK:           csrr x0, 0x7c2
 // CHECK:         else
 // CHECK:           memref.get_global @double_literals
+// The first step's copies start before the loop, and each later one's after a barrier.
+// CHECK:           ".insn r 0x2b, 0, 2, x0, $0, x0"
 // CHECK:           scf.for
+// CHECK:             "fence"
+// It waits until the engine is not busy, and then for the ID of the last transfer.
+// CHECK-NEXT:        "1: .insn r 0x2b, 0, 4, $0, x0, x2\0Abnez $0, 1b{{.*}}bne $1, $0, 2b"
+// CHECK:             csrr x0, 0x7c2
+// CHECK:             scf.if
 // 161 is no multiple of the tile: the engine copies what there is, and the core stores zeros.
 // CHECK:             ".insn r 0x2b, 0, 2, x0, $0, x0"
 // CHECK:             scf.for
 // CHECK:               memref.store {{.*}}xf64
 // CHECK:             ".insn r 0x2b, 0, 2, x0, $0, x0"
-// CHECK:             "fence"
-// It waits until the engine is not busy, and then for the ID of the last transfer.
-// CHECK-NEXT:        "1: .insn r 0x2b, 0, 4, $0, x0, x2\0Abnez $0, 1b{{.*}}bne $1, $0, 2b"
-// CHECK:             csrr x0, 0x7c2
-// A copy out is waited for before the next copy in.
-// CHECK:             scf.if
-// CHECK:               ".insn r 0x2b, 0, 2, x0, $0, x0"
-// CHECK:               bne $1, $0, 2b
-// The last tile leaves after the last barrier.
+// The tile leaves after the last barrier, and is waited for.
 // CHECK:           csrr x0, 0x7c2
 // CHECK:           ".insn r 0x2b, 0, 2, x0, $0, x0"
 // CHECK:           bne $1, $0, 2b

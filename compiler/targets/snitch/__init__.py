@@ -9,7 +9,8 @@ TARGET = Target(
     choose_tiling=tiling.choose,
     l1_bytes=PLAN_BYTES,
     l1_alignment=DMA_BYTES,
-    has_sides=False,  # The sides go in step, so the lowering takes both from one loop nest.
+    has_sides=False,
+    pipelines_copies=True,
     lowering="lower-to-snitch",
     iree_flags=machine.iree_flags(),
     offload=Offload(selection="select-for-snitch", link=link.link),

@@ -1,12 +1,13 @@
 """The last step on Snitch: the DMA core copies, eight cores compute, and a barrier joins them.
 
-The loop nest is lowered once for each side. All nine cores meet before every tile product:
+All nine cores run the loops that `pipeline-copies` has made, so those are lowered twice: without
+the arithmetic for the DMA core, and without the copies for the others.
 
     DMA core        copies in for step n; fill borders; wait | barrier | copy out a tile; wait
     compute cores   product n - 1; perhaps an epilogue       | barrier | product n
 
-So copies run one step ahead of the products, results leave one step behind, and two slots of
-every tile are enough. The engine would hang if a copy in started while a copy out is under way.
+The engine would hang if a copy in started while a copy out is under way. It never does, since the
+pass waits for each copy out at once, and each barrier here waits for all copies in.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, linalg, memref
+from iree.compiler.dialects import func, gpu, linalg, memref
 
 from padc.codegen import executable
 from padc.codegen.lowering import Lowering
@@ -22,11 +23,12 @@ from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.memory.plan_l1 import SLOT_BYTES
+from padc.passes.memory.pipeline_copies import needs_pipelining, pipeline_copies
+from padc.passes.memory.plan_l1 import SLOT_BYTES, plan_l1
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import L1_BYTES, OFFSET, Name, is_reduction, name_of
-from padc.runtime.snitch.hardware import COMPUTE_CORES, CORES, DMA_CORE, PLAN_BYTES
+from padc.passes.support.kernel import L1_BYTES, OFFSET, Name, is_reduction, kernels, name_of
+from padc.runtime.snitch.hardware import COMPUTE_CORES, CORES, DMA_BYTES, DMA_CORE, PLAN_BYTES
 from padc.targets.snitch import arithmetic, bitcasts, instructions, transfers
 from padc.targets.snitch.accumulators import Accumulators, Elementwise, InL1, InRegisters, OneStep
 from padc.targets.snitch.instructions import Variable
@@ -39,33 +41,26 @@ SLOTS = 2
 
 def lower_to_snitch(module: ir.Operation) -> None:
     """Lower each kernel to Xdma transfers, FREP loops on streams, and the cluster's barrier."""
+    unscheduled = filter(needs_pipelining, kernels(module, bufferized=True))
+    if any(L1_BYTES in kernel.attributes for kernel in unscheduled):
+        # The pass may be left out. It adds a slot for the output, so L1 is planned again.
+        pipeline_copies(module)
+        plan_l1(module, l1_bytes=PLAN_BYTES, alignment=DMA_BYTES)
     executable.lower_kernels(module, SnitchLowering)
-
-
-class Counter(Variable):
-    """A core's own mutable index, at first zero."""
-
-    def __init__(self) -> None:
-        super().__init__(Int().cast(32))
-
-    def get(self) -> Int:
-        return Int.of(self.load())
-
-    def set(self, value: Int) -> None:
-        self.store(value.cast(32))
 
 
 class Slots:
     """Two buffers in L1, the second `pitch` bytes after the first, and a core's place in them."""
 
     def __init__(self, first: Buffer, pitch: int) -> None:
-        self.first, self.pitch, self.place = first, pitch // first.itemsize, Counter()
+        self.first, self.pitch = first, pitch // first.itemsize
+        self.place = Variable(Int().cast(32))
 
     def current(self) -> Buffer:
-        return replace(self.first, offset=self.first.offset + self.place.get())
+        return replace(self.first, offset=self.first.offset + Int.of(self.place.load()))
 
     def advance(self) -> None:
-        self.place.set(Int.of(self.pitch) - self.place.get())
+        self.place.store((Int.of(self.pitch) - Int.of(self.place.load())).cast(32))
 
 
 class SnitchLowering(Lowering):
@@ -74,7 +69,6 @@ class SnitchLowering(Lowering):
     def __init__(self, kernel: func.FuncOp) -> None:
         super().__init__(kernel)
         tiling, self.rings = self.tiling, edit.find(kernel, dma.RingOp)
-        self.allocs = {name_of(op): op for op in edit.find(kernel, memref.AllocOp)}
         generics = edit.find(kernel, linalg.GenericOp)
         self.reduction = maps.Structured.read(generics[0])
         # Whether a loop takes the reduction in several steps, each with a tile product.
@@ -93,8 +87,7 @@ class SnitchLowering(Lowering):
             raise IRError(kernel, "is not tiled for snitch: run --choose-tiles=target=snitch")
         arithmetic.expand(kernel)
         self.literals = Literals(op.regions[0].blocks[0] for op in generics)
-        spare = self.allocs[Name.OUTPUT].attributes[SLOT_BYTES].value
-        self.buffer_bytes = kernel.attributes[L1_BYTES].value + spare
+        self.buffer_bytes = kernel.attributes[L1_BYTES].value
         if self.scratch_bytes > PLAN_BYTES:
             raise IRError(kernel, f"needs {self.scratch_bytes} bytes of L1, but has {PLAN_BYTES}")
 
@@ -105,7 +98,7 @@ class SnitchLowering(Lowering):
 
     @property
     def scratch_bytes(self) -> int:
-        """The last binding is L1: the plan, the second slot of the output, and the literals."""
+        """The last binding is L1: the planned buffers, and then the literals."""
         return self.buffer_bytes + self.literals.size
 
     def attributes(self) -> dict[str, ir.Attribute]:
@@ -126,44 +119,36 @@ class SnitchLowering(Lowering):
             op.result: Slots(place(op, op.slot), op.attributes[SLOT_BYTES].value)
             for op in self.rings
         }
-        sums, output = self.allocs[Name.SUMS], self.allocs[Name.OUTPUT]
-        self.sums = place(sums, sums.result.type)
-        pitch = self.kernel.attributes[L1_BYTES].value - output.attributes[OFFSET].value
-        self.output = Slots(place(output, output.result.type), pitch)
-        # Whether a tile is waiting to be copied out, and where to.
-        self.finished, self.origin = Counter(), [Counter() for _ in output.result.type.shape]
+        self.buffers = {
+            name_of(op): place(op, op.result.type)
+            for op in edit.find(self.kernel, memref.AllocOp)
+            if OFFSET in op.attributes
+        }
         self.literals.place(scratch, self.buffer_bytes)
         self.accumulators = self.choose_accumulators()
 
     def choose_accumulators(self) -> Accumulators:
         kind = StreamedProduct if self.tiling.product == "frep" else Product
         product = kind(self.reduction, self.share, self.literals)
-        sums = Operand(self.sums, self.reduction.output[1])
+        buffer = Operand(self.buffers[Name.SUMS], self.reduction.output[1])
         if self.has_steps:
-            return (InRegisters if self.share.blocks <= COMPUTE_CORES else InL1)(product, sums)
+            return (InRegisters if self.share.blocks <= COMPUTE_CORES else InL1)(product, buffer)
         is_elementwise = kind is Product and len(self.parallel) == len(self.reduction.extents)
-        return (Elementwise if is_elementwise else OneStep)(product, sums)
+        return (Elementwise if is_elementwise else OneStep)(product, buffer)
 
     def block(self, block: ir.Block) -> None:
         if block != self.kernel.entry_block:
             return super().block(block)
-        index.branch(self.share.core < DMA_CORE, [], self.computing_side, self.copying_side)
+        index.either(self.share.core < DMA_CORE, self.compute_core, self.dma_core)
 
-    def computing_side(self) -> list[ir.Value]:
-        self.copies, self.side = False, ir.InsertionPoint.current.block
+    def compute_core(self) -> None:
+        self.copies, self.compute_block = False, ir.InsertionPoint.current.block
         super().block(self.kernel.entry_block)
-        self.meet()
-        return []
 
-    def copying_side(self) -> list[ir.Value]:
+    def dma_core(self) -> None:
         self.copies = True
         self.literals.copy_in(self.function)
         super().block(self.kernel.entry_block)
-        with self.if_finished:
-            self.copy_out()
-        instructions.barrier()
-        self.copy_out()
-        return []
 
     def meet(self) -> None:
         """Go to the barrier, once all that this core has begun is done."""
@@ -179,54 +164,38 @@ class SnitchLowering(Lowering):
         match op:
             case dma.RingOp():
                 return self.slots[op.result]
-            case memref.AllocOp() if name_of(op) == Name.OUTPUT:
-                return self.output.current()
             case memref.AllocOp():
-                return self.sums if name_of(op) == Name.SUMS else None
+                return self.buffers.get(name_of(op))
             case dma.AcquireOp() | dma.WaitForSlotOp():
                 return self.slots[op.ring.result].current()
+            case gpu.BarrierOp():
+                return self.meet()
+            case dma.StartTransferOp() | dma.WaitForTransferOp() | dma.PublishOp():
+                return self.on_dma_core(op) if self.copies else None
+            case linalg.FillOp() | linalg.GenericOp() | dma.ReleaseOp() if self.copies:
+                return None
             case dma.ReleaseOp():
                 return self.slots[op.ring.result].advance()
-            case dma.PublishOp() | dma.WaitForTransferOp():
-                return None  # The next barrier does both.
-            case dma.StartTransferOp():
-                return self.transfer(self.values[op.source], self.values[op.target])
             case linalg.FillOp():
-                return None if self.copies else self.accumulators.fill(self.values[op.inputs[0]])
+                return self.accumulators.fill(self.values[op.inputs[0]])
         return super().lower(op)
 
-    def transfer(self, source: Any, target: Any) -> None:
-        if isinstance(target, Window):
-            self.finished.set(Int.of(1))
-            for variable, coordinate in zip(self.origin, target.origin):
-                variable.set(coordinate)
-            self.destination = target
-            if not self.copies:
-                self.output.advance()
-        elif self.copies:
-            transfers.copy_in(source, target)
-
-    def copy_out(self) -> None:
-        """Copy the tile that the compute cores finished before the last barrier."""
-        window = replace(self.destination, origin=[variable.get() for variable in self.origin])
-        transfers.copy_out(self.output.current(), window)
-        instructions.wait_for_transfers()
-        self.output.advance()
-        self.finished.set(Int())
+    def on_dma_core(self, op: ir.OpView) -> None:
+        if isinstance(op, dma.PublishOp):
+            self.slots[op.ring.result].advance()
+        elif isinstance(op, dma.WaitForTransferOp):
+            instructions.wait_for_transfers()
+        elif isinstance(self.values[op.target], Window):
+            transfers.copy_out(self.values[op.source], self.values[op.target])
+        else:
+            transfers.copy_in(self.values[op.source], self.values[op.target])
 
     def product(self, op: linalg.GenericOp) -> None:
-        self.meet()
-        if self.copies:
-            with index.when(self.finished.get() >= 1):
-                block = ir.InsertionPoint.current.block
-            self.if_finished = ir.InsertionPoint.at_block_terminator(block)
-            return
         generic = self.generic(op)
-        with ir.InsertionPoint.at_block_begin(self.side):
+        with ir.InsertionPoint.at_block_begin(self.compute_block):
             self.accumulators.product.prepare(generic)
         self.accumulators.multiply(generic)
 
     def epilogue(self, op: linalg.GenericOp) -> None:
-        if not self.copies:
-            self.accumulators.close()
-            finish(self.generic(op), self.share, self.literals, self.accumulators.read)
+        self.accumulators.close()
+        finish(self.generic(op), self.share, self.literals, self.accumulators.read)
