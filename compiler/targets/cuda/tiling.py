@@ -12,8 +12,10 @@ from padc.targets.target import ranked
 
 
 def choose(kernel: Kernel) -> Tiling:
-    simple = None if kernel.is_cell else in_place.choose(local_gpu.hopper(), kernel)
-    return simple or min(scored(kernel), key=lambda pair: pair[0])[1]
+    if kernel.is_cell:
+        return ranked(scored(kernel))[0]
+    gpu = local_gpu.hopper()
+    return in_place.choose(gpu, kernel) or cost_model.best(gpu, kernel, candidates(gpu, kernel))
 
 
 def tunable(kernel: Kernel) -> list[Tiling]:

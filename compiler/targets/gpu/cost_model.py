@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from math import gcd, prod
+from math import gcd, inf, prod
 
 from padc.dialects import dma
 from padc.passes.support import edit
@@ -14,6 +14,21 @@ from padc.targets.gpu.machine import Gpu
 from padc.targets.search import round_up, trips
 
 Copies = dict[Name, tuple[Operand, Sizes]]
+
+
+def best(gpu: Gpu, kernel: Kernel, candidates: Iterable[Candidate]) -> Tiling:
+    """The first of `scored` with the least estimate. Only those that could win are estimated."""
+    listed, memory = list(candidates), memory_cycles(gpu, kernel)
+    bounds = [least_cycles(gpu, kernel, candidate, memory) for candidate in listed]
+    winner: tuple[float, int, Tiling | None] = inf, 0, None
+    for number in sorted(range(len(listed)), key=bounds.__getitem__):
+        if bounds[number] > winner[0]:
+            break
+        for estimate, tiling in scored(gpu, kernel, [listed[number]]):
+            if (estimate, number) < winner[:2]:
+                winner = estimate, number, tiling
+    assert winner[2], "the smallest tiles always fit"
+    return winner[2]
 
 
 def scored(
@@ -115,9 +130,8 @@ def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
             path, threads = operand.cells(covered) * operand.itemsize / costs.l2_bytes_per_cycle, 0
         if name == Name.FILTER and tiling.resident:
             filled = max(path, threads)
-            setup += filled + (filled + costs.copy_latency) * (
-                ceil_div(filters, tiling.workers) - 1
-            )
+            refills = ceil_div(filters, tiling.workers) - 1
+            setup += filled + (filled + costs.copy_latency) * refills
             continue
         path *= 1.16 if name == Name.IMAGE else 1  # Some of it comes from main memory.
         served = products_served(kernel, tiling, name)
@@ -127,15 +141,31 @@ def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
         ahead = max(tiling.depth[name] - 1 - candidate.asynchronous / served, 0.4)
         stalled = max(stalled, steps / served * (costs.copy_latency + max(path, threads)) / ahead)
     # The slowest of these decides, but they never overlap perfectly.
-    compute = (
-        steps * (max(candidate.product, costs.shortest_product) + costs.per_product)
-        + 0.7 * candidate.epilogue
-        + costs.per_tile
-    )
-    parts = [compute, moved, gathered, stalled]
+    parts = [compute_cycles(gpu, candidate, steps), moved, gathered, stalled]
     tile = sum(part**6 for part in parts) ** (1 / 6) + 0.2 * moved + 0.05 * gathered
+    return overlapped(memory_cycles(gpu, kernel), waves * tile) + setup + 0.5 * candidate.epilogue
+
+
+def least_cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate, memory: float) -> float:
+    """A lower bound on `cycles`, which leaves out the copies to shared memory."""
+    tile = candidate.tiling.tile
+    waves = ceil_div(trips(kernel, tile, kernel.parallel), gpu.multiprocessors)
+    compute = compute_cycles(gpu, candidate, trips(kernel, tile, kernel.reduced))
+    return overlapped(memory, waves * compute) + 0.5 * candidate.epilogue
+
+
+def compute_cycles(gpu: Gpu, candidate: Candidate, steps: int) -> float:
+    """The cycles of one tile of so many products, if its operands are always there."""
+    step = max(candidate.product, gpu.costs.shortest_product) + gpu.costs.per_product
+    return steps * step + 0.7 * candidate.epilogue + gpu.costs.per_tile
+
+
+def memory_cycles(gpu: Gpu, kernel: Kernel) -> float:
+    """The cycles to move all operands but the filter between main memory and L2."""
     operands = [kernel.image, kernel.output, *kernel.sides]
-    memory = (
-        sum(prod(o.source.type.shape) * o.itemsize for o in operands) / costs.memory_bytes_per_cycle
-    )
-    return (memory**4 + (waves * tile) ** 4) ** 0.25 + setup + 0.5 * candidate.epilogue
+    size = sum(prod(operand.source.type.shape) * operand.itemsize for operand in operands)
+    return size / gpu.costs.memory_bytes_per_cycle
+
+
+def overlapped(memory: float, tiles: float) -> float:
+    return (memory**4 + tiles**4) ** 0.25
