@@ -7,7 +7,7 @@ the arithmetic for the DMA core, and without the copies for the others.
     compute cores   product n - 1; perhaps an epilogue       | barrier | product n
 
 The engine would hang if a copy in started while a copy out is under way. It never does, since the
-pass waits for each copy out at once, and each barrier here waits for all copies in.
+pass waits for each copy out at once, after a barrier that has waited for all copies in.
 """
 
 from collections.abc import Sequence
@@ -53,11 +53,12 @@ class Slots:
     """Two buffers in L1, the second `pitch` bytes after the first, and a core's place in them."""
 
     def __init__(self, first: Buffer, pitch: int) -> None:
-        self.first, self.pitch = first, pitch // first.itemsize
-        self.place = Variable(Int().cast(32))
+        self.first, self.pitch = first, pitch
+        self.place = Variable(Int().cast(32))  # in bytes, which saves a shift in each step
 
     def current(self) -> Buffer:
-        return replace(self.first, offset=self.first.offset + Int.of(self.place.load()))
+        place = Int.of(self.place.load()) // self.first.itemsize
+        return replace(self.first, offset=self.first.offset + place)
 
     def advance(self) -> None:
         self.place.store((Int.of(self.pitch) - Int.of(self.place.load())).cast(32))
@@ -146,18 +147,19 @@ class SnitchLowering(Lowering):
         super().block(self.kernel.entry_block)
 
     def dma_core(self) -> None:
-        self.copies = True
+        self.copies = self.awaits_copies = True
         self.literals.copy_in(self.function)
         super().block(self.kernel.entry_block)
 
     def meet(self) -> None:
         """Go to the barrier, once all that this core has begun is done."""
-        if self.copies:
-            instructions.fence()
-            instructions.wait_for_transfers()
-        else:
+        if not self.copies:
             instructions.wait_for_fpu()
             instructions.fence()
+        elif self.awaits_copies:
+            instructions.fence()
+            instructions.wait_for_transfers()
+        self.awaits_copies = False
         instructions.barrier()
 
     def lower(self, op: ir.OpView) -> Any:
@@ -166,7 +168,10 @@ class SnitchLowering(Lowering):
                 return self.slots[op.result]
             case memref.AllocOp():
                 return self.buffers.get(name_of(op))
-            case dma.AcquireOp() | dma.WaitForSlotOp():
+            case dma.AcquireOp():
+                return self.slots[op.ring.result].current()
+            case dma.WaitForSlotOp():
+                self.awaits_copies = name_of(op.ring) != Name.OUTPUT  # The next barrier waits.
                 return self.slots[op.ring.result].current()
             case gpu.BarrierOp():
                 return self.meet()
