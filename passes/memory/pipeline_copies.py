@@ -9,6 +9,7 @@ from iree.compiler.dialects import func, gpu, linalg, memref, scf
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
+from padc.dialects.kernel import PreviousOp
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import WORKERS, kernels, name_of, named
@@ -44,7 +45,8 @@ def pipeline_copies(module: ir.Operation) -> None:
 
 def needs_pipelining(function: func.FuncOp) -> bool:
     is_scheduled = edit.find(function, (gpu.BarrierOp, dma.SidesOp))
-    return bool(edit.find(function, dma.StartTransferOp)) and not is_scheduled
+    carries_state = edit.find(function, PreviousOp)  # No copy of it can run ahead of its step.
+    return bool(edit.find(function, dma.StartTransferOp)) and not (is_scheduled or carries_state)
 
 
 def require_independent_copies(function: func.FuncOp) -> None:

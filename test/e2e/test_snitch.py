@@ -1,6 +1,7 @@
 """Models compiled to rv32 machine code, and run from the IREE runtime on the simulated cluster."""
 
 import json
+import platform
 import subprocess
 import sys
 from itertools import product
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 
 import padc
 from padc.benchmarks.workloads import NsNet2
+from padc.runtime.cpu import features
 from padc.runtime.snitch import abi, elf, linker
 from padc.runtime.snitch.launch import launch
 from padc.support.check import TOLERANCES
@@ -179,8 +181,11 @@ def test_the_elf_can_be_taken_out_and_run_alone(tmp_path):
     assert len({span.track for span in record.spans if span.name == "frep"}) == 8
 
 
-def test_an_artifact_of_format_1_still_runs():
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it is compiled for x86-64")
+def test_an_artifact_of_format_1_still_runs(monkeypatch):
     """It is of `sigmoid(a @ b)`, in several tiles. Its kernels have no fences."""
+    # It names all features of the machine that made it, but has no machine code for the host.
+    monkeypatch.setattr(features, "host_flags", frozenset)
     model = padc.load(Path(__file__).parent / "format_1" / "snitch.vmfb")
     a, b = torch.randn(32, 64, dtype=F64), torch.randn(64, 32, dtype=F64)
     torch.testing.assert_close(model(a, b), torch.sigmoid(a @ b), rtol=1e-10, atol=1e-10)
