@@ -140,6 +140,12 @@ class Window:
 
         if self.is_uniform(first, run):
             cell, found = self.locate(first)
+            if not self.source.is_stored and not isinstance(found, bool):
+                # Under a branch, a prologue would wait for each load before it started the next.
+                pairs = zip(cell, self.borders)
+                safe = [index.choose(found, i, Int()) if edge.pads else i for i, edge in pairs]
+                outside = edit.splat(self.outside(first), lanes.width)
+                return arith.select(found, self.source.load(safe, run), outside)
             return either(found, cell, lambda: edit.splat(self.outside(first), lanes.width))
         cell, found = self.locate(first, skip=run.axis)
         if self.takes_mask(run):
