@@ -20,7 +20,7 @@ from iree.compiler.dialects import arith, func, linalg
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import STEP, Role
+from padc.dialects.kernel import STEP, ComputeOp, Role
 from padc.passes.support import edit, kernel_form, maps, pads
 from padc.passes.support.kernel_form import Gate
 from padc.passes.support.kernel_form import is_contraction as is_contraction
@@ -270,7 +270,8 @@ def kernels(module: ir.Operation, *, bufferized: bool) -> list[func.FuncOp]:
             isinstance(function.attributes[KERNEL], ir.StringAttr)
             and len(function.body.blocks) == 1
             and kinds
-            and all(isinstance(kind, wanted) and kind.has_static_shape for kind in kinds)
+            and all(isinstance(kind, wanted) for kind in kinds)
+            and (all(kind.has_static_shape for kind in kinds) or edit.find(function, ComputeOp))
         ):
             needs = "one block, and static tensors with results or else static buffers"
             raise IRError(function, f"is no kernel: it needs a kind, {needs}")

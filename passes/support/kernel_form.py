@@ -115,12 +115,12 @@ class Reader:
             raise IRError(self.function, f"is no kernel: {fault}")
 
     def read(self) -> Form:
-        generics = edit.find(self.function, linalg.GenericOp)
-        named = [Structured.read(op) for op in generics if maps.LOOPS in op.attributes]
-        self.require(len(named) > 1, f"it needs a product and an epilogue, with '{maps.LOOPS}'")
         for loop in self.compute.loops if self.compute else ():
             if loop.extent is None:
                 raise IRError(self.function, f"cannot be tiled: {loop.name} has a symbolic extent")
+        generics = edit.find(self.function, linalg.GenericOp)
+        named = [Structured.read(op) for op in generics if maps.LOOPS in op.attributes]
+        self.require(len(named) > 1, f"it needs a product and an epilogue, with '{maps.LOOPS}'")
         is_static = all(views.is_static(value) for op in generics for value in op.operands)
         self.require(is_static, "its operands must be tensors of static sizes, none of them zero")
         *products, epilogue = named

@@ -1,4 +1,7 @@
-"""The pass and the target of docs/extending.md, run from the text of that page."""
+"""The pass and the target of docs/extending.md, run from the text of that page.
+
+The page of the last release is run too, since what it taught must keep working.
+"""
 
 import re
 import subprocess
@@ -14,19 +17,26 @@ import padc
 from padc import pipeline, targets
 from padc.tools import opt, opt_flags
 
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-FILES = dict(re.findall(r"```\w+\n(?:#|//) (\S+)\n(.*?)```", PAGE, re.DOTALL))
+HERE = Path(__file__).parent
+PAGES = {"current": HERE.parents[1] / "docs", "released": HERE / "released"}
 
 
-def module_of(path):
-    module = ModuleType(path)
-    exec(FILES[path], vars(module))
-    return module
+@pytest.fixture(params=PAGES)
+def files(request):
+    """The code blocks of the page, by the path in their first line."""
+    page = (PAGES[request.param] / "extending.md").read_text()
+    return dict(re.findall(r"```\w+\n(?:#|//) (\S+)\n(.*?)```", page, re.DOTALL))
 
 
 @pytest.fixture(autouse=True)
-def extended(monkeypatch):
+def extended(files, monkeypatch):
     """What the page says to add to the pipeline and to the list of targets."""
+
+    def module_of(path):
+        module = ModuleType(path)
+        exec(files[path], vars(module))
+        return module
+
     merge = module_of("passes/merge_replicate_pads.py").merge_replicate_pads
     lower = module_of("compiler/targets/scalar/lower.py").lower_to_scalar
     package, recipe = module_of("compiler/targets/scalar/__init__.py"), pipeline.recipe
@@ -39,9 +49,9 @@ def extended(monkeypatch):
     monkeypatch.setattr(targets, "NAMES", (*targets.NAMES, "scalar"))
 
 
-def test_the_lit_test_of_the_pass(tmp_path):
+def test_the_lit_test_of_the_pass(files, tmp_path):
     source, output = tmp_path / "test.mlir", tmp_path / "output.mlir"
-    source.write_text(text := FILES["test/lit/merge-replicate-pads.mlir"])
+    source.write_text(text := files["test/lit/merge-replicate-pads.mlir"])
     flags = re.findall(r"RUN: padc-opt (.*?) %s", text)[0].split()
     assert opt.run(opt_flags.parse([*flags, str(source), "-o", str(output)], pipeline.PASSES))
     filecheck = Path(sys.executable).with_name("filecheck")

@@ -52,7 +52,8 @@ flow.executable private @padc_conv_0 {
         %2 = tensor.empty() : !turned
         %y:2 = linalg.generic {indexing_maps = [#whole, #whole, affine_map<(n, p, k) -> (k, n, p)>],
             iterator_types = ["parallel", "parallel", "parallel"]}
-            ins(%accumulator : !y) outs(%1, %2 : !y, !turned) attrs = {padc.loops = ["p0", "p1", "k"]} {
+            ins(%accumulator : !y) outs(%1, %2 : !y, !turned)
+            attrs = {padc.loops = ["p0", "p1", "k"]} {
         ^bb0(%total: f32, %_: f32, %__: f32):
           %squashed = math.tanh %total : f32
           linalg.yield %total, %squashed : f32, f32

@@ -95,8 +95,9 @@ class CpuLowering(Lowering):
         blocks_of_products = {op.operation.block for op in stages.find(self.kernel, Stage.PRODUCT)}
         runs_once = blocks_of_products == {epilogue.operation.block}
         is_plain = runs_once and not stages.find(self.kernel, Stage.TRANSFORM)
-        if sum(map(is_accumulator, epilogue.inputs)) == 1:
+        if sum(map(is_accumulator, epilogue.inputs)) == 1 and not self.has_steps:
             return is_plain and output_loops[-1:] == [self.tiling.lanes]
+        # A separate epilogue may compute an element twice, which would advance a state twice.
         has_all_gates = all(
             self.tiling.block.get(gate, 1) == self.tiling.size(gate)
             for gate in Role.GATE.among(self.tiling.tile)
