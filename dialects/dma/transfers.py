@@ -59,6 +59,7 @@ class RingOp(CheckedOp):
     """`depth` L1 buffers of type `slot`, which pass from a copying side to a computing side.
 
     Each side takes the slots in turn and keeps its own place, which runs on across tiles.
+    A ring may also carry finished tiles out, and then all its slots start with the computing side.
     """
 
     OPERATION_NAME = "dma.ring"

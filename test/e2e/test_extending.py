@@ -32,12 +32,13 @@ def files(request):
 def extended(files, monkeypatch):
     """What the page says to add to the pipeline and to the list of targets."""
 
-    def module_of(path):
+    def module_of(end):
+        (path,) = (path for path in files if path.endswith(end))
         module = ModuleType(path)
         exec(files[path], vars(module))
         return module
 
-    merge = module_of("passes/merge_replicate_pads.py").merge_replicate_pads
+    merge = module_of("merge_replicate_pads.py").merge_replicate_pads
     lower = module_of("compiler/targets/scalar/lower.py").lower_to_scalar
     package, recipe = module_of("compiler/targets/scalar/__init__.py"), pipeline.recipe
     monkeypatch.setitem(pipeline.PASSES, "merge-replicate-pads", merge)
