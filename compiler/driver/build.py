@@ -144,7 +144,7 @@ class Build:
         return text
 
     def identity(self) -> list[str]:
-        """All that decides the code, but for the compiler and the tuner's results."""
+        """All that decides the code, but for the compiler and each kernel's tuned tiling."""
         model = None
         if getattr(self.source, "FRAMEWORK", None) == "torch":
             from padc.frontends.torch import identity as torch_identity
@@ -153,7 +153,7 @@ class Build:
         if model is None:
             code = edit.bytecode_of(self.program.module.operation), repr(self.program.signature)
             model = fingerprint.digest(itertools.chain(code, constants.bytes_of(self.weights)))
-        return [model, *self.device()]
+        return [model, *self.device(), self.tuner.identity()]
 
     def device(self) -> list[str]:
         """All of the target and this machine that decides the code."""
@@ -193,7 +193,7 @@ class Build:
             with contextlib.ExitStack() as stack:
                 for watcher in watchers:
                     stack.enter_context(watcher(name, settings))
-                stack.enter_context(self.tuned(module, name, search=options.tune))
+                stack.enter_context(self.tuned(module, name, may_measure=True))
                 if ahead:
                     ahead.before(name, module.operation)
                 yield
@@ -215,12 +215,10 @@ class Build:
                 ) from error
 
     @contextlib.contextmanager
-    def tuned(self, module: ir.Module, step: str, search: bool = False) -> Iterator[None]:
+    def tuned(self, module: ir.Module, step: str, may_measure: bool = False) -> Iterator[None]:
         """The tuner has its say before the cost model."""
-        if step == "choose-tiles":
-            if search:
-                self.tuner.tune(module.operation)
-            self.tuner.apply(module.operation)
+        if step == kernels.TILING_STEP:
+            self.tuner.apply(module.operation, may_measure)
         yield
 
     def dump_name(self, step: str) -> str:

@@ -24,7 +24,8 @@ from padc.errors import Error
 VARIABLE = "PADC_JOBS"
 MOST_BY_DEFAULT = 16
 
-Argument, Result = TypeVar("Argument"), TypeVar("Result")
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 
 
 def limit() -> int:

@@ -1,16 +1,16 @@
 """The search for one kernel: pick tilings, compile them, drop the wrong ones, time the rest."""
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from math import inf, prod
-from typing import Any
 
 from padc.errors import Error
 from padc.options import Options
 from padc.passes.support.tiling import Tiling
 from padc.runtime import Model
+from padc.runtime.signature import leaves
+from padc.support import jobs
 from padc.tuning.benches import Bench
 from padc.tuning.trial import Trial
 
@@ -61,18 +61,28 @@ def shortlist(default: Tiling, ranked: Sequence[Tiling]) -> list[Tiling]:
 
 
 def search(trial: Trial, tilings: Sequence[Tiling], bench: Bench, options: Options) -> Outcome:
-    """The first tiling is the default, whose result the others must give."""
+    """The first tiling is the default, which wins unless another is clearly quicker."""
+    times = race(trial, tilings, bench, options)
+    best = min(times, key=lambda number: times[number] * (1 if number else MARGIN))
+    return Outcome(tilings[best], times[best], times[0], len(times), len(tilings) - len(times))
+
+
+def race(
+    trial: Trial, tilings: Sequence[Tiling], bench: Bench, options: Options
+) -> dict[int, float]:
+    """By number, the seconds of each tiling that compiles and gives the result of the first."""
     models = compile_all(trial, tilings, options)
     copies = bench.place(trial.inputs)
-    expected = models[0](*copies[0])
+    expected = leaves(models[0](*copies[0]))
 
     def is_right(model: Model) -> bool:
         try:
-            actual: Any = model(*copies[0])
+            actual = leaves(model(*copies[0]))
         except Error:
             return False
-        agrees = bench.agree(actual, expected, trial.tolerance)
-        actual[...] = 99  # The next result may get this memory, and must not find the answer there.
+        agrees = all(bench.agree(*pair, trial.tolerance) for pair in zip(actual, expected))
+        for result in actual:
+            result[...] = 99  # The next result may get this memory, and must not find the answer.
         return agrees
 
     times = {number: inf for number, model in models.items() if not number or is_right(model)}
@@ -82,13 +92,12 @@ def search(trial: Trial, tilings: Sequence[Tiling], bench: Bench, options: Optio
             times[number] = min(times[number], bench.seconds(models[number], copies))
         cutoff = HOPELESS * min(times.values()) if lap else inf
         racing = [number for number in racing if not number or times[number] <= cutoff]
-    best = min(times, key=lambda number: times[number] * (1 if number else MARGIN))
-    return Outcome(tilings[best], times[best], times[0], len(times), len(tilings) - len(times))
+    return times
 
 
 def compile_all(trial: Trial, tilings: Sequence[Tiling], options: Options) -> dict[int, Model]:
     """By number: the first, and the others that compile. IREE's share runs in other processes."""
-    pool = ThreadPoolExecutor(os.cpu_count())
+    pool = ThreadPoolExecutor(jobs.limit())
     try:
         futures = [pool.submit(trial.compile, tiling, options.target) for tiling in tilings]
         modules = {n: f.result() for n, f in enumerate(futures) if not n or not f.exception()}

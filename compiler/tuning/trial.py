@@ -41,7 +41,7 @@ class Trial:
             main = func.FuncOp(MAIN, function.type)
         signature, generator = entry.signature_of(main), np.random.default_rng(0)
         weights = kernel.filter.source.arg_number if kernel.filter else None
-        # Sums of order one keep the tolerance meaningful, and an activation from saturating.
+        # Results of order one keep the tolerance meaningful, and an activation from saturating.
         scale = 1 / sqrt(prod(kernel.extent(loop) for loop in kernel.reduced))
         arrays = [
             random(generator, kind.shape, value.dtype, scale if number == weights else 1)
@@ -56,7 +56,7 @@ class Trial:
 
     def compile(self, tiling: Tiling, target: str) -> memoryview:
         program = MlirSource(self.bytecode, "<trial>").to_program(None)
-        with reporting(program.module.context):
+        with reporting(program.module.context), constants.outside(program.weights):
             (function,) = kernels(program.module.operation, bufferized=False)
             function.attributes[TILING] = tiling.attribute()
             pipeline.run(program.module, target)

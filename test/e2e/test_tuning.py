@@ -1,7 +1,9 @@
 """The tuner: what it times, what it rejects, and what later compiles make of its results."""
 
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import small_conv
@@ -15,6 +17,7 @@ from padc.frontends.program import reporting
 from padc.iree import backend
 from padc.options import Options
 from padc.passes.support.tiling import Tiling
+from padc.support import fingerprint
 from padc.targets import cpu
 from padc.targets.choose_tiles import untiled
 from padc.tuning import benches, search
@@ -54,7 +57,7 @@ def test_the_winner_is_kept_and_later_compiles_use_it(own_cache, tmp_path, monke
     tuned.save(tmp_path / "tuned.vmfb")
     assert (tmp_path / "tuned.vmfb").read_bytes() != (tmp_path / "before.vmfb").read_bytes()
     (record,) = records()
-    assert "p0 = 7" in record["tiling"] and record["format"] == 1
+    assert "p0 = 7" in record["tiling"] and record["format"] == 2
     assert (record["timed"], record["rejected"]) == (2, 0)
 
     def tiles(**options):
@@ -89,6 +92,47 @@ def test_a_tiling_that_is_wrong_or_does_not_compile_loses(own_cache, tmp_path, m
     Build(small_conv.write(tmp_path), None, Options(tune=True)).lower("choose-tiles")
     (record,) = records()
     assert (record["timed"], record["rejected"]) == (1, 2)
+
+
+def tiled(path):
+    return str(api.lower(path, until="choose-tiles").module)
+
+
+def test_a_result_of_format_1_is_checked_once_and_used(own_cache, tmp_path, monkeypatch):
+    """padc 42ee415 wrote it, for `small_conv`, with `slowest_first` as its clock."""
+    path = small_conv.write(tmp_path)
+    padc.compile(path).save(tmp_path / "before.vmfb")
+    shutil.copytree(Path(__file__).with_name("format_1") / "tunings", own_cache / "tunings")
+    monkeypatch.setattr(benches.CpuBench, "name", lambda self: "another device")
+    assert "padc.tuned" not in tiled(path)
+    (old,) = records()
+    monkeypatch.setattr(benches.CpuBench, "name", lambda self: old["device"])
+    tuned = padc.compile(path)
+    small_conv.assert_right(tuned)
+    tuned.save(tmp_path / "tuned.vmfb")
+    assert (tmp_path / "tuned.vmfb").read_bytes() != (tmp_path / "before.vmfb").read_bytes()
+    assert sorted((r["format"], r["tiling"]) for r in records()) == [
+        (version, old["tiling"]) for version in (1, 2)
+    ]
+    monkeypatch.delattr(search, "race")
+    assert "padc.tuned" in tiled(path) and "p0 = 7" in tiled(path)
+
+
+def test_an_upgrade_keeps_a_tiling_while_it_is_right(own_cache, tmp_path, monkeypatch):
+    path = small_conv.write(tmp_path)
+    offer(monkeypatch, lambda kernel: [with_rows(kernel, 7)])
+    slowest_first(monkeypatch)
+    Build(path, None, Options(tune=True)).lower("choose-tiles")
+    with monkeypatch.context() as patch:
+        patch.setattr(fingerprint, "compiler", lambda: "computes it wrongly")
+        patch.setattr(benches.CpuBench, "agree", lambda *_: False)
+        assert "padc.tuned" not in tiled(path)
+        patch.delattr(search, "race")
+        assert "padc.tuned" not in tiled(path)
+    monkeypatch.setattr(fingerprint, "compiler", lambda: "is mended")
+    assert "p0 = 7" in tiled(path)
+    (record,) = records()
+    assert list(record["checked"].values()) == [True, False, True]
 
 
 def test_a_constant_filter_is_timed_on_the_processor(own_cache, monkeypatch):
