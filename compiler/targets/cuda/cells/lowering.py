@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, gpu, linalg, llvm, memref, nvvm, scf
+from iree.compiler.dialects import func, gpu, linalg, llvm, math, memref, nvvm, scf
 
 from padc.codegen import executable
 from padc.codegen.blocks import At
@@ -30,6 +30,7 @@ from padc.targets.cuda.cells.exchange import Exchange
 from padc.targets.cuda.cells.products import FEATURE, PRODUCTS, ROW
 from padc.targets.cuda.cells.requirements import check, multiplied_state
 from padc.targets.cuda.hopper import HOPPER, WARP
+from padc.targets.gpu.rewrites import replace_in_f32
 from padc.targets.gpu.values import i32, int_type, shared_memory, view_as
 
 
@@ -57,7 +58,11 @@ class CellLowering(Lowering):
 
     def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
         super().build(bindings, worker)
-        natives.divide_without_branches(ir.InsertionPoint.current.block.owner)
+        # Each step waits for the cell's arithmetic. With no branch in that, the gates overlap.
+        function = ir.InsertionPoint.current.block.owner
+        expand_tanh(function)
+        natives.approximate_exp(function)
+        natives.divide_without_branches(function)
 
     def start(self, scratch: ir.Value | None) -> None:
         self.thread = device.thread_number(self.threads)
@@ -171,6 +176,16 @@ class CellLowering(Lowering):
             self.exchange.publish(value, state.memory, state.coordinates(at), self.step)
         for output, result in zip(outputs, results):
             output.store(result, at, FEATURE, 1)
+
+
+def expand_tanh(kernel: ir.OpView) -> None:
+    """Expand each `tanh` as IREE would later, so that its division can be seen."""
+    module, f32 = ir.Module.create(), ir.F32Type.get()
+    sample = func.FuncOp("sample", ([f32], [f32]), ip=ir.InsertionPoint(module.body))
+    with ir.InsertionPoint(sample.add_entry_block()):
+        func.return_([math.tanh(sample.arguments[0])])
+    edit.run_upstream(sample, "iree-codegen-math-transform")
+    replace_in_f32(kernel, math.TanhOp, lambda x: edit.inline(sample.entry_block, [x]))
 
 
 def load_now(operand: Operand, at: At, wanted: Condition) -> ir.Value:
