@@ -1,4 +1,4 @@
-"""The tile product and the epilogue on a block of sums that is held in vector registers."""
+"""The tile product and the epilogue on a block of accumulators that is held in vector registers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,17 +30,17 @@ def block_steps(loops: Sequence[str], tiling: Tiling) -> dict[str, int]:
     return {loop: tiling.block.get(loop, 1) for loop in loops}
 
 
-def block_cells(loops: Sequence[str], tiling: Tiling) -> list[dict[str, Int]]:
+def block_vectors(loops: Sequence[str], tiling: Tiling) -> list[dict[str, Int]]:
     """Where each vector of a register block starts, within the block."""
     spans = [
         range(0, size, tiling.width if loop == tiling.lanes else 1)
         for loop, size in block_steps(loops, tiling).items()
     ]
-    return [dict(zip(loops, map(Int.of, cell))) for cell in product(*spans)]
+    return [dict(zip(loops, map(Int.of, element))) for element in product(*spans)]
 
 
-def sums_width(tiling: Tiling) -> int:
-    """The lanes of each of a block's sums. Lanes along a reduction are added up at the end."""
+def accumulator_width(tiling: Tiling) -> int:
+    """The lanes of each accumulator. Lanes along a reduction are added up at the end."""
     return 1 if is_reduction(tiling.lanes) else tiling.width
 
 
@@ -48,7 +48,7 @@ def accumulate(
     generic: Generic,
     tiling: Tiling,
     origin: At,
-    sums: Sequence[ir.Value],
+    accumulators: Sequence[ir.Value],
     taps: Mapping[str, Span] | None = None,
     each_step: Callable[[At], None] | None = None,
 ) -> list[ir.Value]:
@@ -58,14 +58,14 @@ def accumulate(
     """
     op, lanes, width = generic.op, tiling.lanes, tiling.width
     reduced = [loop for loop in op.loops if is_reduction(loop)]
-    cells = block_cells([loop for loop in op.loops if loop not in reduced], tiling)
-    ordered, features = list(enumerate(cells)), {cell.get("k") for cell in cells}
-    if len(features) ** 2 > len(cells):  # The factors that are fewer stay in registers.
+    vectors = block_vectors([loop for loop in op.loops if loop not in reduced], tiling)
+    ordered, features = list(enumerate(vectors)), {place.get("k") for place in vectors}
+    if len(features) ** 2 > len(vectors):  # The factors that are fewer stay in registers.
         ordered.sort(key=lambda pair: pair[1]["k"].offset)
-    updates = [(n, cell | step) for step in block_cells(reduced, tiling) for n, cell in ordered]
+    updates = [(n, place | step) for step in block_vectors(reduced, tiling) for n, place in ordered]
     image = op.inputs[0][1]
     if lanes not in ("k", "c") and "k" not in op.loops:
-        # Taps and pixels meet the same cells. Taking each cell once keeps few values alive.
+        # Taps and pixels meet the same elements. Taking each once keeps few values alive.
         updates.sort(key=lambda update: [maps.evaluate(terms, update[1]).offset for terms in image])
     operands = [operand and operand.shifted(origin) for operand in generic.inputs]
     factors = fused_factors(op)
@@ -76,32 +76,35 @@ def accumulate(
         here = [operand and operand.shifted(at) for operand in operands]
         loaded: dict[tuple[int, ...], ir.Value] = {}
 
-        def load(number: int, cell: At) -> ir.Value | None:
+        def load(number: int, place: At) -> ir.Value | None:
             operand = here[number]
             if operand is None:
                 return None
-            key = number, *(i.offset for i in operand.coordinates(cell))
+            key = number, *(i.offset for i in operand.coordinates(place))
             if key not in loaded:
-                loaded[key] = edit.splat(widen(op, number, operand.load(cell, lanes, width)), width)
+                factor = widen(op, number, operand.load(place, lanes, width))
+                loaded[key] = edit.splat(factor, width)
             return loaded[key]
 
-        for number, cell in updates:
-            terms = [load(0, cell), load(1, cell), carried[number]]
+        for number, place in updates:
+            terms = [load(0, place), load(1, place), carried[number]]
             carried[number] = math.fma(*terms) if factors else edit.inline(op.body, terms)
         return carried
 
     whole = {r: range(0, op.extents[r], size) for r, size in block_steps(reduced, tiling).items()}
     ranges: Mapping[str, range | Span] = {**whole, **(taps or {})}
-    if width == sums_width(tiling):
-        return index.loop_nest(ranges, sums, step)
-    partial = index.loop_nest(ranges, [edit.splat(edit.zero(s.type), width) for s in sums], step)
-    return [add_lanes(lanes, total) for lanes, total in zip(partial, sums)]
+    if width == accumulator_width(tiling):
+        return index.loop_nest(ranges, accumulators, step)
+    partial = index.loop_nest(
+        ranges, [edit.splat(edit.zero(s.type), width) for s in accumulators], step
+    )
+    return [add_lanes(lanes, total) for lanes, total in zip(partial, accumulators)]
 
 
-def widen(op: maps.Structured, number: int, cell: ir.Value) -> ir.Value:
-    """A loaded cell as `update` takes it. A factor is converted once, however often it is used."""
+def widen(op: maps.Structured, number: int, element: ir.Value) -> ir.Value:
+    """A loaded element as the product takes it. A factor is widened once for all its uses."""
     factors = fused_factors(op)
-    return edit.inline(op.body, [cell, cell], factors[number]) if factors else cell
+    return edit.inline(op.body, [element, element], factors[number]) if factors else element
 
 
 def add_lanes(lanes: ir.Value, total: ir.Value) -> ir.Value:
@@ -109,15 +112,20 @@ def add_lanes(lanes: ir.Value, total: ir.Value) -> ir.Value:
     return vector.reduction(total.type, vector.CombiningKind.ADD, lanes, acc=total, fastmath=order)
 
 
-def load_sides(epilogue: Generic, at: At, loop: str, width: int) -> list[ir.Value]:
-    return [side.load(at, loop, width) for side in epilogue.inputs[1:] if side]
+def load_inputs(epilogue: Generic, at: At, loop: str, width: int) -> list[ir.Value]:
+    return [operand.load(at, loop, width) for operand in epilogue.inputs[1:] if operand]
 
 
 def finish(
-    epilogue: Generic, sums: ir.Value, sides: Sequence[ir.Value], at: At, loop: str, width: int
+    epilogue: Generic,
+    accumulators: ir.Value,
+    inputs: Sequence[ir.Value],
+    at: At,
+    loop: str,
+    width: int,
 ) -> None:
-    """Apply the epilogue to a vector of sums along `loop`, and store each result."""
-    results = edit.inline_all(epilogue.op.body, [sums, *sides])
+    """Apply the epilogue to a vector of accumulators along `loop`, and store each result."""
+    results = edit.inline_all(epilogue.op.body, [accumulators, *inputs])
     for output, result in zip([epilogue.output, *epilogue.further_outputs], results):
         assert output
         output.store(result, at, loop, width)

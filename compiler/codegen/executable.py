@@ -79,7 +79,7 @@ def private_buffers(lowering: Lowering) -> list[ir.RankedTensorType]:
 def build_source(
     name: str, lowering: Emitter, kinds: Sequence[tuple[int, ir.Type]], roles: Sequence[str]
 ) -> ir.OpView:
-    """An executable with a flat binding for each of `kinds`: so many cells of such a type."""
+    """An executable with a flat binding for each of `kinds`: so many elements of such a type."""
     layout = ir.Attribute.parse(
         f"#hal.pipeline.layout<bindings = [{', '.join(roles)}], flags = Indirect>"
     )

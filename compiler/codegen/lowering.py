@@ -97,7 +97,7 @@ class Lowering(ABC):
         for argument, binding in zip(self.kernel.arguments, buffers):
             self.values[argument] = Buffer.dense(binding, argument.type.shape)
         self.worker_number = worker
-        # The outer loop takes the fastest digit, so that neighbouring workers share pixels.
+        # Neighbouring workers differ in the outer loop, so that they share their pixels.
         self.worker = index.unravel(worker, dict(reversed(list(enumerate(self.grid)))))
         self.start(bindings[-1] if self.scratch_bytes else None)
         self.block(self.kernel.entry_block)
@@ -257,7 +257,7 @@ def trip_count(loop: scf.ForOp) -> int:
 
 
 def worker_level(loop: scf.ForOp) -> int:
-    """How many loops that are dealt to workers lie around `loop`."""
+    """How many loops that workers share lie around `loop`."""
     level, op = 0, loop.operation.parent
     while op is not None:
         level, op = level + (WORKERS in op.attributes), op.parent
@@ -265,10 +265,10 @@ def worker_level(loop: scf.ForOp) -> int:
 
 
 def worker_grid(kernel: func.FuncOp) -> list[int]:
-    """The workers of each loop that is dealt out, the outermost first."""
-    dealt = [loop for loop in edit.find(kernel, scf.ForOp) if WORKERS in loop.attributes]
-    for loop in dealt:
+    """The workers of each loop that is shared, the outermost first."""
+    shared = [loop for loop in edit.find(kernel, scf.ForOp) if WORKERS in loop.attributes]
+    for loop in shared:
         count = loop.attributes[WORKERS]
         if not isinstance(count, ir.IntegerAttr) or count.value < 1:
             raise IRError(loop, f"needs '{WORKERS}' to be a positive integer")
-    return list({worker_level(loop): loop.attributes[WORKERS].value for loop in dealt}.values())
+    return list({worker_level(loop): loop.attributes[WORKERS].value for loop in shared}.values())

@@ -52,7 +52,7 @@ def sum_unrolled(
 ) -> ir.Value:
     """Like `adjoint.sum_filled`, for `width` source cells `along` an axis from `cell`."""
     is_float = isinstance(element, ir.FloatType)
-    wide = edit.sum_type(element)
+    wide = edit.accumulator_type(element)
     add = arith.addf if is_float else arith.addi
     own = [i + (axis.low if axis else 0) for i, axis in zip(cell, axes)]
 

@@ -73,7 +73,7 @@ class Window:
         return self.source.element
 
     def simplified(self) -> "Buffer | Window":
-        if self.mode.sums or any(border.pads for border in self.borders):
+        if self.mode.is_backward or any(border.pads for border in self.borders):
             return self
         return self.source.part(self.origin, self.shape, self.steps)
 
@@ -131,7 +131,7 @@ class Window:
     def load(self, at: Coordinates, lanes: Lanes = SCALAR) -> ir.Value:
         first, run = self.in_source(at), self.in_source_lanes(lanes)
         kind = lanes.kind(self.element)
-        if self.mode.sums:
+        if self.mode.is_backward:
             return self.load_sums(at, lanes)
 
         def either(found: Condition, cell: Coordinates, rest: Callable[[], ir.Value]) -> ir.Value:

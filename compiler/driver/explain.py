@@ -126,7 +126,7 @@ def kernel_facts(function: func.FuncOp) -> Facts:
         m, k = (prod(map(kernel.extent, loops)) for loops in (kernel.pixels, kernel.reduced))
         groups = f", in each of {kernel.extent('g')} groups" * (kernel.extent("g") > 1)
         facts["GEMM"] = f"M={m} N={kernel.extent('k')} K={k}{groups}"
-    padded = [describe_padding(x) for x in (kernel.image, *kernel.sides) if x.is_padded]
+    padded = [describe_padding(x) for x in (kernel.image, *kernel.epilogue_inputs) if x.is_padded]
     facts["padding"] = listed(padded or ["none"])
     if TILING in function.attributes:
         tiling = Tiling.read(function)

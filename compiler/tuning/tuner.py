@@ -134,7 +134,7 @@ class Tuner:
 
 
 def can_time(function: func.FuncOp, kernel: Kernel) -> bool:
-    return dispatch.executable_of(function) is not None and not kernel.is_cell
+    return dispatch.executable_of(function) is not None and not kernel.is_recurrent
 
 
 def parse_tiling(text: str, function: func.FuncOp) -> Tiling | None:
@@ -150,7 +150,7 @@ def parse_tiling(text: str, function: func.FuncOp) -> Tiling | None:
 def problem_of(function: func.FuncOp, kernel: Kernel) -> str:
     """A digest of all that the kernel computes, which is the same in any model."""
     stages = function.operation.clone(ip=False)
-    if not kernel.is_cell:  # Stored results name the stages alone, which then say everything.
+    if not kernel.is_recurrent:  # Stored results name the stages alone, which then say everything.
         kernel_form.inline_stages(stages)
     text = stages.get_asm(use_local_scope=True).replace(f"@{function.name.value}", "@", 1)
     return fingerprint.digest([text, str(kernel.tf32)])

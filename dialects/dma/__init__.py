@@ -10,7 +10,7 @@ from padc.dialects.dma.base import (
     space_of,
     token_type,
 )
-from padc.dialects.dma.padding import DYNAMIC, Index, Mode, Padding, Window, merge
+from padc.dialects.dma.padding import DYNAMIC, Index, Mode, Padding, Slice, merge
 from padc.dialects.dma.pads import PadOp, StartTensorCopyOp, UnpadOp, WaitForTensorCopyOp, WindowOp
 from padc.dialects.dma.transfers import (
     AcquireOp,
@@ -44,7 +44,7 @@ __all__ = [
     "WaitForSlotOp",
     "WaitForTensorCopyOp",
     "WaitForTransferOp",
-    "Window",
+    "Slice",
     "WindowOp",
     "buffer_type",
     "merge",

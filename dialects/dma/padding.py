@@ -12,15 +12,15 @@ DYNAMIC: int = ir.ShapedType.get_dynamic_size()
 
 
 class Mode(StrEnum):
-    """What the cells around the source hold."""
+    """What the elements around the source hold."""
 
     CONSTANT = "constant"  # the fill value
     POISON = "poison"  # anything: they need not be written
-    REFLECT = "reflect"  # the source mirrored about its edge cell
-    REPLICATE = "replicate"  # the edge cell
-    CIRCULAR = "circular"  # the far side of the source
-    # The backward of a pad, whose amounts are negated: it crops, and adds each cell that it cuts
-    # off to the cell which the pad took it from.
+    REFLECT = "reflect"  # the source mirrored about its edge element
+    REPLICATE = "replicate"  # the edge element
+    CIRCULAR = "circular"  # the far end of the source
+    # The backward of a pad, whose amounts are negated: it crops, and adds each element that it cuts
+    # off to the element which the pad took it from.
     UNREFLECT = "unreflect"
     UNREPLICATE = "unreplicate"
     UNCIRCULAR = "uncircular"
@@ -30,21 +30,22 @@ class Mode(StrEnum):
         return self not in (Mode.CONSTANT, Mode.POISON)
 
     @property
-    def sums(self) -> bool:
+    def is_backward(self) -> bool:
+        """Whether it is the backward of a pad, which adds elements up."""
         return self.startswith("un")
 
     @property
     def adjoint(self) -> "Mode":
-        return Mode(self.removeprefix("un") if self.sums else f"un{self}")
+        return Mode(self.removeprefix("un") if self.is_backward else f"un{self}")
 
 
 @dataclass(frozen=True)
 class Padding:
-    """`low` and `high` cells around each axis of a source, then `tail` cells of zero.
+    """`low` and `high` elements around each axis of a source, then `tail` elements of zero.
 
     The tail rounds an extent up to whole tiles, and is zero in every mode but poison.
-    A negative amount crops, in constant and poison mode. In constant mode, `interior` cells of
-    the fill may first go between each two cells of the source.
+    A negative amount crops, in constant and poison mode. In constant mode, `interior` elements of
+    the fill may first go between each two elements of the source.
     """
 
     low: Sequence[Index]
@@ -63,7 +64,7 @@ class Padding:
 
     def transposed(self, order: Sequence[int]) -> "Padding":
         """The padding of a source whose axis `order[i]` has moved to position `i`."""
-        low, high = ([side[axis] for axis in order] for side in (self.low, self.high))
+        low, high = ([end[axis] for axis in order] for end in (self.low, self.high))
         tail, interior = ([of(axis) for axis in order] for of in (self.tail_of, self.interior_of))
         return Padding(low, high, self.mode, self.fill, tail, interior)
 
@@ -76,7 +77,7 @@ class Padding:
 
 
 @dataclass(frozen=True)
-class Window:
+class Slice:
     """A strided box, in the coordinates of the padded source."""
 
     offsets: Sequence[Index]

@@ -12,7 +12,7 @@ from padc.dialects.dma.base import (
     space_of,
     token_type,
 )
-from padc.dialects.dma.padding import DYNAMIC, Index, Mode, Padding, Window, merge
+from padc.dialects.dma.padding import DYNAMIC, Index, Mode, Padding, Slice, merge
 
 
 class PaddedRead(CheckedOp):
@@ -26,7 +26,7 @@ class PaddedRead(CheckedOp):
     MIXED = ("low", "high", "offsets", "sizes")
 
     def build(
-        self, results: list[ir.Type], source: ir.Value, padding: Padding, window: Window | None
+        self, results: list[ir.Type], source: ir.Value, padding: Padding, window: Slice | None
     ) -> ir.Operation:
         lists: dict[str, Sequence[Index]] = {"low": padding.low, "high": padding.high}
         if window:
@@ -64,10 +64,10 @@ class PaddedRead(CheckedOp):
         return Padding(low, high, self.mode, fill, self.static("tail"), self.static("interior"))
 
     @property
-    def window(self) -> Window | None:
+    def window(self) -> Slice | None:
         *_, offsets, sizes = self.mixed()
         strides = self.static("strides")
-        return Window(offsets, sizes, strides) if "offsets" in self.attributes else None
+        return Slice(offsets, sizes, strides) if "offsets" in self.attributes else None
 
     def check(self) -> None:
         super().check()
@@ -83,8 +83,8 @@ class PaddedRead(CheckedOp):
             f"result {result} must have the rank and element type of the source {source}",
         )
         self.require(
-            not self.padding.mode.sums or isinstance(element, ir.FloatType | ir.IntegerType),
-            f"cannot add up cells of {element}",
+            not self.padding.mode.is_backward or isinstance(element, ir.FloatType | ir.IntegerType),
+            f"cannot add up elements of {element}",
         )
         for axis, (extent, size) in enumerate(zip(source.shape, result.shape)):
             self.check_amounts(axis, extent)
@@ -117,11 +117,11 @@ class PaddedRead(CheckedOp):
         )
 
     def check_amounts(self, axis: int, extent: int) -> None:
-        """Check that the source has the cells which the mode takes from it."""
+        """Check that the source has the elements which the mode takes from it."""
         mode, padding = self.padding.mode, self.padding
         amounts = [n for n in (padding.low[axis], padding.high[axis]) if isinstance(n, int)]
-        crops = mode.sums
-        if mode.sums:  # It is the pad of the result that must be possible.
+        crops = mode.is_backward
+        if mode.is_backward:  # It is the pad of the result that must be possible.
             self.require(len(amounts) == 2, "needs static amounts to add up what a pad filled")
             if extent == DYNAMIC or extent + sum(amounts) < 0:
                 return
@@ -130,10 +130,10 @@ class PaddedRead(CheckedOp):
         limits = {Mode.REFLECT: max(extent - 1, 0), Mode.CIRCULAR: max(left, 0)}
         for amount in amounts if mode.reads_source else ():
             most = amount if extent == DYNAMIC else limits.get(mode, amount if extent else 0)
-            cells = "" if extent == DYNAMIC else f" of {extent} cells"
+            elements = "" if extent == DYNAMIC else f" of {extent} elements"
             self.require(
                 (crops or amount >= 0) and amount <= most,
-                f"cannot pad axis {axis}{cells} by {amount} in {mode} mode",
+                f"cannot pad axis {axis}{elements} by {amount} in {mode} mode",
             )
 
     def check_axis(self, axis: int, extent: int, size: int) -> None:
@@ -143,14 +143,14 @@ class PaddedRead(CheckedOp):
             extent = padding.spread(axis, extent)
             self.require(
                 low + extent + high >= 0,
-                f"cannot crop {-low - high} cells from axis {axis}, which has {extent}",
+                f"cannot crop {-low - high} elements from axis {axis}, which has {extent}",
             )
             padded = low + extent + high + padding.tail_of(axis)
         window = self.window
         expected = self.static("sizes")[axis] if window else padded
         self.require(
             DYNAMIC in (size, expected) or size == expected,
-            f"result axis {axis} has {size} cells, but should have {expected}",
+            f"result axis {axis} has {size} elements, but should have {expected}",
         )
         if window and known and expected not in (DYNAMIC, 0):
             offset = window.offsets[axis]
@@ -158,7 +158,7 @@ class PaddedRead(CheckedOp):
             last = first + (expected - 1) * window.strides[axis]
             self.require(
                 first >= 0 and last < padded,
-                f"window reads cells {first} to {last} of axis {axis}, which has {padded}",
+                f"window reads elements {first} to {last} of axis {axis}, which has {padded}",
             )
 
 
@@ -178,12 +178,14 @@ class PadOp(PaddedRead):
     def check(self) -> None:
         super().check()
         self.require(self.window is None, "takes no window")
-        self.require(not self.mode.sums, f"cannot be in {self.mode} mode: that is a 'dma.unpad'")
+        self.require(
+            not self.mode.is_backward, f"cannot be in {self.mode} mode: that is a 'dma.unpad'"
+        )
 
 
 @register
 class UnpadOp(PaddedRead):
-    """The backward of `dma.pad`: each cell is the sum of the cells that the pad fills from it.
+    """The backward of `dma.pad`: each element is the sum of those that the pad fills from it.
 
     The amounts are those of the pad, and may be negative as in torch. The sum is taken in a fixed
     order and in at least f32.
@@ -203,7 +205,7 @@ class UnpadOp(PaddedRead):
     def check_attributes(self) -> None:
         super().check_attributes()
         self.require(
-            self.mode.reads_source and not self.mode.sums,
+            self.mode.reads_source and not self.mode.is_backward,
             "'mode' must be reflect, replicate or circular",
         )
         self.require(
@@ -224,7 +226,7 @@ class StartTensorCopyOp(PaddedRead):
     RESULTS = ("tensor", "!dma.token")
 
     def __init__(
-        self, result: ir.Type, source: ir.Value, padding: Padding, window: Window | None = None
+        self, result: ir.Type, source: ir.Value, padding: Padding, window: Slice | None = None
     ) -> None:
         super().__init__(self.build([result, token_type()], source, padding, window))
 
@@ -281,14 +283,14 @@ class WaitForTensorCopyOp(CheckedOp):
 class WindowOp(PaddedRead):
     """A window of a padded buffer in main memory, seen in place: no data moves.
 
-    Reading a cell outside the source gives its padding, and a write to one is dropped.
+    Reading an element outside the source gives its padding, and a write to one is dropped.
     """
 
     OPERATION_NAME = "dma.window"
     RESULTS = ("memref",)
 
     def __init__(
-        self, shape: Sequence[int], source: ir.Value, padding: Padding, window: Window
+        self, shape: Sequence[int], source: ir.Value, padding: Padding, window: Slice
     ) -> None:
         result = buffer_type(shape, source.type.element_type, Space.WINDOW)
         super().__init__(self.build([result], source, padding, window))

@@ -37,7 +37,7 @@ def pad_root(op: ir.OpView) -> Root | None:
     if views.viewed(op, padded=True) is None or not is_storable(op.result.type):
         return None
     view = views.views_of(op.result, padded=True)[0]
-    adds_bools = view.mode.sums and str(op.result.type.element_type) == "i1"
+    adds_bools = view.mode.is_backward and str(op.result.type.element_type) == "i1"
     if not view.is_padded or adds_bools:
         return None
-    return Root.loading("unpad" if view.mode.sums else "pad", op.result, view, innermost="g")
+    return Root.loading("unpad" if view.mode.is_backward else "pad", op.result, view, innermost="g")

@@ -218,7 +218,7 @@ def build_stage(
         inputs.append((tensor.empty([], ir.F32Type.get()), []))
     start = reduction.start
     if reduction.combiner in SUMS:
-        start = edit.zero(edit.sum_type(start.type))
+        start = edit.zero(edit.accumulator_type(start.type))
     partials = linalg.fill(start, outs=[tensor.empty(problem.output.shape, start.type)])
     leaves: list[Expression] = [*operands_of(term)]
 

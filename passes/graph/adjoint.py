@@ -76,7 +76,7 @@ def sum_filled(
     """
     element = edit.element_of(kind)
     is_float = isinstance(element, ir.FloatType)
-    wide = edit.sum_type(element)
+    wide = edit.accumulator_type(element)
     start = edit.splat(edit.zero(wide), kind.shape[0] if isinstance(kind, ir.VectorType) else 1)
     filled = [axis.filled_by(i) if axis else None for axis, i in zip(axes, position)]
 

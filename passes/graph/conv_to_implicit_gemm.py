@@ -75,7 +75,7 @@ def rewrite(op: Structured) -> ir.Value:
     initial, axes = named(op.output)
     element, fill = initial.type.element_type, edit.constant_fill(initial)
     if isinstance(combiner, SUMS):
-        start = edit.zero(edit.sum_type(element))
+        start = edit.zero(edit.accumulator_type(element))
     else:
         start = neutral(combiner, element) if fill is None else fill
     accumulator = linalg.fill(start, outs=[empty_like(initial, start.type)])

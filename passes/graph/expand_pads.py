@@ -70,7 +70,7 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
     ]
     padded = [a + n + b for a, n, b in zip(low, spread, high)]
     whole = [(n + padding.tail_of(axis)).mixed for axis, n in enumerate(padded)]
-    window = pad.window or dma.Window([0] * rank, whole, [1] * rank)
+    window = pad.window or dma.Slice([0] * rank, whole, [1] * rank)
 
     def element_at_index(*_: ir.Value) -> ir.Value:
         at = [
@@ -84,7 +84,7 @@ def gather(pad: pads.Pad, fill: Fill) -> ir.Value:
         )[0]
 
     def padded_element(at: list[Int]) -> ir.Value:
-        if padding.mode.sums:
+        if padding.mode.is_backward:
             axes = [
                 adjoint.PaddedAxis(n, -a, -b, padding.mode.adjoint) if a or b else None
                 for n, a, b in zip(extents, pads.static(padding.low), pads.static(padding.high))

@@ -25,7 +25,7 @@ def refine_pads(module: ir.Operation) -> None:
 def refine(op: ir.OpView) -> bool:
     """Replace `op` by a static pad, and return whether that changed anything."""
     pad = pads.read_pad(op)
-    if pad is None or pad.window or (pad.padding.mode.sums and any(pad.padding.tail)):
+    if pad is None or pad.window or (pad.padding.mode.is_backward and any(pad.padding.tail)):
         return False
     source, padding = pad.source, pad.padding
     if isinstance(source.owner, tensor.CastOp) and not source.type.has_static_shape:

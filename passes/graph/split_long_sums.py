@@ -57,7 +57,7 @@ def is_long_sum(op: maps.Structured) -> bool:
 
 def in_stages(op: maps.Structured) -> ir.Value:
     (source, axes), (initial, kept) = op.inputs[0], op.output
-    element, loops = edit.sum_type(initial.type.element_type), maps.loops_in(axes)
+    element, loops = edit.accumulator_type(initial.type.element_type), maps.loops_in(axes)
     each = maps.identity(range(len(loops)))
     x = maps.generic(
         range(len(loops)),

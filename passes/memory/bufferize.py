@@ -52,7 +52,9 @@ def lower_to_bridges(function: func.FuncOp, tiling: Tiling) -> None:
         copy_out(inserts, outputs, tiling)
     for op in edit.find(function, tensor.EmptyOp):
         if name := name_of(op):
-            space = dma.Space(tiling.accumulator) if name == Name.SUMS else dma.Space.REGISTERS
+            space = (
+                dma.Space(tiling.accumulator) if name == Name.ACCUMULATOR else dma.Space.REGISTERS
+            )
             with ir.InsertionPoint(op):
                 edit.replace(op, as_tensor(allocate(op.result.type, space, name), writable=True))
 

@@ -13,6 +13,7 @@ from padc.dialects.kernel import PreviousOp
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import WORKERS, kernels, name_of, named
+from padc.passes.support.stages import Stage, stage_of
 
 Step = Sequence[Int]  # a trip of each loop of a nest, from the outermost
 
@@ -53,7 +54,8 @@ def require_independent_copies(function: func.FuncOp) -> None:
     """Refuse a kernel in which a copy in could overtake the write that it depends on."""
     transfers = edit.find(function, dma.StartTransferOp)
     written = [transfer.target for transfer in transfers if goes_out(transfer)]
-    written += [value for op in edit.find(function, linalg.GenericOp) for value in op.outputs]
+    for op in edit.find(function, linalg.GenericOp):
+        written += op.outputs if stage_of(op) != Stage.PROLOGUE else []
     for transfer in transfers:
         if not goes_out(transfer) and root_of(transfer.source) in map(root_of, written):
             raise IRError(transfer, "reads what the kernel writes, so it cannot be pipelined")

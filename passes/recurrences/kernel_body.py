@@ -152,7 +152,7 @@ class KernelBuilder:
         ]
         kept, element = (
             self.present(STEP, ROW, own[GATE], UNIT),
-            edit.sum_type(self.types[0].element_type),
+            edit.accumulator_type(self.types[0].element_type),
         )
         empty = tensor.empty([self.extents[loop] for loop in kept], element)
         output = linalg.fill(edit.zero(element), outs=[empty]), maps.identity(kept)
@@ -165,7 +165,7 @@ class KernelBuilder:
         (value, axes), loop = accumulator, self.own[gate.product][GATE]
         offsets = [gate.number if loop in terms else 0 for terms in axes]
         sizes = [1 if loop in terms else size for terms, size in zip(axes, value.type.shape)]
-        part = pads.build_slice(value, dma.Window(offsets, sizes, [1] * len(sizes))).result
+        part = pads.build_slice(value, dma.Slice(offsets, sizes, [1] * len(sizes))).result
         return part, [{} if loop in terms else terms for terms in axes]
 
 

@@ -221,7 +221,9 @@ class Reader:
             raise Declined("each gate must be a whole block of the product's columns")
         if self.states and factor != self.states[0].current:
             raise Declined("a step may multiply only one state, and nothing else")
-        if op.op.results[0].type.element_type != edit.sum_type(self.result.type.element_type):
+        if op.op.results[0].type.element_type != edit.accumulator_type(
+            self.result.type.element_type
+        ):
             raise Declined("its accumulators must have the type in which its state is summed")
         view, gates = self.view(weights), columns // self.units
         if any(axis.extent > 1 and not axis.stride for axis in view.axes):

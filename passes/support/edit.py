@@ -121,7 +121,7 @@ def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:
     return value if value.type == wanted else tensor.cast(wanted, value)
 
 
-def sum_type(element: ir.Type) -> ir.Type:
+def accumulator_type(element: ir.Type) -> ir.Type:
     """The type in which values of type `element` are added up: narrow floats are summed in f32."""
     return ir.F32Type.get() if isinstance(element, ir.FloatType) and element.width < 32 else element
 

@@ -54,9 +54,9 @@ class Name(StrEnum):
 
     IMAGE = "image"
     FILTER = "filter"
-    SIDE = "side"  # an operand of the epilogue
+    EPILOGUE_INPUT = "side"  # a bias, a residual or the like. Stored tilings have this spelling.
     OUTPUT = "output"
-    SUMS = "sums"
+    ACCUMULATOR = "accumulator"
     PROLOGUE = "prologue"  # never allocated: an element is computed where it is read
     TAPS = "taps"  # never read: it gives a pooling's taps their extents
 
@@ -130,7 +130,7 @@ class Operand:
         shape = self.source.type.shape
         return sum(t.get(loop, 0) * prod(shape[axis + 1 :]) for axis, t in enumerate(self.axes))
 
-    def cells(self, covered: Sizes) -> int:
+    def elements(self, covered: Sizes) -> int:
         """The size of the window that holds `covered` trips of each loop."""
         return prod(footprint(terms, covered)[0] for terms in self.axes)
 
@@ -175,7 +175,7 @@ class Kernel:
     products: Sequence[Product]
     epilogue: maps.Structured
     gates: Sequence[Gate]  # the epilogue's first inputs
-    sides: Sequence[Operand]  # its other inputs
+    epilogue_inputs: Sequence[Operand]  # its other inputs
     outputs: Sequence[Operand]
     constant_filter: bool
     backwards: bool = False  # whether the steps run from the last to the first
@@ -221,7 +221,7 @@ class Kernel:
         return self.extent(STEP)
 
     @property
-    def is_cell(self) -> bool:
+    def is_recurrent(self) -> bool:
         """Whether it has what a recurrent cell needs: steps, gates or several products."""
         return self.steps > 1 or len(self.gates) > 1 or any(map(Role.GATE.has, self.extents))
 

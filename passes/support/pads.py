@@ -16,7 +16,7 @@ PAD_OPS = (tensor.PadOp, dma.PadOp, dma.UnpadOp, dma.WaitForTensorCopyOp)
 class Pad:
     source: ir.Value
     padding: dma.Padding
-    window: dma.Window | None = None
+    window: dma.Slice | None = None
 
 
 def depends_on_indices(pad: tensor.PadOp) -> bool:
@@ -61,7 +61,7 @@ def padded_type(source: ir.Value, padding: dma.Padding) -> ir.RankedTensorType:
 
 
 def build_dma_pad(source: ir.Value, padding: dma.Padding) -> dma.PadOp | dma.UnpadOp:
-    if padding.mode.sums:
+    if padding.mode.is_backward:
         return dma.UnpadOp(padded_type(source, padding), source, padding.adjoint())
     return dma.PadOp(padded_type(source, padding), source, padding)
 
@@ -71,7 +71,7 @@ def build_pad(source: ir.Value, padding: dma.Padding, result: ir.Type | None = N
     low, high = static(padding.low), static(padding.high)
     if not any([*low, *high, *padding.interior]):
         return source
-    if padding.mode.sums:
+    if padding.mode.is_backward:
         return build_dma_pad(source, padding).result
     result = padded_type(source, padding) if result is None else result
     may_crop = min(low + high) < 0  # So may a dynamic amount, whose stand-in is negative.
@@ -84,15 +84,15 @@ def build_pad(source: ir.Value, padding: dma.Padding, result: ir.Type | None = N
     return pad.result
 
 
-def read_window(op: tensor.ExtractSliceOp | tensor.InsertSliceOp) -> dma.Window:
+def read_window(op: tensor.ExtractSliceOp | tensor.InsertSliceOp) -> dma.Slice:
     offsets, sizes = (
         edit.mixed(op.static_offsets, op.offsets),
         edit.mixed(op.static_sizes, op.sizes),
     )
-    return dma.Window(offsets, sizes, list(op.static_strides))
+    return dma.Slice(offsets, sizes, list(op.static_strides))
 
 
-def build_slice(source: ir.Value, window: dma.Window) -> tensor.ExtractSliceOp:
+def build_slice(source: ir.Value, window: dma.Slice) -> tensor.ExtractSliceOp:
     offsets, static_offsets = edit.split(window.offsets)
     sizes, shape = edit.split(window.sizes)
     result = ir.RankedTensorType.get(shape, source.type.element_type)
@@ -104,4 +104,4 @@ def build_crop(source: ir.Value, shape: list[int]) -> ir.Value:
     """The first `shape` elements of a static `source`."""
     if source.type.shape == shape:
         return source
-    return build_slice(source, dma.Window([0] * len(shape), shape, [1] * len(shape))).result
+    return build_slice(source, dma.Slice([0] * len(shape), shape, [1] * len(shape))).result

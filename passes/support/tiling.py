@@ -42,7 +42,7 @@ class Tiling:
     depth: Sizes = field(default_factory=dict)
     # The operands that are read or written where they are, with no copy to L1.
     in_place: Sequence[str] = ()
-    # Where the sums are kept.
+    # Where the accumulator is kept.
     accumulator: str = dma.Space.L1
 
     def size(self, loop: str) -> int:

@@ -131,7 +131,9 @@ class View:
 
     def takes(self, padding: dma.Padding, element: ir.Type) -> bool:
         """Whether `padding` commutes with a cast from the base's type to the type `element`."""
-        exact = not padding.mode.sums and (padding.fill is None or edit.is_zero(padding.fill))
+        exact = not padding.mode.is_backward and (
+            padding.fill is None or edit.is_zero(padding.fill)
+        )
         return exact or element == self.base.type.element_type
 
     def continues_as(self, padding: dma.Padding) -> bool:

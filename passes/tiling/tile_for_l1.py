@@ -73,7 +73,7 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
             raise IRError(function, f"needs a tile with all {kernel.extent(loop)} gates of {loop}")
     if tiling.size(STEP) > 1:
         raise IRError(function, "must take its steps one at a time")
-    if kernel.is_cell and (tiling.resident or tiling.panel):
+    if kernel.is_recurrent and (tiling.resident or tiling.panel):
         raise IRError(function, "is a recurrent cell, which can have no resident filter or panels")
     for loop, size in tiling.tile.items():
         extent = kernel.extent(loop)
@@ -84,7 +84,7 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
     if panel := tiling.panel:
         panels, rest = divmod(tiling.size("k"), panel)
         if rest or ceil_div(kernel.extent("k"), panel) % panels:
-            raise IRError(function, f"needs a tile of k that deals out panels of {panel} evenly")
+            raise IRError(function, f"needs a tile of k that divides the panels of {panel} evenly")
         if panel != tiling.block.get("k") or not tiling.packed or tiling.resident:
             raise IRError(function, "has panels, which must be the blocks of a packed filter")
     for loop, size in tiling.block.items() if tiling.product == "fma" else ():
@@ -131,7 +131,9 @@ class Tiler:
         self.outer = [loop for loop in kernel.reduced if loop not in self.inner]
         self.images = [self.prepare(Name.IMAGE, product.image) for product in kernel.products]
         self.filters = [self.prepare_filter(product.filter) for product in kernel.products]
-        self.inputs = [self.prepare(Name.SIDE, operand) for operand in kernel.sides]
+        self.inputs = [
+            self.prepare(Name.EPILOGUE_INPUT, operand) for operand in kernel.epilogue_inputs
+        ]
 
     def l1_order(self, axes: Sequence[Terms]) -> list[int]:
         """The order of an operand's axes in L1, which is `L1_ORDER` with the lanes last."""
@@ -158,13 +160,17 @@ class Tiler:
 
     def prepare(self, name: Name, operand: Operand) -> Tiled:
         operand = self.in_this_step(operand)
-        order = list(range(len(operand.axes))) if name == Name.SIDE else self.l1_order(operand.axes)
+        order = (
+            list(range(len(operand.axes)))
+            if name == Name.EPILOGUE_INPUT
+            else self.l1_order(operand.axes)
+        )
         axes = [operand.axes[axis] for axis in order]
         value = views.build_transpose(operand.source, order)
         value = pads.build_pad(value, operand.padding.transposed(order))
         tail = [max(maps.span(t, self.rounded) - n, 0) for t, n in zip(axes, value.type.shape)]
         rounding = dma.Padding([0] * len(tail), tail, dma.Mode.POISON)
-        if (name != Name.SIDE or operand.is_padded) and any(tail):
+        if (name != Name.EPILOGUE_INPUT or operand.is_padded) and any(tail):
             rounding = replace(rounding, mode=dma.Mode.CONSTANT, fill=edit.zero(operand.element))
         return Tiled(name, pads.build_pad(value, rounding), axes, self.tile)
 
@@ -259,7 +265,7 @@ class Tiler:
             for group in (self.kernel.parallel, self.inner, self.outer)
         )
         axes = maps.identity(sorted(parallel, key=lambda loop: loop == self.tiling.lanes))
-        empty, _ = self.empty(Name.SUMS, axes, product.accumulator)
+        empty, _ = self.empty(Name.ACCUMULATOR, axes, product.accumulator)
         filled = linalg.fill(edit.constant_fill(product.op.output[0]), outs=[empty])
         written = axes
         if panel := self.tiling.panel:
@@ -302,6 +308,6 @@ def gate_of(accumulator: Access, number: int | None) -> Access:
     value, axes = accumulator
     is_gate = [any(map(Role.GATE.has, terms)) for terms in axes]
     sizes = [1 if gate else size for gate, size in zip(is_gate, value.type.shape)]
-    window = dma.Window([number * gate for gate in is_gate], sizes, [1] * len(sizes))
+    window = dma.Slice([number * gate for gate in is_gate], sizes, [1] * len(sizes))
     gate_axes = [{} if gate else terms for gate, terms in zip(is_gate, axes)]
     return pads.build_slice(value, window).result, gate_axes

@@ -30,7 +30,7 @@ class Tiled:
     tile: Sizes
     outer: int = 0
 
-    def window(self, at: Position, trips: Sizes) -> dma.Window:
+    def window(self, at: Position, trips: Sizes) -> dma.Slice:
         """The window that holds `trips` tiles of each loop, from the tiles `at`."""
         origin = {loop: number * self.tile.get(loop, 1) for loop, number in at.items()}
         covered = {loop: size * trips.get(loop, 1) for loop, size in self.tile.items()}
@@ -44,7 +44,7 @@ class Tiled:
             offsets.append(maps.evaluate(terms, first).mixed)
             sizes.append(size)
             strides.append(stride)
-        return dma.Window(offsets, sizes, strides)
+        return dma.Slice(offsets, sizes, strides)
 
     def copied(self, at: Position, trips: Sizes) -> "Tiled":
         """The part to bring to L1, as an operand of its own."""

@@ -272,7 +272,7 @@ def test_mlir_in_the_torch_dialect(tmp_path: Path) -> None:
         ("module {}", "one public function, but found none"),
         ("func.func @a() { return }\nfunc.func @b() { return }", "but found a, b"),
         ("func.func @main(%m: memref<4xf32>) { return }", "but has a memref<4xf32>"),
-        (BAD_DMA, r"bad\.mlir:2:8: 'dma.pad' op cannot pad axis 0 of 2 cells by 3"),
+        (BAD_DMA, r"bad\.mlir:2:8: 'dma.pad' op cannot pad axis 0 of 2 elements by 3"),
         ('func.func @main() {\n"my.op"() : () -> ()\nreturn }', r"bad\.mlir:2:1: 'my.op' op is"),
     ],
 )

@@ -39,7 +39,7 @@ def random_tiling(kernel, random):
         packed=kernel.constant_filter and pick([False, True]),
         filters_outer=pick([False, True]),
         workers=pick([0, 1, 5]),
-        in_place=some([Name.IMAGE, Name.FILTER, Name.SIDE, Name.OUTPUT]),
+        in_place=some([Name.IMAGE, Name.FILTER, Name.EPILOGUE_INPUT, Name.OUTPUT]),
     )
 
 

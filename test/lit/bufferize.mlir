@@ -10,7 +10,7 @@
 // CHECK-SAME:    %[[X:.+]]: memref<20x6xf32>, %[[W:.+]]: memref<8x3x6xf32>, %[[Y:.+]]: memref<10x8xf32>) attributes
 // CHECK:         %[[TURNED:.+]] = memref.transpose %[[W]]
 // CHECK:         scf.for
-// CHECK:           %[[SUMS:.+]] = memref.alloc() {padc.operand = "sums"} : memref<4x8xf32, "l1">
+// CHECK:           %[[SUMS:.+]] = memref.alloc() {padc.operand = "accumulator"} : memref<4x8xf32, "l1">
 // CHECK:           linalg.fill {{.*}} outs(%[[SUMS]] :
 // CHECK:           scf.for
 // CHECK:             %[[WINDOW:.+]] = "dma.window"(%[[X]], {{.*}} mode = "reflect", {{.*}} tail = array<i64: 4, 2>}
@@ -66,7 +66,7 @@ func.func @through_l1(%x: tensor<20x6xf32>, %w: tensor<8x3x6xf32>)
 // CHECK-LABEL: @in_place(
 // CHECK-SAME:    %[[X:.+]]: memref<11xf32>, %[[Y:.+]]: memref<8xf32>) attributes
 // CHECK-NOT:     dma.start_transfer
-// CHECK:         %[[SUMS:.+]] = memref.alloc() {padc.operand = "sums"} : memref<4xf32, "registers">
+// CHECK:         %[[SUMS:.+]] = memref.alloc() {padc.operand = "accumulator"} : memref<4xf32, "registers">
 // CHECK:         %[[FROM:.+]] = "dma.window"(%[[X]], {{.*}} {high = array<i64: -2>, low = array<i64: -1>, mode = "unreflect"
 // CHECK-NOT:     dma.start_transfer
 // CHECK:         linalg.generic {{.*}} ins(%[[FROM]], {{.*}} outs(%[[SUMS]] :

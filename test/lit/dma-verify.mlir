@@ -236,7 +236,7 @@ func.func @result_of_another_rank(%x: tensor<4xf32>) {
 // -----
 
 func.func @result_of_another_size(%x: tensor<4xf32>) {
-  // expected-error @+1 {{result axis 0 has 7 cells, but should have 6}}
+  // expected-error @+1 {{result axis 0 has 7 elements, but should have 6}}
   %y = "dma.pad"(%x) {low = array<i64: 1>, high = array<i64: 1>, mode = "poison"}
       : (tensor<4xf32>) -> tensor<7xf32>
   return
@@ -245,7 +245,7 @@ func.func @result_of_another_size(%x: tensor<4xf32>) {
 // -----
 
 func.func @result_without_the_tail(%x: tensor<4xf32>) {
-  // expected-error @+1 {{result axis 0 has 6 cells, but should have 8}}
+  // expected-error @+1 {{result axis 0 has 6 elements, but should have 8}}
   %y = "dma.pad"(%x) {low = array<i64: 1>, high = array<i64: 1>, tail = array<i64: 2>, mode = "poison"}
       : (tensor<4xf32>) -> tensor<6xf32>
   return
@@ -254,7 +254,7 @@ func.func @result_without_the_tail(%x: tensor<4xf32>) {
 // -----
 
 func.func @reflect_too_far(%x: tensor<4xf32>) {
-  // expected-error @+1 {{cannot pad axis 0 of 4 cells by 4 in reflect mode}}
+  // expected-error @+1 {{cannot pad axis 0 of 4 elements by 4 in reflect mode}}
   %y = "dma.pad"(%x) {low = array<i64: 4>, high = array<i64: 1>, mode = "reflect"}
       : (tensor<4xf32>) -> tensor<9xf32>
   return
@@ -263,7 +263,7 @@ func.func @reflect_too_far(%x: tensor<4xf32>) {
 // -----
 
 func.func @circular_too_far(%x: tensor<4xf32>) {
-  // expected-error @+1 {{cannot pad axis 0 of 4 cells by 5 in circular mode}}
+  // expected-error @+1 {{cannot pad axis 0 of 4 elements by 5 in circular mode}}
   %y = "dma.pad"(%x) {low = array<i64: 1>, high = array<i64: 5>, mode = "circular"}
       : (tensor<4xf32>) -> tensor<10xf32>
   return
@@ -272,7 +272,7 @@ func.func @circular_too_far(%x: tensor<4xf32>) {
 // -----
 
 func.func @replicate_nothing(%x: tensor<0xf32>) {
-  // expected-error @+1 {{cannot pad axis 0 of 0 cells by 1 in replicate mode}}
+  // expected-error @+1 {{cannot pad axis 0 of 0 elements by 1 in replicate mode}}
   %y = "dma.pad"(%x) {low = array<i64: 1>, high = array<i64: 1>, mode = "replicate"}
       : (tensor<0xf32>) -> tensor<2xf32>
   return
@@ -281,7 +281,7 @@ func.func @replicate_nothing(%x: tensor<0xf32>) {
 // -----
 
 func.func @crop_in_replicate_mode(%x: tensor<4xf32>) {
-  // expected-error @+1 {{cannot pad axis 0 of 4 cells by -1 in replicate mode}}
+  // expected-error @+1 {{cannot pad axis 0 of 4 elements by -1 in replicate mode}}
   %y = "dma.pad"(%x) {low = array<i64: -1>, high = array<i64: 1>, mode = "replicate"}
       : (tensor<4xf32>) -> tensor<4xf32>
   return
@@ -317,7 +317,7 @@ func.func @zero_stride(%x: tensor<4xf32>) {
 // -----
 
 func.func @result_unlike_the_window(%x: tensor<4xf32>) {
-  // expected-error @+1 {{result axis 0 has 6 cells, but should have 4}}
+  // expected-error @+1 {{result axis 0 has 6 elements, but should have 4}}
   %y:2 = "dma.start_tensor_copy"(%x) {low = array<i64: 1>, high = array<i64: 1>, offsets = array<i64: 0>, sizes = array<i64: 4>, strides = array<i64: 1>, mode = "poison"}
       : (tensor<4xf32>) -> (tensor<6xf32>, !dma.token)
   return
@@ -326,7 +326,7 @@ func.func @result_unlike_the_window(%x: tensor<4xf32>) {
 // -----
 
 func.func @window_past_the_end(%x: tensor<4xf32>) {
-  // expected-error @+1 {{window reads cells 0 to 6 of axis 0, which has 6}}
+  // expected-error @+1 {{window reads elements 0 to 6 of axis 0, which has 6}}
   %y:2 = "dma.start_tensor_copy"(%x) {low = array<i64: 1>, high = array<i64: 1>, offsets = array<i64: 0>, sizes = array<i64: 4>, strides = array<i64: 2>, mode = "poison"}
       : (tensor<4xf32>) -> (tensor<4xf32>, !dma.token)
   return
@@ -335,7 +335,7 @@ func.func @window_past_the_end(%x: tensor<4xf32>) {
 // -----
 
 func.func @window_before_the_start(%x: tensor<4xf32>) {
-  // expected-error @+1 {{window reads cells -1 to 2 of axis 0, which has 6}}
+  // expected-error @+1 {{window reads elements -1 to 2 of axis 0, which has 6}}
   %y:2 = "dma.start_tensor_copy"(%x) {low = array<i64: 1>, high = array<i64: 1>, offsets = array<i64: -1>, sizes = array<i64: 4>, strides = array<i64: 1>, mode = "poison"}
       : (tensor<4xf32>) -> (tensor<4xf32>, !dma.token)
   return
@@ -507,7 +507,7 @@ func.func @negative_size(%x: tensor<?xf32>) {
 // -----
 
 func.func @crop_past_the_extent(%x: tensor<4xf32>) {
-  // expected-error @+1 {{cannot crop 5 cells from axis 0, which has 4}}
+  // expected-error @+1 {{cannot crop 5 elements from axis 0, which has 4}}
   %y = "dma.pad"(%x) {low = array<i64: -2>, high = array<i64: -3>, mode = "poison"}
       : (tensor<4xf32>) -> tensor<?xf32>
   return
@@ -543,7 +543,7 @@ func.func @negative_interior(%x: tensor<4xf32>, %fill: f32) {
 // -----
 
 func.func @interior_has_no_ends(%x: tensor<4xf32>, %fill: f32) {
-  // expected-error @+1 {{result axis 0 has 8 cells, but should have 7}}
+  // expected-error @+1 {{result axis 0 has 8 elements, but should have 7}}
   %y = "dma.pad"(%x, %fill) {low = array<i64: 0>, high = array<i64: 0>, interior = array<i64: 1>, mode = "constant"}
       : (tensor<4xf32>, f32) -> tensor<8xf32>
   return
@@ -570,7 +570,7 @@ func.func @unpad_of_a_constant_pad(%x: tensor<4xf32>) {
 // -----
 
 func.func @unpad_to_another_size(%x: tensor<4xf32>) {
-  // expected-error @+1 {{result axis 0 has 5 cells, but should have 3}}
+  // expected-error @+1 {{result axis 0 has 5 elements, but should have 3}}
   %y = "dma.unpad"(%x) {low = array<i64: 1>, high = array<i64: 0>, mode = "reflect"}
       : (tensor<4xf32>) -> tensor<5xf32>
   return
@@ -579,7 +579,7 @@ func.func @unpad_to_another_size(%x: tensor<4xf32>) {
 // -----
 
 func.func @unpad_of_no_possible_pad(%x: tensor<4xf32>) {
-  // expected-error @+1 {{cannot pad axis 0 of 2 cells by 2 in reflect mode}}
+  // expected-error @+1 {{cannot pad axis 0 of 2 elements by 2 in reflect mode}}
   %y = "dma.unpad"(%x) {low = array<i64: 2>, high = array<i64: 0>, mode = "reflect"}
       : (tensor<4xf32>) -> tensor<2xf32>
   return
@@ -588,7 +588,7 @@ func.func @unpad_of_no_possible_pad(%x: tensor<4xf32>) {
 // -----
 
 func.func @unpad_wraps_more_than_a_crop_leaves(%x: tensor<5xf32>) {
-  // expected-error @+1 {{cannot pad axis 0 of 4 cells by 3 in circular mode}}
+  // expected-error @+1 {{cannot pad axis 0 of 4 elements by 3 in circular mode}}
   %y = "dma.unpad"(%x) {low = array<i64: -2>, high = array<i64: 3>, mode = "circular"}
       : (tensor<5xf32>) -> tensor<4xf32>
   return
@@ -625,7 +625,7 @@ func.func @unpad_with_a_tail(%x: tensor<4xf32>) {
 // -----
 
 func.func @unpad_of_indices(%x: tensor<4xindex>) {
-  // expected-error @+1 {{cannot add up cells of index}}
+  // expected-error @+1 {{cannot add up elements of index}}
   %y = "dma.unpad"(%x) {low = array<i64: 1>, high = array<i64: 0>, mode = "reflect"}
       : (tensor<4xindex>) -> tensor<3xindex>
   return

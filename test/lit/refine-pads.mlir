@@ -25,7 +25,7 @@ func.func @dynamic_source(%x: tensor<?xf32>) -> tensor<?xf32> {
 
 func.func @reflection_turns_out_too_wide(%x: tensor<3xf32>) -> tensor<?xf32> {
   %any = tensor.cast %x : tensor<3xf32> to tensor<?xf32>
-  // expected-error @+1 {{cannot pad axis 0 of 3 cells by 3 in reflect mode}}
+  // expected-error @+1 {{cannot pad axis 0 of 3 elements by 3 in reflect mode}}
   %y = "dma.pad"(%any) {low = array<i64: 3>, high = array<i64: 0>, mode = "reflect"}
       : (tensor<?xf32>) -> tensor<?xf32>
   return %y : tensor<?xf32>

@@ -35,7 +35,7 @@ def choose(kernel: Kernel, machine: Machine) -> Tiling:
     tile = {loop: kernel.extent(loop) for loop in kernel.reduced} | block | {"p0": tile_rows}
 
     # Rows past the end cost a test in each load, which a padded copy of the image saves.
-    image_bytes = sum(p.image.cells(tile) * p.image.itemsize for p in kernel.products)
+    image_bytes = sum(p.image.elements(tile) * p.image.itemsize for p in kernel.products)
     copies_image = rows % tile_rows and image_bytes <= machine.l1_bytes // 2
     return Tiling(
         tile={loop: size for loop, size in tile.items() if size > 1},
@@ -45,7 +45,12 @@ def choose(kernel: Kernel, machine: Machine) -> Tiling:
         product=PRODUCT,
         packed=True,
         workers=workers(kernel, trips(kernel, tile, kernel.parallel)),
-        in_place=[Name.FILTER, Name.SIDE, Name.OUTPUT, *[Name.IMAGE] * (not copies_image)],
+        in_place=[
+            Name.FILTER,
+            Name.EPILOGUE_INPUT,
+            Name.OUTPUT,
+            *[Name.IMAGE] * (not copies_image),
+        ],
         accumulator=dma.Space.REGISTERS,
     )
 

@@ -3,19 +3,19 @@
 from padc.passes.support.kernel import Kernel, ceil_div
 from padc.targets.search import divisors
 
-FMA_LATENCY = 8  # the sums that must be in flight to keep two units with four stages busy
+FMA_LATENCY = 8  # the accumulators that must be in flight to keep two units with four stages busy
 FIRST_LEVEL_BYTES = 24 * 1024  # what a tile may count on in the processor's first-level cache
 LINE = 64  # the bytes of a cache line
 FAR_LINE_CYCLES = 2.5  # to fetch one from beyond the core's own cache
-# The cycles to start a tile, a step of its reduction and a run of memory, and to move one cell.
-TILE_CYCLES, STEP_CYCLES, RUN_CYCLES, CELL_CYCLES = 400, 30, 15, 3
+# The cycles to start a tile, a step of its reduction and a run of memory, and to move one element.
+TILE_CYCLES, STEP_CYCLES, RUN_CYCLES, ELEMENT_CYCLES = 400, 30, 15, 3
 
 # A kernel is compiled before its threads are known. These are how much each count matters.
 THREADS = {1: 0.4, 2: 0.4, 4: 0.14, 8: 0.05, 16: 0.01}
 
 
 def panel_tiles(kernel: Kernel, panel: int) -> list[int]:
-    """The tiles of output channels that deal a filter's panels out evenly."""
+    """The tiles of output channels that divide a filter's panels evenly."""
     counts = divisors(ceil_div(kernel.extent("k"), panel))
     return [count * panel for count in counts if count * panel <= 1024]
 

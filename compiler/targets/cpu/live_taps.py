@@ -1,4 +1,4 @@
-"""The taps at which a register block meets any cell of the image, and not only its zero padding.
+"""The taps at which a register block meets any element of the image, and not only its zero padding.
 
 The others add nothing, provided that every weight is finite. A dilated filter has many of them.
 """

@@ -84,7 +84,7 @@ class CpuLowering(Lowering):
         self.panel: Operand | None = None  # what the latest transform of the filter has read
         self.fused = self.keeps_accumulator_in_registers()
         for op in edit.find(self.kernel, memref.AllocOp):
-            is_in_registers = self.fused and name_of(op) == Name.SUMS
+            is_in_registers = self.fused and name_of(op) == Name.ACCUMULATOR
             if name_of(op) not in (Name.TAPS, Name.PROLOGUE) and not is_in_registers:
                 self.l1[op.result] = allocate(op.result.type.element_type, op.result.type.shape)
 
@@ -164,7 +164,7 @@ class CpuLowering(Lowering):
         product = self.pending[op.outputs[0]] = self.generic(op)
         if self.fused:
             return
-        lanes, width = self.tiling.lanes, blocks.sums_width(self.tiling)
+        lanes, width = self.tiling.lanes, blocks.accumulator_width(self.tiling)
         starts_here = is_filled_for_one_product(op.outputs[0])
 
         def block(origin: At, tiling: Tiling, elements: Elements) -> None:
@@ -190,9 +190,9 @@ class CpuLowering(Lowering):
             totals = self.run_products(origin, tiling)
             channel = origin.get("k", Int()) + origin.get(PANELS, Int()) * self.tiling.panel
             here = blocks.shifted(epilogue, {**origin, "k": channel})
-            elements = blocks.block_cells(epilogue.op.loops, tiling)
+            elements = blocks.block_vectors(epilogue.op.loops, tiling)
             for element, first, *others in zip(elements, *(totals[gate] for gate in gates)):
-                operands = blocks.load_sides(here, element, lanes, width)
+                operands = blocks.load_inputs(here, element, lanes, width)
                 blocks.finish(here, first, [*others, *operands], element, lanes, width)
 
         self.for_each_block(next(iter(self.pending.values())), block)
@@ -202,7 +202,7 @@ class CpuLowering(Lowering):
         totals: dict[stages.Gate, list[ir.Value]] = defaultdict(list)
         for accumulator, product in self.pending.items():
             loops = [loop for loop in product.op.loops if not is_reduction(loop)]
-            elements = blocks.block_cells(loops, tiling)
+            elements = blocks.block_vectors(loops, tiling)
             start = [edit.splat(self.initial[accumulator], tiling.width)] * len(elements)
             for element, total in zip(elements, self.accumulate(product, origin, tiling, start)):
                 gate = next((element[loop].offset for loop in Role.GATE.among(loops)), None)
@@ -235,7 +235,7 @@ class CpuLowering(Lowering):
                     turn, turns = index.ravel(origin, ranges), prod(map(len, ranges.values()))
                     prefetch.share_of_next_panel(panel, turn, turns)
                 tiling = replace(self.tiling, block=block)
-                return body(origin, tiling, blocks.block_cells(loops, tiling))
+                return body(origin, tiling, blocks.block_vectors(loops, tiling))
             loop = nest[len(origin)]
             extent, size = ranges[loop].stop, ranges[loop].step
             rest = extent % size
@@ -250,7 +250,7 @@ class CpuLowering(Lowering):
 
 def is_accumulator(value: ir.Value) -> bool:
     """Whether an input of an epilogue is an accumulator, or one of its gates."""
-    return name_of(stages.gate_of(value)[0].owner) == Name.SUMS
+    return name_of(stages.gate_of(value)[0].owner) == Name.ACCUMULATOR
 
 
 def is_filled_for_one_product(buffer: ir.Value) -> bool:

@@ -18,7 +18,7 @@ from padc.passes.support.index import Int, Key
 
 COPY_BYTES = 256  # the most that one step of a copy moves
 EPILOGUE_LANES = 16
-SQUARE = 8  # the side of a transposition in registers
+SQUARE = 8  # the edge of a transposition in registers
 
 
 def for_each_box(
@@ -67,7 +67,7 @@ def copy(given: Buffer | Window, target: Buffer | Window) -> None:
     extents, last = dict(enumerate(target.shape)), len(target.shape) - 1
     runs = (n for n, step in enumerate(source.steps) if source.source.strides[n] * step == 1)
     across = max(runs, key=extents.__getitem__, default=last)
-    if across == last or min(extents[across], extents[last]) < SQUARE or source.mode.sums:
+    if across == last or min(extents[across], extents[last]) < SQUARE or source.mode.is_backward:
         lanes = Lanes(last, widest(extents[last], COPY_BYTES // source.source.itemsize))
 
         def run(at: dict[int, Int]) -> None:
@@ -110,40 +110,40 @@ def joined(shape: Sequence[int]) -> list[int]:
 
 
 def with_rows_joined(window: Window) -> Window:
-    source, cells, edge = window.source, window.shape[-1], window.borders[-2]
-    border = Border(*(n * cells for n in (edge.extent, edge.low, edge.high, edge.tail)))
+    source, elements, edge = window.source, window.shape[-1], window.borders[-2]
+    border = Border(*(n * elements for n in (edge.extent, edge.low, edge.high, edge.tail)))
     return replace(
         window,
         source=replace(source, shape=joined(source.shape), strides=[*source.strides[:-2], 1]),
         borders=[*window.borders[:-2], border],
-        origin=[*window.origin[:-2], window.origin[-2] * cells],
+        origin=[*window.origin[:-2], window.origin[-2] * elements],
         shape=joined(window.shape),
         steps=window.steps[:-1],
     )
 
 
 def fill(value: ir.Value, target: Buffer) -> None:
-    cells = prod(target.shape)
-    flat, lanes = Buffer.dense(target.memory, [cells]), Lanes(0, widest(cells, EPILOGUE_LANES))
+    size = prod(target.shape)
+    flat, lanes = Buffer.dense(target.memory, [size]), Lanes(0, widest(size, EPILOGUE_LANES))
     filled = edit.splat(value, lanes.width)
-    for_each_box({0: cells}, {0: lanes.width}, lambda at: flat.store(filled, [at[0]], lanes))
+    for_each_box({0: size}, {0: lanes.width}, lambda at: flat.store(filled, [at[0]], lanes))
 
 
 def separate_epilogue(epilogue: Generic) -> None:
-    """A pass over the sums in L1, in the order of the output."""
-    sums = epilogue.inputs[0]
-    assert isinstance(sums, Operand)
+    """A pass over the accumulator in L1, in the order of the output."""
+    accumulator = epilogue.inputs[0]
+    assert isinstance(accumulator, Operand)
     extents = {loop: epilogue.op.extents[loop] for loop in maps.loops_in(epilogue.op.output[1])}
-    lanes, across = (["", *loops][-1] for loops in (extents, maps.loops_in(sums.axes)))
+    lanes, across = (["", *loops][-1] for loops in (extents, maps.loops_in(accumulator.axes)))
     turns = across != lanes and min(extents[across], extents[lanes]) >= SQUARE
     width = SQUARE if turns else widest(extents.get(lanes, 1), EPILOGUE_LANES)
 
     def finish(total: ir.Value, at: At) -> None:
-        sides = blocks.load_sides(epilogue, at, lanes, width)
-        blocks.finish(epilogue, total, sides, at, lanes, width)
+        inputs = blocks.load_inputs(epilogue, at, lanes, width)
+        blocks.finish(epilogue, total, inputs, at, lanes, width)
 
     def square(at: At) -> None:
-        rows = [sums.load({**at, lanes: at[lanes] + n}, across, width) for n in range(width)]
+        rows = [accumulator.load({**at, lanes: at[lanes] + n}, across, width) for n in range(width)]
         for number, column in enumerate(transposed(rows)):
             finish(column, {**at, across: at[across] + number})
 
@@ -151,7 +151,7 @@ def separate_epilogue(epilogue: Generic) -> None:
         for_each_box(extents, {lanes: width, across: width}, square)
     else:
         box = {lanes: width} if extents else {}
-        for_each_box(extents, box, lambda at: finish(sums.load(at, lanes, width), at))
+        for_each_box(extents, box, lambda at: finish(accumulator.load(at, lanes, width), at))
 
 
 def any_not_finite(buffer: Buffer, block: Mapping[str, int]) -> ir.Value:

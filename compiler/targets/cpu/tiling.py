@@ -1,4 +1,4 @@
-"""The CPU's cost model: first a block of sums for the registers, then a tile for the cache."""
+"""The CPU's cost model: first a block for the registers, then a tile for the cache."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, f
 from padc.passes.support.tiling import Tiling
 from padc.targets.cpu import cell_tiling, live_taps, winograd_tiling
 from padc.targets.cpu.costs import (
-    CELL_CYCLES,
+    ELEMENT_CYCLES,
     FAR_LINE_CYCLES,
     FIRST_LEVEL_BYTES,
     FMA_LATENCY,
@@ -34,7 +34,7 @@ BLOCKS = 12  # that the tuner is offered
 
 @dataclass(frozen=True)
 class Block:
-    """The sums in registers, `width` lanes each along the loop `lanes`, and the unrolled trips."""
+    """Accumulators in registers, of `width` lanes along the loop `lanes`, and unrolled trips."""
 
     lanes: str
     width: int
@@ -46,7 +46,7 @@ class Block:
 
 
 def choose(kernel: Kernel, machine: Machine) -> Tiling:
-    if kernel.is_cell:
+    if kernel.is_recurrent:
         return cell_tiling.choose(kernel, machine)
     best, *others = sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)
     # Lanes along the channels are added up after each tile of those, which a block cannot know.
@@ -57,7 +57,7 @@ def choose(kernel: Kernel, machine: Machine) -> Tiling:
 
 def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     """The best tile for each of the most promising register blocks, with its estimate."""
-    if kernel.is_cell:
+    if kernel.is_recurrent:
         return
     for block in sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)[:BLOCKS]:
         yield best_tiling(kernel, block, machine)
@@ -66,8 +66,8 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
 
 def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
     full = machine.vector_bytes // edit.element_bytes(kernel.accumulator)
-    sums_along = [loop for loop in ("k", "g") if loop in kernel.extents] + kernel.pixels[-1:]
-    for lanes in sums_along + ["c"] * (kernel.is_product and "c" in kernel.extents) or ["p0"]:
+    kept_loops = [loop for loop in ("k", "g") if loop in kernel.extents] + kernel.pixels[-1:]
+    for lanes in kept_loops + ["c"] * (kernel.is_product and "c" in kernel.extents) or ["p0"]:
         width = min(full, 1 << (kernel.extent(lanes) - 1).bit_length())
         others = [loop for loop in [*kernel.pixels[-2:], "k"] if loop != lanes]
         choices = {loop: range(1, min(kernel.extent(loop), 30) + 1) for loop in others}
@@ -93,7 +93,7 @@ def vectors(operand: Operand | None, lanes: str, width: int, sizes: Sizes) -> in
     steps = {**sizes, lanes: ceil_div(sizes[lanes], width)}
     apart = prod(n for loop, n in steps.items() if operand.has(loop))
     slides = any(lanes in terms and len(terms) > 1 for terms in operand.axes)
-    return apart if slides or "c" in sizes else min(apart, operand.cells(steps))
+    return apart if slides or "c" in sizes else min(apart, operand.elements(steps))
 
 
 def block_cycles(
@@ -103,31 +103,35 @@ def block_cycles(
     image, weights, output = kernel.image, kernel.filter, kernel.output
     held = {loop: n for loop, n in sizes.items() if loop in kernel.parallel or loop == lanes}
     held.setdefault(lanes, width)
-    sums = prod(held.values()) // width
+    accumulators = prod(held.values()) // width
     operands = sorted(vectors(operand, lanes, width, held) for operand in (image, weights))
-    shares_cells = "k" not in kernel.extents and "c" not in kernel.extents
-    kept = vectors(weights, lanes, width, sizes) if shares_cells else operands[0]
-    if sums + kept + 1 > machine.registers:
+    shares_elements = "k" not in kernel.extents and "c" not in kernel.extents
+    kept = vectors(weights, lanes, width, sizes) if shares_elements else operands[0]
+    if accumulators + kept + 1 > machine.registers:
         return None
     updates = prod(sizes.values()) // width
-    image_loads, filter_loads = (vectors(side, lanes, width, sizes) for side in (image, weights))
-    if lanes[0] == "p":  # Unaligned, and cell by cell if the window has a stride.
+    image_loads, filter_loads = (
+        vectors(operand, lanes, width, sizes) for operand in (image, weights)
+    )
+    if lanes[0] == "p":  # Unaligned, and element by element if the window has a stride.
         image_loads *= 2 if all(terms.get(lanes, 1) == 1 for terms in image.axes) else 2 * width
     loads = image_loads + filter_loads
-    step = max(updates, loads * 1.25, FMA_LATENCY * updates / sums) / 2 + loads * 0.08 + 0.3
+    step = max(updates, loads * 1.25, FMA_LATENCY * updates / accumulators) / 2 + loads * 0.08 + 0.3
     # The filter comes from the second-level cache, at less than a vector a cycle.
     step = max(step, filter_loads * 1.8 * (lanes in ("k", "c"))) + filter_loads * 0.05
     blocks = trips(kernel, sizes, kernel.parallel)
     cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_taps.share(kernel, sizes)
-    cycles += blocks * (sums * (LANE_SUM_CYCLES if lanes == "c" else 1) + 15)
-    # An operand that is not contiguous along the lanes is moved cell by cell.
+    cycles += blocks * (accumulators * (LANE_SUM_CYCLES if lanes == "c" else 1) + 15)
+    # An operand that is not contiguous along the lanes is moved element by element.
     if is_transposed(image, lanes):
-        cycles += CELL_CYCLES * image.cells(kernel.extents) * ceil_div(kernel.extent("k"), 256)
+        cycles += (
+            ELEMENT_CYCLES * image.elements(kernel.extents) * ceil_div(kernel.extent("k"), 256)
+        )
     if weights and is_transposed(weights, lanes) and not kernel.constant_filter:
         copies = ceil_div(volume(kernel.extents, kernel.pixels), 256)
-        cycles += CELL_CYCLES * weights.cells(kernel.extents) * copies
+        cycles += ELEMENT_CYCLES * weights.elements(kernel.extents) * copies
     if lanes != "c" and innermost(output) != lanes:
-        cycles += CELL_CYCLES * output.cells(kernel.extents)
+        cycles += ELEMENT_CYCLES * output.elements(kernel.extents)
     return cycles
 
 
@@ -159,7 +163,7 @@ def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
         exact = [n for n in divisors(channels) if n % step == 0]
         even = [even_split(channels, most, step) for most in (64, 128, 256, 512, 2048)]
         choices["c"] = sorted({*even} if kernel.is_product else {*exact[:1], *exact[-8:]})
-    for tap in kernel.taps:  # Taps that are far apart share few cells, so a tile may take one.
+    for tap in kernel.taps:  # Taps that are far apart share few elements, so a tile may take one.
         choices[tap] = sorted({block.size(tap), kernel.extent(tap)})
     return choices
 
@@ -199,7 +203,7 @@ def runs(operand: Operand, tile: Sizes) -> float:
         length *= size
         if size * step < extent:
             break
-    return operand.cells(tile) / length
+    return operand.elements(tile) / length
 
 
 def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[float, Tiling]:
@@ -216,26 +220,28 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         for operand in (image, weights)
     )
     filters_outer = filter_bytes > max(machine.l1_bytes, image_bytes)
-    # What is read before the same cells come round again.
+    # What is read before the same elements come round again.
     lap = {**kernel.extents, **{n: tile[n] for n in tile if n in ("g", "k") and filters_outer}}
-    in_place = [Name.SIDE, Name.OUTPUT]
-    sums = volume(tile, kernel.parallel)
-    used: float = sums * edit.element_bytes(kernel.accumulator)
-    step = STEP_CYCLES + (3 * used / LINE + LANE_SUM_CYCLES * sums * (lanes == "c")) * (steps > 1)
+    in_place = [Name.EPILOGUE_INPUT, Name.OUTPUT]
+    accumulators = volume(tile, kernel.parallel)
+    used: float = accumulators * edit.element_bytes(kernel.accumulator)
+    step = STEP_CYCLES + (3 * used / LINE + LANE_SUM_CYCLES * accumulators * (lanes == "c")) * (
+        steps > 1
+    )
     for name, operand in ((Name.IMAGE, image), (Name.FILTER, weights)):
         if operand is None:
             continue
-        size = operand.cells(tile) * operand.itemsize
+        size = operand.elements(tile) * operand.itemsize
         packed = name == Name.FILTER and kernel.constant_filter
         used += size * (panel / tile["k"] if packed and panel else 1)
-        far = operand.cells(lap) * operand.itemsize > machine.l1_bytes
+        far = operand.elements(lap) * operand.itemsize > machine.l1_bytes
         step += size / LINE * (FAR_LINE_CYCLES if far else 1) + (
             0 if packed else runs(operand, tile) * RUN_CYCLES
         )
         if packed or reads_in_place(kernel, operand, lanes, tile):
             in_place.append(name)
         elif is_transposed(operand, lanes):
-            step += operand.cells(tile) * CELL_CYCLES
+            step += operand.elements(tile) * ELEMENT_CYCLES
         else:
             step += size / LINE * (1.5 + (size > FIRST_LEVEL_BYTES))
     if (
@@ -250,7 +256,7 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         waste *= (
             1 + max(lines_in_one_set(kernel, block, tile, Name.IMAGE in in_place) - WAYS, 0) / 6
         )
-    finishing = sum(runs(o, tile) for o in [kernel.output, *kernel.sides]) * RUN_CYCLES
+    finishing = sum(runs(o, tile) for o in [kernel.output, *kernel.epilogue_inputs]) * RUN_CYCLES
     cycles = block.cycles * waste + tiles * (TILE_CYCLES + finishing + steps * step)
     crowding = used / (machine.l1_bytes - 4 * LINE)
     cycles *= 1e6 * crowding if crowding > 1 else 1 + 0.2 * max(crowding - 0.5, 0)

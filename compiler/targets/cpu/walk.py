@@ -5,7 +5,7 @@
         while (first = atomic add(part.taken, share)) < part.size: run the share
       atomic add(step.done, what this thread ran);  wait until step.done == step.workgroups
 
-A thread has the same part of each step and each call, so it finds its cells in its own cache.
+A thread has the same part of each step and each call, so it finds its elements in its own cache.
 A step ends when its work is done, not when every thread has come, so a late one delays nobody.
 """
 

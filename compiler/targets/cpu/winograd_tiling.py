@@ -8,7 +8,7 @@ from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
 from padc.targets.cpu.costs import (
-    CELL_CYCLES,
+    ELEMENT_CYCLES,
     FMA_LATENCY,
     LINE,
     TILE_CYCLES,
@@ -18,7 +18,7 @@ from padc.targets.cpu.costs import (
 from padc.targets.cpu.machine import Machine
 from padc.targets.search import combinations, even_split, trips
 
-# The cycles to transform one vector of a patch's cells, of a filter, and of a patch's products.
+# The cycles to transform one vector of a patch's elements, of a filter, and of a patch's products.
 IMAGE_CYCLES, FILTER_CYCLES, PRODUCTS_CYCLES = 40, 55, 45
 MOST_PATCHES = 256
 
@@ -63,7 +63,11 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
                 packed=kernel.constant_filter,
                 panel=columns * kernel.constant_filter,
                 filters_outer=kernel.extent("k") * 9 > prod(map(kernel.extent, kernel.pixels)),
-                in_place=[Name.SIDE, Name.OUTPUT, *[Name.FILTER] * kernel.constant_filter],
+                in_place=[
+                    Name.EPILOGUE_INPUT,
+                    Name.OUTPUT,
+                    *[Name.FILTER] * kernel.constant_filter,
+                ],
             ),
         )
 
@@ -88,10 +92,10 @@ def estimate(
         columns // width,
         even_split(count, rows),
     )
-    image_cells, filter_cells = kernel.image.cells(tile), kernel.filter.cells(tile)
-    copied = 0 if kernel.constant_filter else filter_cells
+    image_elements, filter_elements = kernel.image.elements(tile), kernel.filter.elements(tile)
+    copied = 0 if kernel.constant_filter else filter_elements
     planes = winograd.plane_bytes(count, channels, columns, itemsize)
-    tiles_bytes = (image_cells + copied + 4 * count * features) * itemsize
+    tiles_bytes = (image_elements + copied + 4 * count * features) * itemsize
     if tiles_bytes + planes > machine.l1_bytes - 6 * LINE:
         return float("inf")
 
@@ -105,9 +109,12 @@ def estimate(
     moves += count * channels / width * IMAGE_CYCLES
     moves *= 1 + 0.5 * max(planes / machine.cache_bytes - 0.6, 0)
     is_run = kernel.image.stride("c") == 1
-    moves += image_cells * (4 * itemsize / LINE if is_run else CELL_CYCLES) + copied * CELL_CYCLES
+    moves += (
+        image_elements * (4 * itemsize / LINE if is_run else ELEMENT_CYCLES)
+        + copied * ELEMENT_CYCLES
+    )
     finishing = (
-        4 * count * features * (5 / width if kernel.output.stride("k") == 1 else CELL_CYCLES)
+        4 * count * features * (5 / width if kernel.output.stride("k") == 1 else ELEMENT_CYCLES)
     )
     tiles, steps = trips(kernel, tile, kernel.parallel), trips(kernel, tile, kernel.reduced)
     return tiles * (TILE_CYCLES + finishing + steps * moves) * imbalance(tiles)

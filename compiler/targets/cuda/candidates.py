@@ -79,7 +79,7 @@ def most_accumulators(kernel: Kernel) -> int:
         and image.stride("c") == kernel.output.stride("k") == 1
         and kernel.extent("c") * image.itemsize % HOPPER.tma_alignment == 0
         and not image.padding.mode.reads_source
-        and all(len(operand.axes) <= 1 for operand in kernel.sides)
+        and all(len(operand.axes) <= 1 for operand in kernel.epilogue_inputs)
     )
     return wgmma.HELD_REGISTERS if is_plain else HOPPER.accumulator_registers
 

@@ -12,7 +12,7 @@ from padc.targets.target import ranked
 
 
 def choose(kernel: Kernel) -> Tiling:
-    if kernel.is_cell:
+    if kernel.is_recurrent:
         return ranked(scored(kernel))[0]
     gpu = local_gpu.hopper()
     return in_place.choose(gpu, kernel) or cost_model.best(gpu, kernel, candidates(gpu, kernel))
@@ -20,12 +20,12 @@ def choose(kernel: Kernel) -> Tiling:
 
 def tunable(kernel: Kernel) -> list[Tiling]:
     """The tilings that the tuner may time, the best estimate first."""
-    is_fixed = kernel.is_cell or in_place.choose(local_gpu.hopper(), kernel)
+    is_fixed = kernel.is_recurrent or in_place.choose(local_gpu.hopper(), kernel)
     return [] if is_fixed else ranked(scored(kernel))
 
 
 def scored(kernel: Kernel) -> Iterator[tuple[float, Tiling]]:
     gpu = local_gpu.hopper()
-    if kernel.is_cell:
+    if kernel.is_recurrent:
         return cell_tiling.scored(gpu, kernel)
     return cost_model.scored(gpu, kernel, candidates(gpu, kernel))

@@ -26,7 +26,10 @@ class Candidate:
 
 def epilogue_cycles(kernel: Kernel, tile: Sizes, run: float) -> float:
     """The cycles of a tile's epilogue, if a warp loads or stores `run` elements in one."""
-    full = [kernel.output, *(operand for operand in kernel.sides if len(operand.axes) > 1)]
+    full = [
+        kernel.output,
+        *(operand for operand in kernel.epilogue_inputs if len(operand.axes) > 1),
+    ]
     return (len(full) / run + 1 / 48) * volume(tile, kernel.parallel)
 
 
@@ -82,7 +85,7 @@ def instructions(kernel: Kernel, lanes: str, width: int, block: Sizes) -> float:
     count = float(prod(block.values()))
     for operand in filter(None, (kernel.image, kernel.filter)):
         elements = min(
-            operand.cells(block), prod(n for loop, n in block.items() if operand.has(loop))
+            operand.elements(block), prod(n for loop, n in block.items() if operand.has(loop))
         )
         loads = elements / (width if operand.has(lanes) else min(block.get("c", 1), 2))
         count += loads * 2 + elements * (operand.element != kernel.accumulator)
@@ -113,7 +116,9 @@ def fma_tiles(
         """The order of preference: few rounds of tiles first, and then small copies."""
         tile = tile_of(grid) | reductions[0]
         rounds = ceil_div(trips(kernel, tile, kernel.parallel), gpu.multiprocessors)
-        elements = sum(operand.cells(tile) for operand in (kernel.image, kernel.filter) if operand)
+        elements = sum(
+            operand.elements(tile) for operand in (kernel.image, kernel.filter) if operand
+        )
         return rounds * ceil_div(prod(grid.values()), gpu.issue_width), rounds * elements
 
     every = grids(needed, gpu.computing_threads)

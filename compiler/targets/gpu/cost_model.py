@@ -43,7 +43,7 @@ def scored(
                 resident=resident,
                 packed=kernel.constant_filter,
                 workers=gpu.multiprocessors,
-                in_place=(Name.SIDE, Name.OUTPUT),
+                in_place=(Name.EPILOGUE_INPUT, Name.OUTPUT),
                 accumulator=dma.Space.REGISTERS,
             )
             if fitted := with_rings(gpu, kernel, tiling):
@@ -69,7 +69,7 @@ def with_rings(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> Tiling | None:
     if tiling.resident and not tiling.packed and trips(kernel, tiling.tile, ["c"]) > 1:
         return None  # Only packing keeps each block of channels together.
     sizes = {
-        name: round_up(operand.cells(covered) * operand.itemsize, gpu.l1_alignment)
+        name: round_up(operand.elements(covered) * operand.itemsize, gpu.l1_alignment)
         for name, (operand, covered) in copies(kernel, tiling).items()
     }
     depth = {name: 1 if name == Name.FILTER and tiling.resident else 2 for name in sizes}
@@ -127,7 +127,10 @@ def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
     for name, (operand, covered) in copies(kernel, tiling).items():
         path, threads = copy_cycles(gpu, kernel, operand, covered, tiling.lanes)
         if name == Name.FILTER and tiling.packed:
-            path, threads = operand.cells(covered) * operand.itemsize / costs.l2_bytes_per_cycle, 0
+            path, threads = (
+                operand.elements(covered) * operand.itemsize / costs.l2_bytes_per_cycle,
+                0,
+            )
         if name == Name.FILTER and tiling.resident:
             filled = max(path, threads)
             refills = ceil_div(filters, tiling.workers) - 1
@@ -162,7 +165,7 @@ def compute_cycles(gpu: Gpu, candidate: Candidate, steps: int) -> float:
 
 def memory_cycles(gpu: Gpu, kernel: Kernel) -> float:
     """The cycles to move all operands but the filter between main memory and L2."""
-    operands = [kernel.image, kernel.output, *kernel.sides]
+    operands = [kernel.image, kernel.output, *kernel.epilogue_inputs]
     size = sum(prod(operand.source.type.shape) * operand.itemsize for operand in operands)
     return size / gpu.costs.memory_bytes_per_cycle
 

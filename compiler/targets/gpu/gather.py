@@ -89,7 +89,7 @@ class Gather(ABC):
     def is_one_load(self, lanes: Lanes) -> bool:
         """Whether each chunk is one aligned run of the source, or else all padding."""
         window, source, width = self.window, self.window.source, lanes.width
-        if window.mode.sums:
+        if window.mode.is_backward:
             return False
         run = window.in_source_lanes(lanes)
         others = [stride for stride, n in zip(source.strides[:-1], source.shape) if n > 1]
@@ -165,7 +165,7 @@ class Gather(ABC):
         """Load a chunk with no branch, so that the loads of a whole batch are in flight at once."""
         window, source, target = self.window, self.window.source, self.target(at)
         first = window.in_source(at)
-        if window.mode.sums:
+        if window.mode.is_backward:
             total = window.load(at, lanes)
             return lambda: self.store(total, target, lanes)
         if window.is_uniform(first, window.in_source_lanes(lanes)):

@@ -125,5 +125,5 @@ def distribute(
 
 
 def without_copies(tile: Sizes, lanes: str, block: Sizes, width: int) -> Tiling:
-    every = Name.IMAGE, Name.FILTER, Name.SIDE, Name.OUTPUT
+    every = Name.IMAGE, Name.FILTER, Name.EPILOGUE_INPUT, Name.OUTPUT
     return Tiling(tile, lanes, block, width, in_place=every, accumulator=dma.Space.REGISTERS)

@@ -105,8 +105,8 @@ class Fma(Product):
         return count == self.gpu.computing_threads or self.thread < count
 
     def initial(self, value: ir.Value) -> list[ir.Value]:
-        vectors = blocks.block_cells(self.loops, self.tiling)
-        return [edit.splat(value, blocks.sums_width(self.tiling))] * len(vectors)
+        vectors = blocks.block_vectors(self.loops, self.tiling)
+        return [edit.splat(value, blocks.accumulator_width(self.tiling))] * len(vectors)
 
     def multiply(self, product: Generic) -> None:
         with index.when(self.takes_part()):
@@ -115,10 +115,10 @@ class Fma(Product):
                 variable.set(value)
 
     def fragments(self) -> list[Fragment]:
-        origin, width = self.origin(), blocks.sums_width(self.tiling)
+        origin, width = self.origin(), blocks.accumulator_width(self.tiling)
         return [
             Fragment({loop: origin[loop] + i for loop, i in at.items()}, self.tiling.lanes, width)
-            for at in blocks.block_cells(self.loops, self.tiling)
+            for at in blocks.block_vectors(self.loops, self.tiling)
         ]
 
     def values(self) -> Iterator[ir.Value]:

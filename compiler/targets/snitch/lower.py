@@ -131,7 +131,7 @@ class SnitchLowering(Lowering):
     def choose_accumulators(self) -> Accumulators:
         kind = StreamedProduct if self.tiling.product == "frep" else Product
         product = kind(self.reduction, self.share, self.literals)
-        buffer = Operand(self.buffers[Name.SUMS], self.reduction.output[1])
+        buffer = Operand(self.buffers[Name.ACCUMULATOR], self.reduction.output[1])
         if self.has_steps:
             return (InRegisters if self.share.blocks <= COMPUTE_CORES else InL1)(product, buffer)
         is_elementwise = kind is Product and len(self.parallel) == len(self.reduction.extents)

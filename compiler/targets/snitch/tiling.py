@@ -131,14 +131,14 @@ class Plan:
             product="frep" if self.streamed else "loops",
             packed=kernel.constant_filter,
             workers=1,
-            depth=dict.fromkeys([Name.IMAGE, Name.FILTER, Name.SIDE], 2),
+            depth=dict.fromkeys([Name.IMAGE, Name.FILTER, Name.EPILOGUE_INPUT], 2),
         )
 
     def l1_bytes(self, tile: Sizes) -> int:
         kernel = self.kernel
-        twice = filter(None, [kernel.image, kernel.filter, *kernel.sides, kernel.output])
+        twice = filter(None, [kernel.image, kernel.filter, *kernel.epilogue_inputs, kernel.output])
         sums = volume(tile, kernel.parallel) * edit.element_bytes(kernel.accumulator)
-        slots = sum(round_up(each.cells(tile) * each.itemsize, DMA_BYTES) for each in twice)
+        slots = sum(round_up(each.elements(tile) * each.itemsize, DMA_BYTES) for each in twice)
         return 2 * slots + round_up(sums, DMA_BYTES) + literals.MAX_BYTES
 
     def cycles(self, tile: Sizes) -> float:
@@ -150,7 +150,7 @@ class Plan:
         copies = COPY_WAIT + self.copy(kernel.image, tile)
         if kernel.filter:
             copies += self.copy(kernel.filter, tile, packed=kernel.constant_filter)
-        others = sum(self.copy(each, tile, as_stored=True) for each in kernel.sides)
+        others = sum(self.copy(each, tile, as_stored=True) for each in kernel.epilogue_inputs)
         others += COPY_WAIT + self.copy(kernel.output, tile, as_stored=True, out=True)
         blocks = ceil_div(volume(tile, kernel.parallel) // block, COMPUTE_CORES)
         product = STEP_START + self.product(tile, blocks, steps, copies)
@@ -181,7 +181,7 @@ class Plan:
         operand = next((each for each in operands if each.has(self.along)), None)
         if operand is None or self.along not in (self.lanes, "k"):
             return False
-        inner = 1 if self.along == self.lanes else operand.cells(tile) // tile[self.along]
+        inner = 1 if self.along == self.lanes else operand.elements(tile) // tile[self.along]
         step = inner * operand.itemsize * ways(tile[self.along] // self.block) // STREAM_WORD
         return step % BANKS == LINE_WORDS
 
@@ -218,7 +218,7 @@ class Plan:
         """For each cell."""
         names = [op.name for op in self.kernel.epilogue.body.operations]
         slow = sum(name.startswith("math.") or name == "arith.divf" for name in names)
-        ops = len(names) + len(self.kernel.sides) + 2 + slow * FUNCTION
+        ops = len(names) + len(self.kernel.epilogue_inputs) + 2 + slow * FUNCTION
         return ops * sum(max(len(group), FPU_LATENCY) for group in groups(self.block)) / self.block
 
 

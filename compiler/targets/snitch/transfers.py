@@ -28,7 +28,7 @@ class Loop:
 
 def copy_in(window: Window, tile: Buffer) -> None:
     whole = [(Int(), Int.of(size)) for size in window.shape]
-    if window.mode.sums or any(border.interior for border in window.borders):
+    if window.mode.is_backward or any(border.interior for border in window.borders):
         return fill(window, tile, whole)  # No box of it is a plain copy.
     box = inside(window)
     move(box, window.shape, *corners(window, tile, box))

@@ -67,4 +67,4 @@ def check(kernel: func.FuncOp, tiling: Tiling) -> None:
             require(is_own and not any(window.padding.low), "states read where they are written")
         elif isinstance(window, dma.WindowOp):
             is_zero = window.padding.fill is None or edit.is_zero(window.padding.fill)
-            require(is_zero and not window.mode.sums, "operands padded only with zeros")
+            require(is_zero and not window.mode.is_backward, "operands padded only with zeros")

@@ -42,7 +42,7 @@ def scored(gpu: Gpu, kernel: Kernel) -> Iterator[tuple[float, Tiling]]:
 def build(kernel: Kernel, product: str, tile: Sizes, block: Sizes, width: int) -> Tiling:
     whole = {n: size for n, size in kernel.extents.items() if Role.of(n) in WHOLE_ROLES}
     # A single step reads its few rows where they are, and so waits for memory only once.
-    in_place = [Name.FILTER, Name.SIDE, Name.OUTPUT, *[Name.IMAGE] * (kernel.steps == 1)]
+    in_place = [Name.FILTER, Name.EPILOGUE_INPUT, Name.OUTPUT, *[Name.IMAGE] * (kernel.steps == 1)]
     is_transposed = any(
         product.filter and product.filter.stride(channel) > 1
         for product in kernel.products
