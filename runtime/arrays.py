@@ -59,7 +59,7 @@ def call_in_place(session: Session, signature: Signature, inputs: Sequence[Any])
     """Run on the cpu, reading the inputs and writing the results where NumPy keeps them."""
     arguments = [dense(x.transpose(value.order)) for x, value in zip(inputs, signature.inputs)]
     results = [empty([r.shape[axis] for axis in r.order], r.dtype) for r in signature.results]
-    session.call_into([x.ctypes.data for x in arguments + results])
+    session.runner()([x.ctypes.data for x in arguments + results])
     return [y.transpose(value.inverse_order) for y, value in zip(results, signature.results)]
 
 

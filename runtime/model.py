@@ -11,13 +11,9 @@ import iree.runtime as rt
 import numpy as np
 
 from padc.errors import Error
-from padc.runtime import arguments, arrays, artifact, devices, forks, overlap
-from padc.runtime.cpu import queue
-from padc.runtime.cuda.session import CudaSession
-from padc.runtime.session import Session, has_commands
+from padc.runtime import arguments, arrays, artifact, devices, forks, overlap, targets
+from padc.runtime.session import HOST, Session
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Mismatch, Signature, nest
-from padc.runtime.snitch.host import ClusterSession, read_module
-from padc.runtime.snitch.trace import Estimate
 from padc.runtime.state import State
 
 Call = Callable[[Sequence[Any]], list[Any]]
@@ -38,6 +34,7 @@ class Model:
         main: Any = self._module.lookup_function(MAIN)
         manifest = Manifest.from_reflection(main.reflection)
         self.target = manifest.target
+        self._kind = targets.session_type(self.target)
         self._entry = manifest.signature
         self.signature = self._entry.without_state()
         # How many positional arguments make a call that needs no binding, if any number does.
@@ -53,10 +50,10 @@ class Model:
         _models.add(self)
 
     @property
-    def estimate(self) -> Estimate | None:
-        """On snitch: the estimated cycles of this thread's latest call, and their trace."""
+    def estimate(self) -> Any:
+        """On a simulated device: the estimated cycles of this thread's latest call, and a trace."""
         session = self._sessions.get(0)
-        return session.host.estimate if isinstance(session, ClusterSession) else None
+        return session.estimate if session else None
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -121,7 +118,7 @@ class Model:
             self._state.write(list(state.values()))
 
     def __deepcopy__(self, memo: object = None) -> "Model":
-        """A stream that goes on from this one's state. Nothing else in a model ever changes."""
+        """A model that goes on from this one's state. Nothing else in a model ever changes."""
         stream = self.new_stream()
         stream.__setstate__(self.state)
         return stream
@@ -142,10 +139,10 @@ class Model:
             return self._call_with_arrays
         from padc.runtime import tensors
 
-        if device.type not in ("cpu", self.target):
+        if device.type not in (HOST, self._kind.MEMORY):
             raise Error(f"the model is compiled for {self.target}, but got inputs on {device}")
-        index = None if device.type == "cpu" else device.index
-        if device.type == self.target and self._takes_buffers:
+        index = None if device.type == HOST else device.index
+        if device.type == self._kind.MEMORY and self._takes_buffers:
             return tensors.InPlaceCall(self._session(index or 0), self._entry, device)
 
         def call_through_arrays(inputs: Sequence[Any]) -> list[Any]:
@@ -157,11 +154,9 @@ class Model:
 
     def _call_with_arrays(self, inputs: Sequence[Any], index: int | None = None) -> list[Any]:
         inputs = [arrays.checked(self._entry, *given) for given in enumerate(inputs)]
-        in_place = self.target == "cpu" and self._takes_buffers
+        in_place = self._kind.MEMORY == HOST and self._takes_buffers
         call = arrays.call_in_place if in_place else arrays.call_by_copy
-        if index is None:
-            index = current_gpu() if self.target == "cuda" else 0
-        session = self._session(index)
+        session = self._session(self._kind.default_index() if index is None else index)
         with session.current:
             return call(session, self._entry, inputs)
 
@@ -169,18 +164,9 @@ class Model:
         return self._sessions.get(index) or self._sessions.setdefault(index, self._open(index))
 
     def _open(self, index: int) -> Session:
-        module, signature, threads = self._module, self._entry, self._threads
         if self.needs:
             self.needs.require("the model")
-        if self.target == "cuda":
-            return CudaSession(module, signature, index)
-        if self.target == "snitch":
-            return ClusterSession(module, signature, devices.cpu(threads))
-        if not (has_commands(module) and queue.is_usable(threads)):
-            return Session(module, signature, devices.cpu(threads))
-        session = Session(module, signature, devices.cpu(1))
-        session.cpu_queue = queue.CpuQueue(*session.listing(), session.scratch_bytes, threads)
-        return session
+        return self._kind.open(self._module, self._entry, self._threads, index)
 
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -224,12 +210,6 @@ def require_threads(threads: int | None) -> None:
         raise Error(f"threads must be a number from 1 to 64, but is {threads!r}")
 
 
-def current_gpu() -> int:
-    """The GPU that takes inputs from the host: torch's current one, or without torch the first."""
-    cuda = sys.modules.get("torch.cuda")
-    return cuda.current_device() if cuda and cuda.is_initialized() else 0
-
-
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -247,8 +227,8 @@ def torch_device(inputs: Sequence[Any]) -> Any:
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Load what `Model.save` or `padc-compile` wrote. On cpu it runs on `threads` threads."""
-    model = Model(read_module(path), threads)
+    """Load what `Model.save` or `padc-compile` wrote. The host's kernels run on `threads`."""
+    model = Model(targets.read_module(path), threads)
     if model.needs:
         model.needs.require(os.fspath(path))
     return model

@@ -3,9 +3,9 @@
 import io
 import threading
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import iree.runtime as rt
 import numpy as np
@@ -13,9 +13,9 @@ import numpy as np
 from padc.errors import Error
 from padc.runtime import commands, devices
 from padc.runtime.borrow import borrow, device_address
-from padc.runtime.cpu.queue import CpuQueue
 from padc.runtime.signature import MAIN, MAIN_INTO, Signature
 
+HOST = "cpu"  # torch's name for the host's memory
 # A module is also a zip archive, in which each executable is a file.
 CODE_SUFFIXES = (".so", "_nvptx_fb.fb")
 
@@ -47,7 +47,25 @@ class MemoryFile(io.BytesIO):
 
 
 class Session:
-    """Calls take turns, since they share the context's state and the scratch buffer."""
+    """An artifact on one device. A target's subclass says how that device is opened and used.
+
+    Calls take turns, since they share the context's state and the scratch buffer.
+    """
+
+    # Torch's name for the memory that the kernels use in place. With None, each call copies.
+    MEMORY: ClassVar[str | None] = None
+
+    @classmethod
+    def open(
+        cls, module: rt.VmModule, signature: Signature, threads: int | None, index: int
+    ) -> "Session":
+        """Load `module` on the device of number `index`, with so many `threads` on the host."""
+        return cls(module, signature, devices.cpu(threads))
+
+    @staticmethod
+    def default_index() -> int:
+        """The device that takes a call whose inputs are on the host."""
+        return 0
 
     def __init__(
         self,
@@ -60,7 +78,6 @@ class Session:
         """A thread must be inside `current` to use the device, if there is one."""
         self.module, self.device, self.current = module, device, current or nullcontext()
         self.lock = threading.Lock()
-        self.cpu_queue: CpuQueue | None = None
         self.scratch: rt.HalBuffer | None = None
         hal = rt.create_hal_module(devices.instance(), device)
         try:
@@ -73,6 +90,15 @@ class Session:
         if self.main_into:
             self.sizes = [value.nbytes for value in signature.inputs + signature.results]
             self.scratch_bytes = int(self.main_into.reflection["iree.abi.transients.size.constant"])
+
+    @property
+    def estimate(self) -> Any:
+        """What a simulator knows about this thread's latest call."""
+        return None
+
+    def runner(self) -> Callable[[list[int]], None]:
+        """The quickest function that does what `call_into` does."""
+        return self.call_into
 
     def call(self, arguments: Sequence[Any]) -> rt.VmVariantList:
         """Run `main` on buffer views and numbers."""
@@ -88,8 +114,6 @@ class Session:
 
     def call_into(self, addresses: list[int]) -> None:
         """Run `main_into` on the device's memory: the inputs, then storage for the results."""
-        if self.cpu_queue:
-            return self.cpu_queue(addresses)
         packed = rt.VmVariantList(len(addresses) + 1)
         for address, size in zip(addresses, self.sizes):
             packed.push_ref(borrow(self.device, address, size))

@@ -139,7 +139,7 @@ class InPlaceCall:
 def runner(session: Session, device: torch.device) -> Callable[[list[int]], None]:
     """What runs a call on the addresses of its inputs and results."""
     if not isinstance(session, CudaSession):
-        return session.cpu_queue.__call__ if session.cpu_queue else session.call_into
+        return session.runner()
 
     def run_and_wait(addresses: list[int]) -> None:
         # IREE has a stream of its own, and returns once that is done. Torch's must be done

@@ -37,7 +37,21 @@ class IreeContext(Context):
 
 
 class CudaSession(Session):
-    """It leaves every thread's current context as it was, and may be collected at any moment."""
+    """A session that leaves each thread's context as it was, and may be collected at any moment."""
+
+    MEMORY = "cuda"
+
+    @classmethod
+    def open(
+        cls, module: rt.VmModule, signature: Signature, threads: int | None, index: int
+    ) -> Session:
+        return cls(module, signature, index)
+
+    @staticmethod
+    def default_index() -> int:
+        """Torch's current GPU, or without torch the first."""
+        cuda = sys.modules.get("torch.cuda")
+        return cuda.current_device() if cuda and cuda.is_initialized() else 0
 
     def __init__(self, module: rt.VmModule, signature: Signature, index: int) -> None:
         modules = ptx_modules(code_files(module))

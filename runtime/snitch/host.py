@@ -75,6 +75,10 @@ class ClusterSession(Session):
         self.host = Host(device)
         super().__init__(module, signature, device, [self.host.module()])
 
+    @property
+    def estimate(self) -> Estimate:
+        return self.host.estimate
+
     def invoke(self, function: Any, arguments: rt.VmVariantList) -> rt.VmVariantList:
         self.host.begin_call()
         try:

@@ -1,0 +1,19 @@
+"""How the artifacts of each target are read and opened."""
+
+from padc.runtime.cpu.session import CpuSession
+from padc.runtime.cuda.session import CudaSession
+from padc.runtime.session import Session
+from padc.runtime.snitch.host import ClusterSession, read_module
+
+__all__ = ["read_module", "session_type"]
+
+SESSIONS: dict[str, type[Session]] = {
+    "cpu": CpuSession,
+    "cuda": CudaSession,
+    "snitch": ClusterSession,
+}
+
+
+def session_type(target: str) -> type[Session]:
+    """A target that is not listed runs on IREE's device for the host's processor."""
+    return SESSIONS.get(target, Session)
