@@ -29,7 +29,7 @@ class Role(StrEnum):
         return self in (Role.TAP, Role.CHANNEL)
 
     def has(self, loop: str) -> bool:
-        return Role.of(loop) is self
+        return BY_LETTER[loop[0]] is self
 
     def among(self, loops: Iterable[str]) -> list[str]:
         return list(filter(self.has, loops))

@@ -81,6 +81,10 @@ def ceil_div(a: int, b: int) -> int:
 
 def footprint(terms: Terms, covered: Sizes) -> tuple[int, int]:
     """The size and stride of the smallest window of an axis that holds `covered` loop trips."""
+    if len(terms) == 1:  # the usual axis, which the cost models ask about very often
+        ((loop, scale),) = terms.items()
+        trips = covered.get(loop, 1)
+        return trips, scale if trips > 1 else 1
     stride = gcd(*(scale for loop, scale in terms.items() if covered.get(loop, 1) > 1)) or 1
     return (maps.span(terms, covered) - 1) // stride + 1, stride
 
@@ -122,13 +126,20 @@ class Operand:
     def is_padded(self) -> bool:
         return any([*self.padding.low, *self.padding.high, *self.padding.interior])
 
+    @cached_property
+    def shape(self) -> list[int]:
+        return self.source.type.shape
+
+    @cached_property
+    def loops(self) -> frozenset[str]:
+        return frozenset(maps.loops_in(self.axes))
+
     def has(self, loop: str) -> bool:
-        return any(loop in terms for terms in self.axes)
+        return loop in self.loops
 
     def stride(self, loop: str) -> int:
         """How many elements apart two successive trips of `loop` are in main memory."""
-        shape = self.source.type.shape
-        return sum(t.get(loop, 0) * prod(shape[axis + 1 :]) for axis, t in enumerate(self.axes))
+        return sum(t.get(loop, 0) * prod(self.shape[n + 1 :]) for n, t in enumerate(self.axes))
 
     def elements(self, covered: Sizes) -> int:
         """The size of the window that holds `covered` trips of each loop."""

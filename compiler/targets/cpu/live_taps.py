@@ -3,6 +3,8 @@
 The others add nothing, provided that every weight is finite. A dilated filter has many of them.
 """
 
+from collections.abc import Callable
+from functools import cache
 from math import prod
 
 from padc.codegen import blocks
@@ -36,23 +38,27 @@ def count(distance: Int, gap: int) -> Int:
     return (index.choose(distance < 0, Int(), distance) + gap - 1) // gap
 
 
-def share(kernel: Kernel, block: Sizes) -> float:
-    """Which part of a kernel's products are at such taps, for the cost model."""
+def share(kernel: Kernel) -> Callable[[Sizes], float]:
+    """Gives, for a register block, which part of the kernel's products are at such taps."""
     image, padding = kernel.image, kernel.image.padding
     zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
-    if not (zeros and kernel.constant_filter and blocks.fused_factors(kernel.reduction)):
-        return 1
+    skips = zeros and kernel.constant_filter and blocks.fused_factors(kernel.reduction)
+    # The axes along which a window slides, each with its pixel loop and its tap loop.
+    sliding = [(n, min(t), max(t)) for n, t in enumerate(image.axes) if skips and len(t) > 1]
 
-    def along(axis: int, terms: maps.Terms) -> float:
-        pixel, tap = min(terms, default=""), max(terms, default="")
-        if pixel == tap or tap in block:
-            return 1
-        low, end = padding.low[axis], padding.spread(axis, image.source.type.shape[axis])
-        step, width = terms[pixel] * block.get(pixel, 1), maps.span(terms, block)
-        total, live = ceil_div(kernel.extent(pixel), block.get(pixel, 1)), 0
+    @cache
+    def along(axis: int, pixel: str, tap: str, pixels: int) -> float:
+        terms = image.axes[axis]
+        low, end = padding.low[axis], padding.spread(axis, image.shape[axis])
+        step, width = terms[pixel] * pixels, maps.span(terms, {pixel: pixels})
+        total, live = ceil_div(kernel.extent(pixel), pixels), 0
         for offset in range(-low, kernel.extent(tap) * terms[tap] - low, terms[tap]):
             first = max(ceil_div(1 - width - offset, step), 0)
             live += max(min(ceil_div(end - offset, step), total) - first, 0)
         return max(live, 1) / (total * kernel.extent(tap))
 
-    return prod(along(axis, terms) for axis, terms in enumerate(image.axes))
+    return lambda block: prod(
+        along(axis, pixel, tap, block.get(pixel, 1))
+        for axis, pixel, tap in sliding
+        if tap not in block
+    )

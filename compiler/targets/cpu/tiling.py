@@ -1,12 +1,13 @@
 """The CPU's cost model: first a block for the registers, then a tile for the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations_with_replacement
 from math import gcd, prod
 from operator import itemgetter
 
+from padc.dialects.kernel import Role
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
@@ -66,6 +67,7 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
 
 def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
     full = machine.vector_bytes // edit.element_bytes(kernel.accumulator)
+    live_share = live_taps.share(kernel)
     kept_loops = [loop for loop in ("k", "g") if loop in kernel.extents] + kernel.pixels[-1:]
     for lanes in kept_loops + ["c"] * (kernel.is_product and "c" in kernel.extents) or ["p0"]:
         width = min(full, 1 << (kernel.extent(lanes) - 1).bit_length())
@@ -73,11 +75,12 @@ def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
         choices = {loop: range(1, min(kernel.extent(loop), 30) + 1) for loop in others}
         most = 1 if lanes == "c" else min(ceil_div(kernel.extent(lanes), width), 8)
         choices[lanes] = range(width, width * most + 1, width)
+        short, transposing = unrolled(kernel, lanes), transposing_cycles(kernel, lanes)
         for sizes in combinations(choices):
             if prod(sizes.values()) // width < machine.registers:
-                sizes |= unrolled(kernel, lanes)
-                if cycles := block_cycles(kernel, lanes, width, sizes, machine):
-                    yield Block(lanes, width, sizes, cycles)
+                sizes |= short
+                if cycles := block_cycles(kernel, lanes, width, sizes, machine, live_share):
+                    yield Block(lanes, width, sizes, cycles + transposing)
 
 
 def unrolled(kernel: Kernel, lanes: str) -> dict[str, int]:
@@ -92,27 +95,35 @@ def vectors(operand: Operand | None, lanes: str, width: int, sizes: Sizes) -> in
         return 0
     steps = {**sizes, lanes: ceil_div(sizes[lanes], width)}
     apart = prod(n for loop, n in steps.items() if operand.has(loop))
+    if "c" in sizes or not Role.TAP.among(sizes):
+        return apart
+    # Unrolled taps meet the same elements, unless the lanes slide over those.
     slides = any(lanes in terms and len(terms) > 1 for terms in operand.axes)
-    return apart if slides or "c" in sizes else min(apart, operand.elements(steps))
+    return apart if slides else min(apart, operand.elements(steps))
 
 
 def block_cycles(
-    kernel: Kernel, lanes: str, width: int, sizes: Sizes, machine: Machine
+    kernel: Kernel,
+    lanes: str,
+    width: int,
+    sizes: Sizes,
+    machine: Machine,
+    live_share: Callable[[Sizes], float],
 ) -> float | None:
-    """An estimate for the whole kernel, or None if the block does not fit the registers."""
-    image, weights, output = kernel.image, kernel.filter, kernel.output
+    """An estimate for all the kernel's products, or None if the block overfills the registers."""
+    image, weights = kernel.image, kernel.filter
     held = {loop: n for loop, n in sizes.items() if loop in kernel.parallel or loop == lanes}
     held.setdefault(lanes, width)
     accumulators = prod(held.values()) // width
-    operands = sorted(vectors(operand, lanes, width, held) for operand in (image, weights))
+    operands = [vectors(operand, lanes, width, held) for operand in (image, weights)]
     shares_elements = "k" not in kernel.extents and "c" not in kernel.extents
-    kept = vectors(weights, lanes, width, sizes) if shares_elements else operands[0]
+    kept = vectors(weights, lanes, width, sizes) if shares_elements else min(operands)
     if accumulators + kept + 1 > machine.registers:
         return None
     updates = prod(sizes.values()) // width
-    image_loads, filter_loads = (
-        vectors(operand, lanes, width, sizes) for operand in (image, weights)
-    )
+    if sizes != held:
+        operands = [vectors(operand, lanes, width, sizes) for operand in (image, weights)]
+    image_loads, filter_loads = operands
     if lanes[0] == "p":  # Unaligned, and element by element if the window has a stride.
         image_loads *= 2 if all(terms.get(lanes, 1) == 1 for terms in image.axes) else 2 * width
     loads = image_loads + filter_loads
@@ -120,9 +131,13 @@ def block_cycles(
     # The filter comes from the second-level cache, at less than a vector a cycle.
     step = max(step, filter_loads * 1.8 * (lanes in ("k", "c"))) + filter_loads * 0.05
     blocks = trips(kernel, sizes, kernel.parallel)
-    cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_taps.share(kernel, sizes)
-    cycles += blocks * (accumulators * (LANE_SUM_CYCLES if lanes == "c" else 1) + 15)
-    # An operand that is not contiguous along the lanes is moved element by element.
+    cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_share(sizes)
+    return cycles + blocks * (accumulators * (LANE_SUM_CYCLES if lanes == "c" else 1) + 15)
+
+
+def transposing_cycles(kernel: Kernel, lanes: str) -> float:
+    """The cost of the operands that are not contiguous along the lanes, and so move by elements."""
+    image, weights, output, cycles = kernel.image, kernel.filter, kernel.output, 0.0
     if is_transposed(image, lanes):
         cycles += (
             ELEMENT_CYCLES * image.elements(kernel.extents) * ceil_div(kernel.extent("k"), 256)
@@ -196,7 +211,7 @@ def best_tiling(kernel: Kernel, block: Block, machine: Machine) -> tuple[float, 
 def runs(operand: Operand, tile: Sizes) -> float:
     """How many separate runs of memory a tile of `operand` is made of."""
     length = 1
-    for terms, extent in zip(reversed(operand.axes), reversed(operand.source.type.shape)):
+    for terms, extent in zip(reversed(operand.axes), reversed(operand.shape)):
         size, step = footprint(terms, tile)
         if step > 1 and length * operand.itemsize >= LINE:
             break
@@ -216,8 +231,7 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         for loop, n in kernel.extents.items()
     )
     image_bytes, filter_bytes = (
-        prod(operand.source.type.shape) * operand.itemsize if operand else 0
-        for operand in (image, weights)
+        prod(operand.shape) * operand.itemsize if operand else 0 for operand in (image, weights)
     )
     filters_outer = filter_bytes > max(machine.l1_bytes, image_bytes)
     # What is read before the same elements come round again.
