@@ -85,9 +85,8 @@ def compile_weightless(
         has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
         if has_main_into and command_list.record(module) and chosen.cpu:
             add_walk(module)
-        module = run_phases(module, "executable-targets", "hal", *flags, UNVERIFIED)
         vmfb.mark_weights(module)
-    return run_iree(module, *flags, "--compile-from=hal", UNVERIFIED)
+    return run_iree(module, *flags, "--compile-from=executable-targets", UNVERIFIED)
 
 
 def prepare(

@@ -12,7 +12,6 @@ import re
 import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from math import prod
 
 import numpy as np
 from iree.compiler import ir
@@ -51,8 +50,7 @@ def with_marks(attribute: str) -> str:
 
     def mark(found: re.Match[str]) -> str:
         nonlocal removed
-        kind = ir.RankedTensorType(ir.Type.parse(found[2]))
-        size = prod(kind.shape) * edit.element_bytes(kind.element_type)
+        size = constants.stored_bytes(ir.RankedTensorType(ir.Type.parse(found[2])))
         removed += size - MARK.size
         return f'dense<"0x{MARK.pack(MAGIC, int(found[1]), size).hex()}"> : vector<{MARK.size}xi8>'
 

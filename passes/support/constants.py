@@ -9,6 +9,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from math import prod
 
 import numpy as np
 from iree.compiler import ir
@@ -23,7 +24,7 @@ Weight = Callable[[], Iterable[np.ndarray]]
 # A weight's number. MLIR adds a suffix to a resource's name each time that it declares it again.
 WEIGHT = re.compile(r"dense_resource<padc_weight_(\d+)[_\d]*>")
 
-WIDTHS = (8, 16, 32, 64)  # IREE stores elements of these widths as they are.
+LARGE_BYTES = 1 << 14  # A smaller literal costs little in the IR, where it may fold.
 
 _weights: ContextVar[list[Weight] | None] = ContextVar("weights", default=None)
 
@@ -70,14 +71,7 @@ def read_bits(value: ir.Value) -> np.ndarray:
         whole = np.concatenate([first, *rest], axis=None) if rest else first
         return whole.view(dtype).reshape(shape)
     if is_resource(op.value):
-        # The bindings show a resource only as text: its alignment, then its bytes.
-        module = ir.Module.create()
-        op.clone(ip=ir.InsertionPoint(module.body))
-        blob = re.search(r'"0x[0-9A-F]{8}', text := module.operation.get_asm())
-        if blob is None:
-            raise IRError(op, "has a resource with no data")
-        digits = text[blob.end() : text.index('"', blob.end())]
-        return np.frombuffer(bytes.fromhex(digits), dtype).reshape(shape)
+        return read_resource(op).view(dtype).reshape(shape)
     # The bindings have no buffer of bf16, so MLIR folds a cast to integers first.
     module = ir.Module.create()
     bits = ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(8 * dtype.itemsize))
@@ -86,6 +80,26 @@ def read_bits(value: ir.Value) -> np.ndarray:
         func.return_([arith.bitcast(bits, op.clone().result)])
     edit.run_upstream(function, "canonicalize")
     return np.array(edit.yielded(function.entry_block).owner.value).reshape(shape)
+
+
+def read_resource(op: arith.ConstantOp) -> np.ndarray:
+    """The bytes of a resource. The bindings show them only as text, after an alignment."""
+    module = ir.Module.create()
+    op.clone(ip=ir.InsertionPoint(module.body))
+    blob = re.search(r'"0x[0-9A-F]{8}', text := module.operation.get_asm())
+    if blob is None:
+        raise IRError(op, "has a resource with no data")
+    data = bytes.fromhex(text[blob.end() : text.index('"', blob.end())])
+    if len(data) != (size := stored_bytes(op.type)):
+        raise IRError(op, f"has a resource of {len(data)} bytes, but its type takes {size}")
+    return np.frombuffer(data, np.uint8)
+
+
+def stored_bytes(kind: ir.RankedTensorType) -> int:
+    """IREE packs elements of two or four bits."""
+    width = getattr(kind.element_type, "width", None)
+    bits = width if width in (2, 4) else 8 * edit.element_bytes(kind.element_type)
+    return -(-prod(kind.shape) * bits // 8)
 
 
 def build_constant(bits: np.ndarray, element: ir.Type) -> ir.Value:
@@ -111,12 +125,25 @@ def bytes_of(weights: Iterable[Weight]) -> Iterator[memoryview]:
 
 
 def move_outside(module: ir.Operation) -> None:
-    """Take the data of the host's resources out of the IR. `outside` must be in force."""
-    for op in edit.find(module, arith.ConstantOp, host_only=True):
-        element = edit.element_of(op.type)
-        is_whole_bytes = (
-            isinstance(element, ir.ComplexType) or getattr(element, "width", 0) in WIDTHS
-        )
-        if is_whole_bytes and is_resource(op.value) and weight_number(op.value) is None:
-            pieces = [read_bits(op.result)]
-            op.attributes["value"] = resource(op.type, pieces.copy)
+    """Take the host's resources and large literals out of the IR. `outside` must be in force."""
+    for op in filter(edit.is_used, edit.find(module, arith.ConstantOp, host_only=True)):
+        if is_resource(op.value) and weight_number(op.value) is None:
+            op.attributes["value"] = resource(op.type, [read_resource(op)].copy)
+        elif is_large_literal(op):
+            op.attributes["value"] = resource(op.type, [read_bits(op.result)].copy)
+
+
+def is_large_literal(op: arith.ConstantOp) -> bool:
+    if not isinstance(op.value, ir.DenseElementsAttr) or not isinstance(
+        op.type, ir.RankedTensorType
+    ):
+        return False
+    is_whole_bytes = getattr(op.type.element_type, "width", 0) in (8, 16, 32, 64)
+    return is_whole_bytes and not op.value.is_splat and stored_bytes(op.type) >= LARGE_BYTES
+
+
+def require_inside(module: ir.Operation) -> None:
+    """In a module from a file, a weight's name would be taken for that of another weight."""
+    for op in edit.find(module, arith.ConstantOp):
+        if weight_number(op.value) is not None:
+            raise IRError(op, "names a weight that padc kept outside this file")

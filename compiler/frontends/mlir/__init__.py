@@ -14,7 +14,7 @@ from padc.frontends import limits
 from padc.frontends.mlir import entry, torch_dialect
 from padc.frontends.program import Program, one_line, reporting
 from padc.frontends.safety import sizes
-from padc.passes.support import edit
+from padc.passes.support import constants, edit
 
 BYTECODE_MAGIC = b"ML\xefR"
 UNNAMED = "-"  # what MLIR calls text that was parsed from memory
@@ -31,6 +31,7 @@ class MlirSource:
         with reporting(dma.new_context()):
             module = self.parse()
             require_known_ops(module)
+            constants.require_inside(module.operation)
             dma.verify(module.operation)
             if edit.find_named(module.operation, "torch."):
                 torch_dialect.warn_of_unvouched(module)
