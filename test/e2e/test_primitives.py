@@ -100,12 +100,29 @@ def test_functions_of_two_numbers_of_any_size(target, dtype, rtol, atol):
         "hypot": (functions.hypot, np.hypot),
         "fmod": (arithmetic.fmod, np.fmod),
         "remainder": (arithmetic.remainder, np.remainder),
+        "power": (functions.power, np.power),
     }
     pairs = [x.copy() for x in np.meshgrid(numbers(dtype, 20), numbers(dtype, 20))]
     check(cases, pairs, target, rtol, atol)
-    # An f64 power is exp(y log x), so the logarithm's rounding grows with the exponent, up to 710.
-    growth = 4 * 710 * np.finfo("float64").eps
-    check({"power": (functions.power, np.power)}, pairs, target, max(rtol, growth), atol)
+
+
+def test_powers_near_the_ends_of_f64(target):
+    """There the exponent of exp(y log x) is largest, and with it the effect of its rounding."""
+    random = np.random.default_rng(0)
+    near_one = 1 + random.uniform(-0.5, 1, 3000) * 10.0 ** random.integers(-12, 1, 3000)
+    x = np.concatenate([near_one, 2.0 ** random.uniform(-1070, 1023, 1000)])
+    y = random.uniform(-708, 709, len(x)) / np.log(x)
+    check({"power": (functions.power, np.power)}, [x, y], target, rtol=1e-14)
+
+
+def test_angles_next_to_a_multiple_of_a_quarter_turn(target):
+    """No f64 is nearer to one than the last."""
+    x = np.array([*(np.arange(-40, 41) * np.pi / 2), 6381956970095103 * 2.0**797])
+    cases = {
+        name: (getattr(trigonometry, name), np.vectorize(getattr(math, name)))
+        for name in ("sin", "cos", "tan")
+    }
+    check(cases, [x], target, rtol=1e-14)
 
 
 def test_integer_division_never_traps(target):

@@ -27,9 +27,10 @@ from padc.frontends.primitives.arithmetic import (
     sqrt,
     where,
 )
-from padc.frontends.primitives.dtypes import FLOAT32, FLOAT64, is_float, is_signed
+from padc.frontends.primitives.dtypes import FLOAT32, FLOAT64, INT32, INT64, is_float, is_signed
 from padc.frontends.primitives.scalar import Operand, Scalar, alike, apply
 from padc.frontends.primitives.tensor import elementwise
+from padc.passes.graph.expand_f64_math import LN2_HIGH, LN2_LOW
 
 MULTIPLIED_POWERS = 8  # A whole power up to this one is a few products.
 
@@ -190,11 +191,55 @@ def real_power(x: Scalar, y: Scalar) -> Scalar:
     size = absolute(x)
     # The logarithm's rounding grows in the result, so a whole exponent needs f64 to be exact.
     precise = x.dtype if y.known is not None and (y.known != np.floor(y.known)).all() else FLOAT64
-    result = exp(y.astype(precise) * log(size.astype(precise))).astype(x.dtype)
+    if x.dtype == FLOAT64:
+        result = power_in_two_parts(size, y)
+    else:
+        result = exp(y.astype(precise) * log(size.astype(precise))).astype(x.dtype)
     result = where(equal(y, 0) | equal(x, 1) | (equal(size, 1) & ~isnan(y)), 1, result)
     is_whole, is_odd = equal(floor(y), y), equal(y * 0.5 - floor(y * 0.5), 0.5)
     is_undefined = (x < 0) & ~isinf(x) & ~is_whole
     return where(is_undefined, math.nan, where(is_odd, copysign(result, x), result))
+
+
+def power_in_two_parts(x: Scalar, y: Scalar) -> Scalar:
+    """exp(y log x) in f64, for x >= 0.
+
+    The exponent reaches 710, and its rounding error would become the result's relative error. So
+    it is formed as a sum of two numbers, from products that are exact.
+    """
+    log_high, log_low = log_in_two_parts(x)
+    y_high = leading_bits(y)
+    high, low = y_high * log_high, (y - y_high) * log_high + y * log_low
+    rough = y * where(equal(x, 0), -math.inf, where(x < math.inf, log_high, x))
+    is_in_range = absolute(rough) < 800
+    exponent = where(is_in_range, high + low, rough)
+    return exp(exponent) * (where(is_in_range, low - (exponent - high), 0) + 1)
+
+
+def log_in_two_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """The logarithm of a positive, finite f64, as its `leading_bits` and the rest.
+
+    With x = 2^k m and s = (m - 1) / (m + 1), it is k ln 2 + 2 atanh(s).
+    """
+    is_subnormal = x < np.finfo(FLOAT64).tiny
+    bits = where(is_subnormal, x * 2.0**64, x).view(INT64)
+    shift = (bits - int(np.float64(math.sqrt(0.5)).view(INT64))) >> 52
+    m = (bits - (shift << 52)).view(FLOAT64)
+    k = shift.astype(INT32).astype(FLOAT64)
+    k = where(is_subnormal, k - 64, k)
+    s = (m - 1) / (m + 1)
+    s_high, divisor_high = leading_bits(s), leading_bits(m + 1)
+    divisor_low = m - (divisor_high - 1)
+    s_low = (m - 1 - s_high * divisor_high - s_high * divisor_low) / (m + 1)
+    series = s * s * s * polynomial(s * s, [2 / n for n in range(3, 25, 2)])
+    rest = series + (s_low * 2 + k * LN2_LOW)
+    high = leading_bits(k * LN2_HIGH + s_high * 2 + rest)
+    return high, k * LN2_HIGH - high + s_high * 2 + rest
+
+
+def leading_bits(x: Scalar) -> Scalar:
+    """The first 26 bits of an f64. The product of two such numbers is exact."""
+    return (x.view(INT64) & -(1 << 27)).view(FLOAT64)
 
 
 def repeated_product(x: Scalar, count: int) -> Scalar:

@@ -1,7 +1,7 @@
 """The sine and its kin, whose arguments are reduced exactly however large they are.
 
 A float is m * 2^e with a whole m. Of the bits of 1 / 2π, those before the e-th add only whole turns
-to its product with that float, so the next 64 or 128 give the fraction of a turn. This is the
+to its product with that float, so the next 64 or 192 give the fraction of a turn. This is the
 reduction of Payne and Hanek, with no branch and no table in memory.
 """
 
@@ -39,8 +39,11 @@ def words_of_a_turn() -> list[int]:
     return [bits >> 64 * word & 2**64 - 1 for word in range(WORDS, -1, -1)]
 
 
-def fraction_of_a_turn(size: Scalar) -> Scalar:
-    """That of an angle of at least 1/2, in units of 2^-64."""
+def fraction_of_a_turn(size: Scalar) -> tuple[Scalar, Scalar]:
+    """The fraction of a turn in an angle of at least 1/2: whole units of 2^-64, and a float rest.
+
+    An f64 needs the rest, since it can lie within a few units of a multiple of π / 2.
+    """
     limits = np.finfo(size.dtype)
     bits = size.view(f"u{size.dtype.itemsize}").astype(UINT64)
     mantissa = bits & (1 << limits.nmant) - 1 | 1 << limits.nmant
@@ -59,19 +62,25 @@ def fraction_of_a_turn(size: Scalar) -> Scalar:
     second = word(1)
     fraction = mantissa * window(word(0), second)
     if size.dtype != FLOAT64:
-        return fraction
-    # The high half of the product with the next 64 bits, but for its last two places.
-    low, half = window(second, word(2)), 2**32 - 1
-    (a, b), (c, d) = ((x >> 32, x & half) for x in (mantissa, low))
-    return fraction + a * c + (a * d >> 32) + (b * c >> 32)
+        return fraction, Scalar.of(0, size.dtype)
+    third, half = word(2), 2**32 - 1
+    middle, last = window(second, third), window(third, word(3))
+    # The high word of `mantissa * middle`, from the products of their halves.
+    (a, b), (c, d) = ((x >> 32, x & half) for x in (mantissa, middle))
+    cross = a * d + (b * d >> 32)
+    high = a * c + (cross >> 32) + (b * c + (cross & half) >> 32)
+    rest = (mantissa * middle).astype(FLOAT64)
+    rest += mantissa.astype(FLOAT64) * last.astype(FLOAT64) * 2.0**-64
+    return fraction + high, rest * 2.0**-64
 
 
 def reduced(x: Scalar) -> tuple[Scalar, Scalar]:
     """The nearest number of quarter turns, and the angle beyond them."""
     size = absolute(x)
-    fraction = fraction_of_a_turn(size)
+    fraction, rest = fraction_of_a_turn(size)
     quarters = (fraction + (1 << 61) >> 62).astype(INT32)
-    angle = (fraction << 2).view(INT64).astype(x.dtype) * (math.pi / 2 * 2.0**-64)
+    units = (fraction << 2).view(INT64).astype(x.dtype)
+    angle = (units + rest * 4 if x.dtype == FLOAT64 else units) * (math.pi / 2 * 2.0**-64)
     angle = where(size < math.inf, where(signbit(x), -angle, angle), math.nan)
     is_small = size < math.pi / 4
     return where(is_small, 0, where(signbit(x), -quarters, quarters)), where(is_small, x, angle)
