@@ -27,7 +27,7 @@ from padc.runtime.commands import COOPERATIVE
 from padc.targets.cuda import device, natives
 from padc.targets.cuda.cells import exchange
 from padc.targets.cuda.cells.exchange import Exchange
-from padc.targets.cuda.cells.products import FEATURE, PRODUCTS, ROW
+from padc.targets.cuda.cells.products import FEATURE, PRODUCTS, ROW, load_now
 from padc.targets.cuda.cells.requirements import check, multiplied_state
 from padc.targets.cuda.hopper import HOPPER, WARP
 from padc.targets.gpu.rewrites import replace_in_f32
@@ -186,18 +186,3 @@ def expand_tanh(kernel: ir.OpView) -> None:
         func.return_([math.tanh(sample.arguments[0])])
     edit.run_upstream(sample, "iree-codegen-math-transform")
     replace_in_f32(kernel, math.TanhOp, lambda x: edit.inline(sample.entry_block, [x]))
-
-
-def load_now(operand: Operand, at: At, wanted: Condition) -> ir.Value:
-    """An element of a cropped operand in main memory, loaded here and not where it is used."""
-    source, place = operand.memory, operand.coordinates(at)
-    if isinstance(source, Window):
-        place, exists = source.locate(source.in_source(place))
-        source, wanted = source.source, index.all_of(wanted, exists)
-    kind, address = source.element, source.address(place)
-    return index.branch(
-        wanted,
-        [kind],
-        lambda: [device.load_now(source.memory, address, kind, source.itemsize)],
-        lambda: [edit.zero(kind)],
-    )[0]

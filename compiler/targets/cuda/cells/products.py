@@ -12,15 +12,15 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, math, nvvm, vector
 
 from padc.codegen.blocks import At, Generic
-from padc.codegen.memory import Lanes
+from padc.codegen.memory import SCALAR, Coordinates, Lanes
 from padc.codegen.windows import Operand, Window
 from padc.dialects.kernel import Role
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
-from padc.passes.support.kernel import ceil_div
+from padc.passes.support.kernel import Name, ceil_div
 from padc.passes.support.maps import Structured
 from padc.passes.support.tiling import Tiling
-from padc.targets.cuda import mma
+from padc.targets.cuda import device, mma
 from padc.targets.cuda.hopper import QUAD, WARP
 from padc.targets.gpu.values import Variable, i32, i64, int_type
 
@@ -47,6 +47,7 @@ class WarpProduct(ABC):
         self.channel = next(iter(Role.CHANNEL.among(op.loops)), "c")
         self.element = op.inputs[1][0].type.element_type
         self.depth = tiling.size(self.channel)
+        self.image_in_place = Name.IMAGE in tiling.in_place
         self.held: list[list[Variable]] = []  # for each of the first chunks, and each column
 
     @staticmethod
@@ -81,17 +82,24 @@ class WarpProduct(ABC):
         self.held = [[Variable(blank) for _ in self.columns] for _ in range(chunks)]
         self.held_address = Variable(i64(-1))
 
-    def load(self, operand: Operand, at: At, first: Int) -> ir.Value:
+    def load(self, operand: Operand, at: At, first: Int, in_order: bool = False) -> ir.Value:
         """This thread's vector of the chunk from channel `first`. Past the tile it is zero."""
         channel = first + self.slice * self.width
         is_whole = first.variable is not None or first.offset + self.chunk <= self.depth
         kind = Lanes(width=self.width).kind(operand.memory.element)
+        at, wanted = {**at, self.channel: channel}, is_whole or channel < self.depth
+        if in_order:
+            return load_now(operand, at, wanted, operand.lanes(self.channel, self.width))
         return index.branch(
-            is_whole or channel < self.depth,
+            wanted,
             [kind],
-            lambda: [operand.load({**at, self.channel: channel}, self.channel, self.width)],
+            lambda: [operand.load(at, self.channel, self.width)],
             lambda: [edit.zero(kind)],
         )[0]
+
+    def load_image(self, image: Operand, row: Int, first: Int) -> ir.Value:
+        """From main memory these loads stay behind a barrier, and the products with them."""
+        return self.in_registers(self.load(image, {ROW: row}, first, in_order=self.image_in_place))
 
     def load_weights(self, weights: Operand, first: Int) -> Values:
         return [self.in_registers(self.load(weights, at, first)) for at in self.columns]
@@ -163,8 +171,7 @@ class WarpFma(WarpProduct):
         return len(self.columns) * self.rows
 
     def update(self, image: Operand, first: Int, weights: Values, totals: Values) -> Values:
-        rows = [self.load(image, {ROW: Int.of(row)}, first) for row in range(self.rows)]
-        rows = list(map(self.in_registers, rows))
+        rows = [self.load_image(image, Int.of(row), first) for row in range(self.rows)]
         for lane in range(self.width):
             gates, elements = ([element_of(x, lane) for x in each] for each in (weights, rows))
             pairs = [(weight, element) for weight in gates for element in elements]
@@ -227,7 +234,7 @@ class WarpMma(WarpProduct):
 
         updated: Values = []
         for row in range(0, self.rows, self.ROWS):
-            elements = self.in_registers(self.load(image, {ROW: self.quad + row}, first))
+            elements = self.load_image(image, self.quad + row, first)
             for chain in range(self.CHAINS):
                 own = totals[len(updated) : len(updated) + 4]
                 updated += mma.instruction(pairs(weights, chain), pairs([elements], chain), own)
@@ -242,6 +249,23 @@ class WarpMma(WarpProduct):
 
 
 PRODUCTS: dict[str, type[WarpProduct]] = {"warp_fma": WarpFma, "warp_mma": WarpMma}
+
+
+def load_now(operand: Operand, at: At, wanted: Condition, lanes: Lanes = SCALAR) -> ir.Value:
+    """A load from a cropped operand in main memory, which no compiler moves past a barrier."""
+    source, place = operand.memory, operand.coordinates(at)
+    if isinstance(source, Window):
+        place, exists = source.locate(source.in_source(place))
+        source, wanted = source.source, index.all_of(wanted, exists)
+
+    def load(place: Coordinates, lanes: Lanes = SCALAR) -> ir.Value:
+        if lanes.width > 1 and not source.is_run(lanes):
+            return lanes.gather(place, load)
+        kind, address = lanes.kind(source.element), source.address(place)
+        return device.load_now(source.memory, address, kind, source.alignment(address))
+
+    kind = lanes.kind(source.element)
+    return index.branch(wanted, [kind], lambda: [load(place, lanes)], lambda: [edit.zero(kind)])[0]
 
 
 def element_of(value: ir.Value, lane: int) -> ir.Value:

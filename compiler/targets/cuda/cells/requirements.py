@@ -47,7 +47,12 @@ def check(kernel: func.FuncOp, tiling: Tiling) -> None:
         others = [loop for loop in op.loops if Role.of(loop) not in (Role.GATE, Role.CHANNEL)]
         require(fused_factors(op) and set(others) <= {ROW, FEATURE}, "matrix products")
         channels = [tiling.size(loop) for loop in Role.CHANNEL.among(op.loops)] or [1]
-        require(channels[0] % tiling.width == 0, "a width that divides its channels")
+        image = op.inputs[0][0].owner
+        if isinstance(image, dma.WindowOp):  # It is read in place, in vectors.
+            extents = zip(op.inputs[0][1], image.source.type.shape, image.padding.low)
+            along = [(n, low) for terms, n, low in extents if Role.CHANNEL.among(terms)]
+            channels += [size for pair in along for size in pair]
+        require(all(n % tiling.width == 0 for n in channels), "a width that divides its channels")
     if PRODUCTS[tiling.product] is WarpMma:
         elements = [str(value.type.element_type) for op in products for value, _ in op.inputs]
         require(elements in (["f16"] * 2, ["bf16"] * 2), "one product of f16 or bf16")
@@ -58,6 +63,10 @@ def check(kernel: func.FuncOp, tiling: Tiling) -> None:
     else:
         require(WARP % (rows * features) == 0, "a block that divides a warp")
 
+    for window in edit.find(kernel, dma.WindowOp):
+        is_zero = window.padding.fill is None or edit.is_zero(window.padding.fill)
+        is_constant = window.mode in (dma.Mode.CONSTANT, dma.Mode.POISON)
+        require(is_zero and is_constant, "operands padded only with zeros")
     (epilogue,) = map(Structured.read, stages.find(kernel, Stage.EPILOGUE))
     for value, axes in epilogue.inputs:
         window = value.owner
@@ -65,6 +74,3 @@ def check(kernel: func.FuncOp, tiling: Tiling) -> None:
             written = epilogue.outputs[window.source.owner.result_number][1]
             is_own = list(filter(None, axes)) == list(filter(None, written))
             require(is_own and not any(window.padding.low), "states read where they are written")
-        elif isinstance(window, dma.WindowOp):
-            is_zero = window.padding.fill is None or edit.is_zero(window.padding.fill)
-            require(is_zero and not window.mode.is_backward, "operands padded only with zeros")
