@@ -250,7 +250,8 @@ class CpuLowering(Lowering):
 
 def is_accumulator(value: ir.Value) -> bool:
     """Whether an input of an epilogue is an accumulator, or one of its gates."""
-    return name_of(stages.gate_of(value)[0].owner) == Name.ACCUMULATOR
+    source = stages.gate_of(value)[0].owner
+    return isinstance(source, memref.AllocOp) and name_of(source) == Name.ACCUMULATOR
 
 
 def is_filled_for_one_product(buffer: ir.Value) -> bool:
