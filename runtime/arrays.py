@@ -35,8 +35,8 @@ def checked(signature: Signature, number: int, given: Any) -> Any:
 
 def takes_number(signature: Signature, number: int, given: Any) -> bool:
     """Whether `given` is a Python number that can stand for the 0-d input `number`."""
-    is_fixed_cell = not signature.inputs[number].shape and number not in signature.mutated
-    return is_fixed_cell and isinstance(given, int | float)
+    is_unchanged_scalar = not signature.inputs[number].shape and number not in signature.mutated
+    return is_unchanged_scalar and isinstance(given, int | float)
 
 
 def checked_scalar(signature: Signature, number: int, given: Any) -> float | int:

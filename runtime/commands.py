@@ -20,7 +20,7 @@ Place = tuple[int, int]
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel takes the addresses of its bindings, and its 32-bit `numbers`."""
+    """A launch of a kernel, which takes its bindings' addresses and its 32-bit `numbers`."""
 
     kernel: str
     grid: tuple[int, int, int]
@@ -62,9 +62,9 @@ class Addresses:
     def __init__(self, commands: Sequence[Command], constants: Sequence[int]) -> None:
         places = [place for command in commands for place in command.places]
         self.array, self.constants = (c_void_p * len(places))(), list(constants)
-        cells = (c_void_p.from_buffer(self.array, 8 * number) for number in range(len(places)))
-        # Those of each command, which lie one after the other.
-        self.cells = [[next(cells) for _ in command.places] for command in commands]
+        pointers = (c_void_p.from_buffer(self.array, 8 * number) for number in range(len(places)))
+        # The pointers of each command, which lie one after the other.
+        self.pointers = [[next(pointers) for _ in command.places] for command in commands]
         self.starts = [0] * (1 + max(buffer for buffer, _ in places))
         self.uses: list[list[tuple[int, int]]] = [[] for _ in self.starts]
         for number, (buffer, offset) in enumerate(places):

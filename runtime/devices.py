@@ -56,7 +56,7 @@ def open_device(uri: str, *flags: str) -> rt.HalDevice:
 
 
 def abandon() -> None:
-    """In a forked child, which has none of their threads: to use or close a device would hang."""
+    """Forget all devices in a forked child, which lacks their threads and would hang on them."""
     forks.keep_forever(_opened)
     cpu.cache_clear()
     cuda.cache_clear()

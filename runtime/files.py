@@ -21,8 +21,8 @@ def write(name: Name, *parts: bytes | memoryview) -> None:
     """
     with writing(name):
         if is_stream(name):
-            with open(name, "wb") as stream:
-                return stream.writelines(parts)
+            with open(name, "wb") as file:
+                return file.writelines(parts)
         path = Path(os.path.realpath(name))
         partial = Path(f"{path}.{secrets.token_hex(4)}.partial")
         try:

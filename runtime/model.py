@@ -68,10 +68,10 @@ class Model:
 
     def new_stream(self) -> "Model":
         """A model that shares this one's code and weights, and starts from the initial state."""
-        stream = object.__new__(type(self))
-        vars(stream).update(vars(self), _state=self._state and State(self._entry))
-        _models.add(stream)
-        return stream
+        model = object.__new__(type(self))
+        vars(model).update(vars(self), _state=self._state and State(self._entry))
+        _models.add(model)
+        return model
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact, which starts from the state that the model was compiled with."""
@@ -119,9 +119,9 @@ class Model:
 
     def __deepcopy__(self, memo: object = None) -> "Model":
         """A model that goes on from this one's state. Nothing else in a model ever changes."""
-        stream = self.new_stream()
-        stream.__setstate__(self.state)
-        return stream
+        model = self.new_stream()
+        model.__setstate__(self.state)
+        return model
 
     __copy__ = __deepcopy__
 
@@ -173,7 +173,7 @@ _models: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def abandon_sessions() -> None:
-    """A forked child opens its own. Its parent's may be locked, or wait for missing workers."""
+    """Forget all sessions in a forked child, where they may be locked or wait for lost workers."""
     for model in _models:
         forks.keep_forever((model._sessions, model._calls))
         model._sessions, model._calls = {}, {}

@@ -19,7 +19,7 @@ def pairs_that_matter(signature: Signature) -> list[tuple[int, int]]:
 
 
 def require_apart(pairs: Sequence[tuple[int, int]], inputs: Sequence[Any]) -> None:
-    places = list(map(cells_of, inputs))
+    places = list(map(array_over, inputs))
     for changed, other in pairs:
         if overlap(places[changed], places[other]):
             raise Error(
@@ -28,7 +28,7 @@ def require_apart(pairs: Sequence[tuple[int, int]], inputs: Sequence[Any]) -> No
             )
 
 
-def cells_of(given: Any) -> np.ndarray | None:
+def array_over(given: Any) -> np.ndarray | None:
     """An array at the addresses of `given`. They may be a GPU's, so it is never read."""
     if isinstance(given, np.ndarray):
         return given

@@ -75,7 +75,7 @@ class Session:
         imports: Sequence[rt.VmModule] = (),
         current: AbstractContextManager[None] | None = None,
     ) -> None:
-        """A thread must be inside `current` to use the device, if there is one."""
+        """Load `module` on `device`, which a thread may use only inside `current`, if given."""
         self.module, self.device, self.current = module, device, current or nullcontext()
         self.lock = threading.Lock()
         self.scratch: rt.HalBuffer | None = None

@@ -11,7 +11,7 @@ from padc.runtime.signature import Signature
 
 
 class State:
-    """It lies where the inputs of the latest call did, and moves if those of a call lie elsewhere.
+    """A model's state, which moves to the device of each call's inputs.
 
     On the host a call's results replace it. On a GPU they are copied into buffers that never move,
     so that a CUDA graph which captured a call goes on from replay to replay.

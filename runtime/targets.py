@@ -15,5 +15,5 @@ SESSIONS: dict[str, type[Session]] = {
 
 
 def session_type(target: str) -> type[Session]:
-    """A target that is not listed runs on IREE's device for the host's processor."""
+    """The class that opens `target`. One that is not listed runs on IREE's device for the host."""
     return SESSIONS.get(target, Session)

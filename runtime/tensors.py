@@ -81,7 +81,7 @@ class Layout:
 
 
 def ask_for_huge_pages(x: Tensor) -> None:
-    """As NumPy does. Faults on small pages would take several times as long as writing `x`."""
+    """Back `x` with huge pages. Faults on small ones take several times as long as writing it."""
     skipped = -x.data_ptr() % mmap.PAGESIZE
     start, size = ctypes.c_void_p(x.data_ptr() + skipped), ctypes.c_size_t(x.nbytes - skipped)
     ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
@@ -176,7 +176,7 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def oddity(x: Tensor) -> str | None:
-    """What `x` is, if its cells are not a strided box in memory."""
+    """What `x` is, if its elements are not a strided box in memory."""
     if x.layout is not strided:
         return f"a {x.layout} tensor"
     if x.is_nested:

@@ -1,7 +1,7 @@
 """Loads and stores of vectors in strided buffers.
 
-Any layout works: a vector that is not one run of memory is moved cell by cell. A layout is
-therefore a matter of speed alone.
+Any layout works: a vector that is not one run of memory is moved element by element. A
+layout is therefore a matter of speed alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ BASE_ALIGNMENT = 16  # bytes; every binding and every L1 buffer starts at a mult
 
 @dataclass(frozen=True)
 class Lanes:
-    """A vector of `width` cells, `step` apart along `axis`. A width of 1 is a scalar."""
+    """A vector of `width` elements, `step` apart along `axis`. A width of 1 is a scalar."""
 
     axis: int = 0
     width: int = 1
@@ -33,8 +33,8 @@ class Lanes:
         return element if self.width == 1 else ir.VectorType.get([self.width], element)
 
     def gather(self, first: Coordinates, load: Callable[[Coordinates], ir.Value]) -> ir.Value:
-        cells = [load(self.at(first, lane)) for lane in range(self.width)]
-        return vector.from_elements(self.kind(cells[0].type), cells)
+        elements = [load(self.at(first, lane)) for lane in range(self.width)]
+        return vector.from_elements(self.kind(elements[0].type), elements)
 
     def scatter(
         self, value: ir.Value, first: Coordinates, store: Callable[[ir.Value, Coordinates], None]
@@ -74,7 +74,7 @@ class Buffer:
         return True
 
     def address(self, at: Coordinates) -> Int:
-        """The number of the cell `at` in `memory`."""
+        """The offset of the element `at` in `memory`."""
         return sum((i * stride for i, stride in zip(at, self.strides)), self.offset)
 
     def alignment(self, address: Int) -> int:
@@ -85,7 +85,7 @@ class Buffer:
         return Buffer(self.memory, sizes, strides, self.address(offsets))
 
     def transposed(self, order: Sequence[int]) -> "Buffer":
-        shape, strides = ([side[axis] for axis in order] for side in (self.shape, self.strides))
+        shape, strides = ([sizes[axis] for axis in order] for sizes in (self.shape, self.strides))
         return Buffer(self.memory, shape, strides, self.offset)
 
     def is_run(self, lanes: Lanes) -> bool:

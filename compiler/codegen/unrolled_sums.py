@@ -1,4 +1,4 @@
-"""The backward of a small pad, with the cells that an edge gathers listed at compile time.
+"""The backward of a small pad, with the elements that an edge gathers listed at compile time.
 
 A loop over them would wait for each load in turn. Listed, they are all in flight together with
 the plain load, so a vector at an edge costs little more than any other.
@@ -15,26 +15,26 @@ from padc.passes.graph.adjoint import PaddedAxis
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 
-MOST_ROWS, MOST_CELLS = 32, 16  # that are listed: across the vectors, and along them
+MOST_ROWS, MOST_ALONG = 32, 16  # that are listed: across the vectors, and along them
 
 Axes = Sequence[PaddedAxis | None]
 Load = Callable[[Sequence[Int], int], ir.Value]  # so many lanes from the padded coordinates
 
 
-def can_unroll(axes: Axes, cell: Sequence[Int], along: int, width: int) -> bool:
+def can_unroll(axes: Axes, origin: Sequence[Int], along: int, width: int) -> bool:
     padded = {number: axis for number, axis in enumerate(axes) if axis}
     rows = prod(1 + axis.low + axis.high for number, axis in padded.items() if number != along)
     inner = padded.get(along)
     return (
         all(min(axis.low, axis.high) >= 0 for axis in padded.values())
         and rows <= MOST_ROWS
-        and cell[along].divisor % width == 0
-        and (inner is None or inner.low + inner.high <= MOST_CELLS)
+        and origin[along].divisor % width == 0
+        and (inner is None or inner.low + inner.high <= MOST_ALONG)
     )
 
 
-def border_cells(axis: PaddedAxis | None, width: int) -> dict[int, list[tuple[int, int]]]:
-    """By the first source cell of a vector: each padded cell that adds to it, and to which lane."""
+def border_terms(axis: PaddedAxis | None, width: int) -> dict[int, list[tuple[int, int]]]:
+    """For the first source index of each vector, the padded indices that add to it, with lanes."""
     found: dict[int, list[tuple[int, int]]] = {}
     if axis:
         for place in [*range(axis.low), *range(axis.size.offset - axis.high, axis.size.offset)]:
@@ -48,13 +48,13 @@ def is_at(i: Int, number: int) -> Condition:
 
 
 def sum_unrolled(
-    axes: Axes, cell: Sequence[Int], along: int, width: int, load: Load, element: ir.Type
+    axes: Axes, origin: Sequence[Int], along: int, width: int, load: Load, element: ir.Type
 ) -> ir.Value:
-    """Like `adjoint.sum_filled`, for `width` source cells `along` an axis from `cell`."""
+    """Like `adjoint.sum_filled`, for `width` source elements `along` an axis from `origin`."""
     is_float = isinstance(element, ir.FloatType)
     wide = edit.accumulator_type(element)
     add = arith.addf if is_float else arith.addi
-    own = [i + (axis.low if axis else 0) for i, axis in zip(cell, axes)]
+    own = [i + (axis.low if axis else 0) for i, axis in zip(origin, axes)]
 
     def convert(value: ir.Value, to: ir.Type) -> ir.Value:
         kind = ir.VectorType.get([width], to) if isinstance(value.type, ir.VectorType) else to
@@ -65,14 +65,14 @@ def sum_unrolled(
 
     def row(at: Sequence[Int]) -> ir.Value:
         extras: list[tuple[ir.Value, int]] = []
-        for first, cells in border_cells(axes[along], width).items():
+        for first, terms in border_terms(axes[along], width).items():
             loaded = index.branch(
-                is_at(cell[along], first),
-                [element] * len(cells),
-                partial(list, (load(moved(at, along, place), 1) for place, _ in cells)),
-                partial(list, (edit.zero(element) for _ in cells)),
+                is_at(origin[along], first),
+                [element] * len(terms),
+                partial(list, (load(moved(at, along, place), 1) for place, _ in terms)),
+                partial(list, (edit.zero(element) for _ in terms)),
             )
-            extras += zip(loaded, (lane for _, lane in cells))
+            extras += zip(loaded, (lane for _, lane in terms))
         total = convert(load(at, width), wide)
         for extra, lane in extras:
             before = vector.extract(total, [], [lane]) if width > 1 else total
@@ -84,9 +84,9 @@ def sum_unrolled(
         if axis == len(axes):
             return row(at)
         total = rows(axis + 1, at)
-        for source, cells in border_cells(None if axis == along else axes[axis], 1).items():
-            more = (rows(axis + 1, moved(at, axis, place)) for place, _ in cells)
-            total = add_if(is_at(cell[axis], source), total, more)
+        for source, terms in border_terms(None if axis == along else axes[axis], 1).items():
+            more = (rows(axis + 1, moved(at, axis, place)) for place, _ in terms)
+            total = add_if(is_at(origin[axis], source), total, more)
         return total
 
     def add_if(condition: Condition, total: ir.Value, more: Iterable[ir.Value]) -> ir.Value:

@@ -1,6 +1,6 @@
 """Loads and stores of vectors through padded windows, and operands that are addressed by loops.
 
-A vector that straddles the edge of a window is masked, or else moved cell by cell.
+A vector that straddles the edge of a window is masked, or else moved element by element.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ from padc.passes.support.index import Condition, Int
 class Border:
     """The padding of one axis of a window's source, in source coordinates.
 
-    Those count the interior padding too: the source's cell `i` is at `i * (interior + 1)`.
+    Source coordinates count the interior padding too: index `i` is at `i * (interior + 1)`.
     """
 
     extent: int
@@ -33,7 +33,7 @@ class Border:
 
     @property
     def end(self) -> int:
-        """The first cell past the source, or past what a crop leaves of it."""
+        """The first element past the source, or past what a crop leaves of it."""
         return self.extent + min(self.high, 0)
 
     @property
@@ -85,8 +85,8 @@ class Window:
         return [first + i * step for first, i, step in zip(self.origin, at, self.steps)]
 
     def locate(self, at: Coordinates, skip: int | None = None) -> tuple[list[Int], Condition]:
-        """The source cell that shows at the source coordinates `at`, and whether there is one."""
-        cell, found = [], []
+        """Which element shows at the source coordinates `at`, and whether there is one."""
+        place, found = [], []
         for axis, (i, border) in enumerate(zip(at, self.borders)):
             if axis == skip:
                 pass
@@ -96,11 +96,11 @@ class Window:
             else:
                 found.append(border.holds(i))
                 i //= border.interior + 1
-            cell.append(i)
-        return cell, index.all_of(*found)
+            place.append(i)
+        return place, index.all_of(*found)
 
     def outside(self, at: Coordinates) -> ir.Value:
-        """The value at the source coordinates `at`, where no source cell shows."""
+        """The value at the source coordinates `at`, where no source element shows."""
         zero = edit.zero(self.element)
         if self.fill is None:
             return zero
@@ -132,31 +132,31 @@ class Window:
         first, run = self.in_source(at), self.in_source_lanes(lanes)
         kind = lanes.kind(self.element)
         if self.mode.is_backward:
-            return self.load_sums(at, lanes)
+            return self.load_backward(at, lanes)
 
-        def either(found: Condition, cell: Coordinates, rest: Callable[[], ir.Value]) -> ir.Value:
-            inside = lambda: [self.source.load(cell, run)]  # noqa: E731
+        def either(found: Condition, place: Coordinates, rest: Callable[[], ir.Value]) -> ir.Value:
+            inside = lambda: [self.source.load(place, run)]  # noqa: E731
             return index.branch(found, [kind], inside, lambda: [rest()])[0]
 
         if self.is_uniform(first, run):
-            cell, found = self.locate(first)
+            place, found = self.locate(first)
             if not self.source.is_stored and not isinstance(found, bool):
                 # Under a branch, a prologue would wait for each load before it started the next.
-                pairs = zip(cell, self.borders)
+                pairs = zip(place, self.borders)
                 safe = [index.choose(found, i, Int()) if edge.pads else i for i, edge in pairs]
                 outside = edit.splat(self.outside(first), lanes.width)
                 return arith.select(found, self.source.load(safe, run), outside)
-            return either(found, cell, lambda: edit.splat(self.outside(first), lanes.width))
-        cell, found = self.locate(first, skip=run.axis)
+            return either(found, place, lambda: edit.splat(self.outside(first), lanes.width))
+        place, found = self.locate(first, skip=run.axis)
         if self.takes_mask(run):
-            address, mask = self.source.address(cell).value, self.mask(first, run, found)
+            address, mask = self.source.address(place).value, self.mask(first, run, found)
             outside = edit.splat(self.outside(first), lanes.width)
             return vector.maskedload(kind, self.source.memory, [address], mask, outside)
         whole = index.all_of(found, self.holds_all(first, run))
-        return either(whole, cell, lambda: lanes.gather(at, self.load))
+        return either(whole, place, lambda: lanes.gather(at, self.load))
 
-    def load_sums(self, at: Coordinates, lanes: Lanes) -> ir.Value:
-        """The backward of a pad. Away from the edges a cell is one plain load."""
+    def load_backward(self, at: Coordinates, lanes: Lanes) -> ir.Value:
+        """Load from the backward of a pad. Away from the edges that is one plain load."""
         first, run = self.in_source(at), self.in_source_lanes(lanes)
         last, kind = run.at(first, run.width - 1), lanes.kind(self.element)
         axes = [
@@ -165,8 +165,8 @@ class Window:
             else None
             for b in self.borders
         ]
-        cell, last_cell = ([i + b.low for i, b in zip(c, self.borders)] for c in (first, last))
-        plain = [axis is None or axis.is_plain(i, j) for axis, i, j in zip(axes, cell, last_cell)]
+        place, last_place = ([i + b.low for i, b in zip(c, self.borders)] for c in (first, last))
+        plain = [axis is None or axis.is_plain(i, j) for axis, i, j in zip(axes, place, last_place)]
         inside = index.all_of(*map(Border.before_tail, self.borders, last))
 
         def either(condition: Condition, *cases: Callable[[], ir.Value]) -> ir.Value:
@@ -175,25 +175,25 @@ class Window:
         # With no tail along the lanes, or one that starts between vectors, all lanes agree.
         edge = self.borders[run.axis]
         whole = run.step == 1 and (edge.extent + edge.low + edge.high) % run.width == 0
-        if whole and unrolled_sums.can_unroll(axes, cell, run.axis, run.width):
+        if whole and unrolled_sums.can_unroll(axes, place, run.axis, run.width):
 
             def load(place: Coordinates, width: int) -> ir.Value:
                 return self.source.load(place, replace(run, width=width))
 
             unrolled = partial(
-                unrolled_sums.sum_unrolled, axes, cell, run.axis, run.width, load, self.element
+                unrolled_sums.sum_unrolled, axes, place, run.axis, run.width, load, self.element
             )
             return either(inside, unrolled, lambda: edit.splat(edit.zero(self.element), run.width))
 
-        def add_up(axes: Sequence[adjoint.PaddedAxis | None], cell: Coordinates) -> ir.Value:
-            return adjoint.sum_filled(axes, cell, lambda c: self.source.load(c, run), kind)
+        def add_up(axes: Sequence[adjoint.PaddedAxis | None], place: Coordinates) -> ir.Value:
+            return adjoint.sum_filled(axes, place, lambda c: self.source.load(c, run), kind)
 
         def at_an_edge() -> ir.Value:
             if lanes.width == 1:
-                return either(inside, lambda: add_up(axes, cell), lambda: edit.zero(kind))
+                return either(inside, lambda: add_up(axes, place), lambda: edit.zero(kind))
             # Lanes that are plain along their own axis are added up together.
             others = [None if n == run.axis else axis for n, axis in enumerate(axes)]
-            start = [first[n] if n == run.axis else i for n, i in enumerate(cell)]
+            start = [first[n] if n == run.axis else i for n, i in enumerate(place)]
             together = index.all_of(inside, plain[run.axis])
             return either(
                 together, lambda: add_up(others, start), lambda: lanes.gather(at, self.load)
@@ -206,18 +206,18 @@ class Window:
     def store(self, value: ir.Value, at: Coordinates, lanes: Lanes = SCALAR) -> None:
         first, run = self.in_source(at), self.in_source_lanes(lanes)
         uniform = self.is_uniform(first, run)
-        cell, found = self.locate(first, skip=None if uniform else run.axis)
+        place, found = self.locate(first, skip=None if uniform else run.axis)
         if uniform:
             with index.when(found):
-                self.source.store(value, cell, run)
+                self.source.store(value, place, run)
         elif self.takes_mask(run):
-            address, mask = self.source.address(cell).value, self.mask(first, run, found)
+            address, mask = self.source.address(place).value, self.mask(first, run, found)
             vector.maskedstore(self.source.memory, [address], mask, value)
         else:
             whole = index.all_of(found, self.holds_all(first, run))
             index.either(
                 whole,
-                lambda: self.source.store(value, cell, run),
+                lambda: self.source.store(value, place, run),
                 lambda: lanes.scatter(value, at, self.store),
             )
 

@@ -13,7 +13,7 @@ from padc.passes.support.kernel import kernels
 
 
 def specialize(module: ir.Operation) -> None:
-    """Clone each kernel's loops into a copying side and a computing side, joined by its rings.
+    """Clone each kernel's loops into a producer that copies and a consumer, joined by rings.
 
     for { acquire; start_transfer; publish          dma.sides
           wait_for_slot; product; release }    ->     { for { acquire; start_transfer; publish } }
@@ -35,15 +35,15 @@ def split(function: func.FuncOp) -> None:
     for op in work:
         block.append(op)
     with ir.InsertionPoint(end):
-        computing, sides = copying.clone(), dma.SidesOp()
-    for holder, side, keeps in (
-        (copying, sides.copying, copies),
-        (computing, sides.computing, computes),
+        computing, both = copying.clone(), dma.SidesOp()
+    for holder, region, keeps in (
+        (copying, both.copying, copies),
+        (computing, both.computing, computes),
     ):
         prune(holder, keeps)
         for op in list(holder.regions[0].blocks[0].operations):
-            side.append(op)
-        with ir.InsertionPoint(side):
+            region.append(op)
+        with ir.InsertionPoint(region):
             dma.EndOp()
         edit.erase(holder)
 
@@ -64,7 +64,7 @@ def prune(holder: ir.OpView, keeps: Callable[[ir.OpView], bool]) -> bool:
         if isinstance(op, scf.YieldOp):
             continue
         if not op.results and not isinstance(op, scf.ForOp) and not (copies(op) or computes(op)):
-            raise IRError(op, "belongs to neither the copying side nor the computing side")
+            raise IRError(op, "belongs to neither the producer nor the consumer")
         if keeps(op) or edit.is_used(op) or (isinstance(op, scf.ForOp) and prune(op, keeps)):
             left = True
         else:

@@ -1,7 +1,7 @@
 """Runs a model's commands on the caller's thread and on torch's, which are OpenMP's.
 
 A second pool of workers would compete with torch's, which spin for a while after each op. Every
-thread enters the artifact's own `padc_walk`, which deals out the workgroups of one step at a time.
+thread enters the artifact's own `padc_walk`, which hands out the workgroups of one step at a time.
 """
 
 import _ctypes
@@ -116,7 +116,7 @@ class CpuQueue:
         self.scratch, self.functions = np.empty(scratch_bytes + LINE, np.uint8), self.load(*code)
         self.addresses = Addresses(commands, [aligned(self.scratch), *constants])
         self.kept: list[object] = []  # what the steps point to
-        steps = list(map(self.prepare, commands, self.addresses.cells))
+        steps = list(map(self.prepare, commands, self.addresses.pointers))
         self.steps = (Step * len(steps))(*steps)
         self.team = openmp() if any(step.workgroups > 1 for step in steps) else None
         self.default_threads = thread_counter(self.team) if self.team else lambda: 1
@@ -149,20 +149,27 @@ class CpuQueue:
         library = query(LIBRARY_VERSION, None).contents
         return {library.names[n].decode(): library.functions[n] for n in range(library.count)}
 
-    def prepare(self, command: Command, cells: list[c_void_p]) -> Step:
+    def prepare(self, command: Command, pointers: list[c_void_p]) -> Step:
         match command:
             case Copy(size=size):
                 return Step(
-                    0, addressof(cells[0]), -(-size // PIECE), size, PIECE, addressof(cells[1])
+                    0,
+                    addressof(pointers[0]),
+                    -(-size // PIECE),
+                    size,
+                    PIECE,
+                    addressof(pointers[1]),
                 )
             case Fill(bits=bits, pattern=pattern, count=count):
                 piece = np.full(min(count, PIECE * 8 // bits), pattern, f"uint{bits}")
                 source, size = c_void_p(piece.ctypes.data), count * bits // 8
                 self.kept += [piece, source]
-                return Step(0, addressof(cells[0]), -(-size // PIECE), size, 0, addressof(source))
+                return Step(
+                    0, addressof(pointers[0]), -(-size // PIECE), size, 0, addressof(source)
+                )
         numbers = (c_uint32 * len(command.numbers))(*command.numbers)
-        state = DispatchState(*command.block, len(numbers), *command.grid, 1, len(cells))
-        state.numbers, state.bindings = addressof(numbers), addressof(cells[0])
+        state = DispatchState(*command.block, len(numbers), *command.grid, 1, len(pointers))
+        state.numbers, state.bindings = addressof(numbers), addressof(pointers[0])
         self.kept += [numbers, state]
         kernel = self.functions[command.kernel]
         return Step(kernel, addressof(state), prod(command.grid), *command.grid[:2])
@@ -195,7 +202,7 @@ def aligned(storage: np.ndarray) -> int:
 
 
 def dismiss_workers() -> None:
-    """A forked child would wait for this thread's OpenMP workers. Both sides start new ones."""
+    """End this thread's OpenMP workers, for which a forked child would wait. New ones start."""
     if team := openmp():
         team.omp_pause_resource_all(PAUSE_SOFT)
 

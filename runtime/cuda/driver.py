@@ -142,7 +142,7 @@ HOPPER_ISA = Isa("8.3", "sm_90a")
 
 
 def hopper_multiprocessors() -> int:
-    """Those of the current GPU, or 0 if padc's kernels cannot run on it."""
+    """The multiprocessors of the current GPU, or 0 if padc's kernels cannot run on it."""
     found = gpu(current_index())
     return 0 if HOPPER_ISA.unmet_need(found) else found.multiprocessors
 

@@ -63,7 +63,7 @@ class CudaQueue:
                 weakref.finalize(self, unload, self.context, module).atexit = False
                 self.modules |= dict.fromkeys(re.findall(r"\.entry (\w+)", ptx.decode()), module)
                 self.cooperative |= cooperative_kernels(ptx.decode())
-            self.steps = list(map(self.prepare, commands, self.addresses.cells))
+            self.steps = list(map(self.prepare, commands, self.addresses.pointers))
 
     def prepare(self, command: Command, addresses: list[c_void_p]) -> Callable[[], int]:
         cuda = library()
@@ -88,8 +88,8 @@ class CudaQueue:
         numbers = [c_uint(number) for number in launch.numbers]
         self.configs.append(config)
         self.numbers += numbers
-        cells: list[Any] = [*addresses, *numbers]
-        parameters = (c_void_p * len(cells))(*map(ctypes.addressof, cells))
+        pointers: list[Any] = [*addresses, *numbers]
+        parameters = (c_void_p * len(pointers))(*map(ctypes.addressof, pointers))
         return functools.partial(cuda.cuLaunchKernelEx, byref(config), kernel, parameters, None)
 
     def __call__(self, arguments: list[int], stream: int, owner: object = None) -> None:

@@ -166,7 +166,7 @@ class Cluster:
         self.core.pipeline.access(self.instruction, address, writes)
 
     def miss(self, _: Any, kind: int, address: int, size: int, value: int, data: Any) -> bool:
-        """An access where there is no memory. Unicorn's own error would hide one raised here."""
+        """Note an access where there is no memory. Unicorn would hide an error raised here."""
         self.missed = address, size, kind in WRITES
         return False
 

@@ -85,9 +85,9 @@ class Engine:
             self.require_no_copy_out()
         if self.target >= MAIN_MEMORY:
             self.unacknowledged = self.target
-        sides = (self.source, self.source_stride, READ), (self.target, self.target_stride, WRITE)
-        cells, in_l1, lines = [], [], []
-        for address, stride, writes in sides:
+        ends = (self.source, self.source_stride, READ), (self.target, self.target_stride, WRITE)
+        regions, in_l1, lines = [], [], []
+        for address, stride, writes in ends:
             last = address + (rows - 1) * stride
             self.memory.check_bounds(
                 DMA_CORE, min(address, last), max(address, last) + size, writes
@@ -99,11 +99,11 @@ class Engine:
             span: Bytes = slice(starts[0], starts[0] + size)
             if rows > 1:
                 span = np.add.outer(starts, np.arange(size)).ravel()
-            cells.append((self.memory.main if is_far else self.memory.l1, span))
+            regions.append((self.memory.main if is_far else self.memory.l1, span))
             if not is_far:
                 self.memory.start_transfer(DMA_CORE, span, writes)
                 in_l1.append((span, writes))
-        (source, read), (target, written) = cells
+        (source, read), (target, written) = regions
         target[written] = source[read]
         self.unwaited.append(Transfer(self.schedule(*lines), self.target, in_l1))
         self.started, self.polled_at = self.started + 1, 0
@@ -177,7 +177,7 @@ class Engine:
         return self.started - len(self.unwaited)
 
     def poll(self) -> None:
-        """A transfer has been waited for once the core has seen it complete.
+        """Read a status. A transfer counts as waited for once the core has seen it complete.
 
         A core that does nothing but poll is moved on to the next cycle in which the answer changes.
         """

@@ -40,7 +40,10 @@ class Csr(IntEnum):
 
 
 class StreamRegister(IntEnum):
-    """All but the first are the first of four, one for each loop or each number of loops."""
+    """The registers that configure an SSR stream.
+
+    All but `REPEAT` start a group of four: one for each loop, or for each number of loops.
+    """
 
     REPEAT = 1
     BOUND = 2

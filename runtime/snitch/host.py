@@ -26,7 +26,7 @@ FROM_PLUGIN = "padc.snitch.from_plugin"  # a key in the reflection of `main`
 
 
 class Host(threading.local):
-    """Each thread has the state of its own latest call."""
+    """The functions of the module `snitch`. Each thread has the state of its own latest call."""
 
     def __init__(self, device: rt.HalDevice) -> None:
         self.device = device

@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Schedule:
-    """If there are `host_ops`, the cluster cannot run the model alone, and the rest is empty."""
+    """A model as launches. With `host_ops` the cluster cannot run it, and the rest is empty."""
 
     sizes: dict[str, int] = field(default_factory=dict)  # of each buffer, by name
     steps: list[Step] = field(default_factory=list)

@@ -126,7 +126,7 @@ def test_an_image_that_is_transposed_first():
     assert_matches(padc.compile(module, [x], "cuda")(x.cuda()), module, [x])
 
 
-def test_a_run_that_may_start_at_an_odd_cell_is_loaded_in_words(tmp_path):
+def test_a_run_that_may_start_at_an_odd_element_is_loaded_in_words(tmp_path):
     assert "shf.r" in ptx_of(*build(LAYERS["pad_odd_16_bits"]), tmp_path)
 
 

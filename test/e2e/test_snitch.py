@@ -34,7 +34,7 @@ LAYERS = {
     "three_dimensions": conv((1, 4, 4, 5, 6), 6, 3, F64, padding=1),
     "depthwise": conv((1, 6, 9, 8), 6, 3, F64, padding=1, groups=6),
     "depthwise_f32": conv((1, 6, 9, 8), 6, 3, F32, padding=1, groups=6, last=False),
-    "one_cell": conv((1, 8, 3, 3), 1, 3, F32),
+    "one_element": conv((1, 8, 3, 3), 1, 3, F32),
     "linear": linear((3,), 161, 203, F32),
     "batched_product": call(lambda a, b: a @ b, (3, 7, 33), (3, 33, 10), dtype=F64),
     "product_of_tiles": call(lambda a, b: a @ b, (32, 64), (64, 32), dtype=F64),

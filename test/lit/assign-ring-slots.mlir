@@ -39,8 +39,8 @@ func.func @in_and_out(%x: memref<16xf32>, %y: memref<16xf32>) attributes {
     %part = memref.subview %image[0] [4] [1] : memref<4xf32, "l1"> to memref<4xf32, strided<[1]>, "l1">
     %tile = memref.alloc() {padc.operand = "output"} : memref<4xf32, "l1">
     scf.for %i = %c0 to %c4 step %c4 {
-      %cell = memref.load %part[%i] : memref<4xf32, strided<[1]>, "l1">
-      memref.store %cell, %tile[%i] : memref<4xf32, "l1">
+      %element = memref.load %part[%i] : memref<4xf32, strided<[1]>, "l1">
+      memref.store %element, %tile[%i] : memref<4xf32, "l1">
     }
     %to = "dma.window"(%y, %at) {
       low = array<i64: 0>, high = array<i64: 0>, mode = "poison",

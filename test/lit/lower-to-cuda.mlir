@@ -4,7 +4,7 @@
 // RUN: not padc-opt --tile-for-l1 --promote-pads-to-l1 --bufferize --assign-ring-slots \
 // RUN:   --plan-l1 --lower-to-cuda --split-input-file %s 2>&1 | FileCheck %s --check-prefix=EARLY
 
-// EARLY: error: 'func.func' op has no copying side: run --specialize first
+// EARLY: error: 'func.func' op has no producer: run --specialize first
 
 // One warpgroup copies tiles into rings, and two multiply them. Barriers join the two sides.
 
@@ -120,7 +120,7 @@ func.func @gather(%x: tensor<256x64xf16>, %w: tensor<64x3x64xf16>)
 
 // -----
 
-// Nor can it put zeros between cells. A gather copies no bytes for those, which zeroes them.
+// Nor can it put zeros between elements. A gather copies no bytes for those, which zeroes them.
 // CHECK-LABEL: func.func @interior_padding()
 // CHECK-NOT:     nvvm.cp.async.bulk.tensor
 // CHECK:         nvvm.cp.async.shared.global {{.*}}, 16, cache = {{.*}}, %
@@ -183,7 +183,7 @@ func.func @in_place(%x: tensor<1000xf32>)
   %zero = arith.constant 0.0 : f32
   %empty = tensor.empty() : tensor<1003xf32>
   %start = linalg.fill ins(%zero : f32) outs(%empty : tensor<1003xf32>) -> tensor<1003xf32>
-  %cells = linalg.generic {
+  %elements = linalg.generic {
     indexing_maps = [affine_map<(g) -> (g)>,
                      affine_map<(g) -> ()>,
                      affine_map<(g) -> (g)>],
@@ -198,7 +198,7 @@ func.func @in_place(%x: tensor<1000xf32>)
                      affine_map<(g) -> (g)>],
     iterator_types = ["parallel"],
     padc.loops = ["g"]
-  } ins(%cells : tensor<1003xf32>) outs(%empty : tensor<1003xf32>) {
+  } ins(%elements : tensor<1003xf32>) outs(%empty : tensor<1003xf32>) {
   ^bb0(%a: f32, %o: f32):
     linalg.yield %a : f32
   } -> tensor<1003xf32>

@@ -1,7 +1,8 @@
 // RUN: padc-opt --specialize --specialize --split-input-file --verify-diagnostics \
 // RUN:   --mlir-print-local-scope %s | FileCheck %s
 
-// The loops are cloned into two sides, each with only what it needs. A second run changes nothing.
+// The loops are cloned for a producer and a consumer, each with only what it needs.
+// A second run changes nothing.
 
 // CHECK-LABEL: @two_sides(
 // CHECK-SAME:    %[[X:.+]]: memref<16xf32>, %[[Y:.+]]: memref<16xf32>)
@@ -61,7 +62,7 @@ func.func @nothing_to_copy(%y: memref<16xf32>) attributes {padc.kernel = "fill"}
 
 func.func @unknown_effect(%x: memref<16xf32>, %y: memref<16xf32>) attributes {padc.kernel = "pad"} {
   %ring = "dma.ring"() {slot = memref<4xf32, "l1">, depth = 2} : () -> !dma.ring
-  // expected-error @+1 {{belongs to neither the copying side nor the computing side}}
+  // expected-error @+1 {{belongs to neither the producer nor the consumer}}
   memref.copy %x, %y : memref<16xf32> to memref<16xf32>
   return
 }

@@ -27,7 +27,7 @@ def candidates(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
         and (str(kernel.filter.element), str(kernel.accumulator)) == (element, "f32")
         and element in wgmma.TYPES
         and (element != "f32" or kernel.tf32)
-        and (kernel.image.itemsize > 1 or kernel.output.itemsize <= 2)  # fp8 sums are not exact
+        and (kernel.image.itemsize > 1 or kernel.output.itemsize <= 2)  # fp8 is added inexactly
         and bool(kernel.pixels)
         and "c" in kernel.extents
     )

@@ -52,7 +52,7 @@ class CudaLowering(GpuLowering):
     def __init__(self, kernel: func.FuncOp) -> None:
         super().__init__(kernel, HOPPER)
         if self.ring_ops and not edit.find(kernel, dma.SidesOp):
-            raise IRError(kernel, "has no copying side: run --specialize first")
+            raise IRError(kernel, "has no producer: run --specialize first")
         self.threads += WARPGROUP if self.ring_ops else 0
         self.rings: dict[ir.Value, Ring] = {}
         self.in_flight = False  # whether `wgmma` may still be reading a slot

@@ -15,7 +15,7 @@ from padc.targets.snitch.shares import loads, lockstep
 
 
 class Accumulators(ABC):
-    """The methods emit code for each step of a tile, in this order. `buffer` is in L1."""
+    """A tile's accumulators, with a `buffer` in L1. The methods are called in this order."""
 
     def __init__(self, product: Product, buffer: Operand) -> None:
         self.product, self.share, self.buffer = product, product.share, buffer
@@ -48,7 +48,7 @@ class Accumulators(ABC):
 
 
 class InL1(Accumulators):
-    """Each product loads and stores them."""
+    """Accumulators that each product loads from L1 and stores again."""
 
     def fill(self, value: ir.Value) -> None:
         super().fill(value)
@@ -62,14 +62,14 @@ class InL1(Accumulators):
 
 
 class OneStep(Accumulators):
-    """A tile has one product, which starts from the fill's value."""
+    """Accumulators of a tile with one product, which starts from the fill's value."""
 
     def multiply(self, tile: Generic) -> None:
         self.share.for_each_block(lambda origin: self.update(tile, origin, self.filled))
 
 
 class InRegisters(Accumulators):
-    """A core has at most one block, which stays in registers from one product to the next."""
+    """Accumulators that stay in registers between products, since a core has at most one block."""
 
     def __init__(self, product: Product, buffer: Operand) -> None:
         super().__init__(product, buffer)
@@ -101,7 +101,7 @@ class InRegisters(Accumulators):
 
 
 class Elementwise(Accumulators):
-    """There is no reduction, so the epilogue computes the product's elements as it needs them.
+    """For a kernel with no reduction, whose epilogue computes each element as it needs it.
 
     The operands' slots are not written again before the next barrier.
     """

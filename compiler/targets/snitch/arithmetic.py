@@ -132,7 +132,7 @@ def rounded(x: Real, scale: float) -> Real:
 
 
 def power_of_two(exponent: Real) -> Real:
-    """For a whole `exponent`. It is zero for the one just below the normal exponents.
+    """2 to a whole `exponent`. The exponent just below the normal ones gives zero.
 
     The low word of a sum with `ROUNDER` is the other term as an integer. Here that is the
     power's high word.
@@ -176,7 +176,7 @@ def logistic(y: Real) -> Real:
 
 
 def small_reciprocal(x: Real) -> Real:
-    """For x from 1 to 2. The guess is the best line."""
+    """1 / x for x from 1 to 2, by Newton's iteration from the best linear guess."""
     return refine(x, fma(x, -8 / 17, 24 / 17))[0]
 
 
@@ -189,7 +189,7 @@ def refine(x: Real, inverse: Real) -> tuple[Real, Real]:
 
 
 def divide(a: Real, b: Real) -> Real:
-    """Both are scaled first if 1 / b would not be a normal number."""
+    """a / b. Both are scaled first if 1 / b would not be a normal number."""
     if (divisor := known(b.value)) is not None and 2.0**-1000 <= abs(divisor) <= 2.0**1000:
         is_power_of_two = abs(math.frexp(divisor)[0]) == 0.5
         return (

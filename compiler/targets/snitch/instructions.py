@@ -54,7 +54,7 @@ class Variable:
 
 
 def address(buffer: Buffer) -> Int:
-    """Of its first cell, in bytes."""
+    """The address of the first element of `buffer`, in bytes."""
     base = memref.extract_aligned_pointer_as_index(buffer.memory)
     return Int.of(base) + buffer.offset * buffer.itemsize
 
@@ -76,7 +76,7 @@ def opaque(value: ir.Value) -> ir.Value:
 
 
 def select(condition: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
-    """One of two floats, by a branch that LLVM cannot see, or it would move their work there."""
+    """Select a float by a branch that is hidden from LLVM, which would move work into it."""
     move = f"fmv.{'d' if str(then.type) == 'f64' else 's'} $0, $2"
     operands = [arith.extui(ir.IntegerType.get_signless(32), condition), then, otherwise]
     return llvm.InlineAsmOp(then.type, operands, f"beqz $1, 1f\n{move}\n1:", "=f,r,f,0").res
@@ -137,12 +137,12 @@ def configure_stream(stream: int, register: int, value: Int | int) -> None:
     on_integers(f".insn i {CUSTOM_1:#x}, {hardware.SCFGWI}, x0, $0, {immediate}", value)
 
 
-def repeat_fmas(sums: Sequence[ir.Value], iterations: int, *, packed: bool) -> list[ir.Value]:
-    """Add the product of the next words of ft0 and ft1 to each of `sums`, in an FREP loop.
+def repeat_fmas(totals: Sequence[ir.Value], iterations: int, *, packed: bool) -> list[ir.Value]:
+    """Add the product of the next words of ft0 and ft1 to each of `totals`, in an FREP loop.
 
     A packed word is two f32 lanes, held as an f64.
     """
-    count = len(sums)
+    count = len(totals)
     fma = "fmadd.d {0}, ft0, ft1, {0}"
     if packed:
         fma = f".insn r {hardware.OP:#x}, 0, {hardware.VFMAC_S:#x}, {{0}}, ft0, ft1"
@@ -154,5 +154,5 @@ def repeat_fmas(sums: Sequence[ir.Value], iterations: int, *, packed: bool) -> l
     ]
     streams = [f"~{{f{number}}}" for number in range(hardware.STREAMS)]
     constraints = [*["=f"] * count, *map(str, range(count)), "r", *streams]
-    operands = [*sums, Int.of(iterations - 1).cast(32)]
-    return assembly(lines, constraints, operands, [each.type for each in sums])
+    operands = [*totals, Int.of(iterations - 1).cast(32)]
+    return assembly(lines, constraints, operands, [each.type for each in totals])

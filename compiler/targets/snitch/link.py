@@ -71,7 +71,7 @@ def link(module: ir.Module, dump_to: str | os.PathLike[str] | None) -> None:
 
 
 def require_small_frames(file: bytes) -> None:
-    """On a cluster, a kernel that overran its stack would write to another core's, unnoticed."""
+    """Refuse a kernel that would overrun its stack, and so write to another core's unnoticed."""
     (text,) = (each for each in elf.Reader(file).sections if each.flags & elf.HOLDS_CODE)
     words = np.frombuffer(file, np.int32, text.size // 4, text.offset)
     frame = -int((words[words & 0xFFFFF == ADD_TO_SP] >> 20).min(initial=0))

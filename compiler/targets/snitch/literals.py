@@ -22,7 +22,7 @@ FORMATS = {"f64": "<d", "f32": "<f4x"}
 
 
 def entry_of(constant: ir.Attribute) -> bytes | None:
-    """Its bytes in the table, if `constant` is a float that no one instruction makes."""
+    """The bytes of `constant` in the table, if it is a float that no one instruction makes."""
     if str(constant.type) not in FORMATS:
         return None
     entry = struct.pack(FORMATS[str(constant.type)], constant.value)

@@ -33,7 +33,7 @@ from padc.targets.snitch import arithmetic, bitcasts, instructions, transfers
 from padc.targets.snitch.accumulators import Accumulators, Elementwise, InL1, InRegisters, OneStep
 from padc.targets.snitch.instructions import Variable
 from padc.targets.snitch.literals import Literals
-from padc.targets.snitch.products import Product, StreamedProduct
+from padc.targets.snitch.products import FrepProduct, Product
 from padc.targets.snitch.shares import Share, finish
 
 SLOTS = 2
@@ -94,7 +94,7 @@ class SnitchLowering(Lowering):
 
     @property
     def workers(self) -> int:
-        """Each core is a workgroup, whose ID tells it its part."""
+        """One workgroup for each core, whose ID tells the core what to do."""
         return CORES
 
     @property
@@ -129,7 +129,7 @@ class SnitchLowering(Lowering):
         self.accumulators = self.choose_accumulators()
 
     def choose_accumulators(self) -> Accumulators:
-        kind = StreamedProduct if self.tiling.product == "frep" else Product
+        kind = FrepProduct if self.tiling.product == "frep" else Product
         product = kind(self.reduction, self.share, self.literals)
         buffer = Operand(self.buffers[Name.ACCUMULATOR], self.reduction.output[1])
         if self.has_steps:

@@ -1,4 +1,4 @@
-"""The tile product: an FREP loop on two streams, or plain loops for any other reduction."""
+"""The tile product: an FREP loop on two SSR streams, or plain loops for any other reduction."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -76,7 +76,7 @@ class Pattern:
         instructions.configure_stream(stream, pointer, instructions.address(operand.memory))
 
 
-class StreamedProduct(Product):
+class FrepProduct(Product):
     """One FREP loop on two streams.
 
     A stream's word is 64 bits. In f32 it is two channels, so each accumulator has two lanes.
@@ -88,7 +88,7 @@ class StreamedProduct(Product):
         if kinds not in ({"f32"}, {"f64"}) or not blocks.fused_factors(op):
             raise IRError(op.op, "cannot be an FREP loop: it needs a sum of products in f32 or f64")
         if share.size > MAX_BLOCK:
-            raise IRError(op.op, f"needs a block of at most {MAX_BLOCK} sums, not {share.size}")
+            raise IRError(op.op, f"needs a block of at most {MAX_BLOCK} elements, not {share.size}")
         self.packed = kinds == {"f32"}
         self.trips = {loop: op.extents[loop] for loop in reversed(op.loops) if is_reduction(loop)}
         if self.packed:

@@ -36,7 +36,10 @@ def is_constant(op: ir.OpView) -> bool:
 
 
 class Scheduler:
-    """Every value has bytes of its own or is a view, and nothing is written twice but a concat."""
+    """Turns `main` into a `Schedule`.
+
+    Every value has bytes of its own or is a view, and nothing is written twice but a concat.
+    """
 
     def __init__(self, main: util.FuncOp) -> None:
         self.symbols = ir.SymbolTable(main.operation.parent)

@@ -33,7 +33,9 @@ def ways(blocks: int) -> int:
 
 @dataclass(frozen=True)
 class Share:
-    """A block is `size` accumulators `along` one loop, and the cores take the blocks in turn.
+    """One core's share of a tile.
+
+    A block is `size` accumulators `along` one loop, and the cores take the blocks in turn.
 
     Up to eight blocks are interleaved, element by element. Where that loop is contiguous in L1,
     eight cores then read one line of 64 bytes in a cycle, each from a bank of its own, and go on to

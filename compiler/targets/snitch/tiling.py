@@ -46,7 +46,7 @@ def choose(kernel: Kernel) -> Tiling:
     return best[1]
 
 
-def streams(kernel: Kernel) -> bool:
+def fits_frep(kernel: Kernel) -> bool:
     """Whether the product can be an FREP loop. In f32 the two lanes of a word are channels."""
     if kernel.filter is None or not kernel.is_product or kernel.parallel == list(kernel.extents):
         return False
@@ -63,26 +63,26 @@ def innermost(operand: Operand) -> list[str]:
 
 def plans(kernel: Kernel) -> Iterator["Plan"]:
     channels = [loop for loop in ("k", "g") if loop in kernel.extents][:1]
-    pairs = streams(kernel) and kernel.image.itemsize == 4
+    pairs = fits_frep(kernel) and kernel.image.itemsize == 4
     orders = [*channels, *innermost(kernel.image), *innermost(kernel.filter or kernel.output)]
     for lanes in ["c"] if pairs else dict.fromkeys(orders or ["p0"]):
         for along in channels + kernel.pixels[-1:] or ["p0"]:
-            blocks = range(1, MAX_BLOCK + 1) if streams(kernel) else BLOCKS
+            blocks = range(1, MAX_BLOCK + 1) if fits_frep(kernel) else BLOCKS
             sizes = [size for size in blocks if size <= kernel.extent(along)]
             few = volume(kernel.extents, kernel.parallel) < FPU_LATENCY * COMPUTE_CORES
             for size in sizes if few or len(sizes) < 2 * FPU_LATENCY else sizes[FPU_LATENCY - 1 :]:
-                yield Plan(kernel, lanes, along, size, streams(kernel), 1 + pairs)
+                yield Plan(kernel, lanes, along, size, fits_frep(kernel), 1 + pairs)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All of a tiling but its sizes. A block is `block` sums `along` one loop."""
+    """All of a tiling but its sizes. A block is `block` accumulators `along` one loop."""
 
     kernel: Kernel
     lanes: str
     along: str
     block: int
-    streamed: bool
+    uses_frep: bool
     word: int  # the channels in a stream's word
 
     def sizes(self, loop: str) -> list[int]:
@@ -128,7 +128,7 @@ class Plan:
             tile={loop: size for loop, size in tile.items() if size > 1},
             lanes=self.lanes,
             block={self.along: self.block} if self.block > 1 else {},
-            product="frep" if self.streamed else "loops",
+            product="frep" if self.uses_frep else "loops",
             packed=kernel.constant_filter,
             workers=1,
             depth=dict.fromkeys([Name.IMAGE, Name.FILTER, Name.EPILOGUE_INPUT], 2),
@@ -137,14 +137,14 @@ class Plan:
     def l1_bytes(self, tile: Sizes) -> int:
         kernel = self.kernel
         twice = filter(None, [kernel.image, kernel.filter, *kernel.epilogue_inputs, kernel.output])
-        sums = volume(tile, kernel.parallel) * edit.element_bytes(kernel.accumulator)
+        accumulators = volume(tile, kernel.parallel) * edit.element_bytes(kernel.accumulator)
         slots = sum(round_up(each.elements(tile) * each.itemsize, DMA_BYTES) for each in twice)
-        return 2 * slots + round_up(sums, DMA_BYTES) + literals.MAX_BYTES
+        return 2 * slots + round_up(accumulators, DMA_BYTES) + literals.MAX_BYTES
 
     def cycles(self, tile: Sizes) -> float:
         kernel, block = self.kernel, self.block
         reduced = kernel.reduced
-        if self.streamed and sum(tile[loop] > 1 for loop in reduced) >= STREAM_LOOPS:
+        if self.uses_frep and sum(tile[loop] > 1 for loop in reduced) >= STREAM_LOOPS:
             return inf
         steps = trips(kernel, tile, reduced)
         copies = COPY_WAIT + self.copy(kernel.image, tile)
@@ -163,13 +163,13 @@ class Plan:
         return trips(kernel, tile, kernel.parallel) * each_tile + unhidden
 
     def product(self, tile: Sizes, blocks: int, steps: int, copies: float) -> float:
-        """One step on a core that has so many blocks, beside the engine's `copies`."""
+        """The cycles of a step on a core with so many blocks, beside the engine's `copies`."""
         block, iterations = self.block, volume(tile, self.kernel.reduced) / self.word
         if not self.kernel.reduced:
             return 0  # The epilogue does the work.
         moves = 0 if blocks == 1 else (1 + (steps > 1) + 5 * (self.word > 1))
         around = blocks * (BLOCK_START + block * moves)
-        if not self.streamed:
+        if not self.uses_frep:
             return around + blocks * iterations * (4 * block + 6)
         alone = blocks * iterations * (max(block, FPU_LATENCY) + SHARED_WORD)
         jumps = 1 / block if self.keeps_pace(tile) else 1
@@ -194,9 +194,9 @@ class Plan:
         as_stored: bool = False,
         out: bool = False,
     ) -> float:
-        """A copy that transposes has a row for each element."""
+        """The cycles to copy a tile of `operand`. A transposing copy has a row for each element."""
         shape = [footprint(terms, tile) for terms in operand.axes]
-        run = cells = prod(size for size, _ in shape)
+        run = elements = prod(size for size, _ in shape)
         if shape and not packed:
             keeps_order = as_stored or self.lanes in operand.axes[-1]
             keeps_order |= not operand.has(self.lanes) and not is_reordered(operand)
@@ -204,18 +204,20 @@ class Plan:
             if len(shape) > 1 and run == operand.source.type.shape[-1]:  # Whole rows run on.
                 run *= shape[-2][0] if shape[-2][1] == 1 and as_stored else 1
         beats = ceil_div(run * operand.itemsize, DMA_BYTES)
-        rows = cells / run * timing.burst_cycles(beats, writes=out)
-        return COPY_START + rows + (0 if packed or as_stored else self.tail(operand, tile) * cells)
+        rows = elements / run * timing.burst_cycles(beats, writes=out)
+        return (
+            COPY_START + rows + (0 if packed or as_stored else self.tail(operand, tile) * elements)
+        )
 
     def tail(self, operand: Operand, tile: Sizes) -> float:
-        """For each element of a tile, on average: the time to store zeros beyond the extents."""
+        """The cycles to store zeros beyond the extents, averaged over the elements of a tile."""
         loops = [loop for loop in tile if operand.has(loop)]
         rounded = trips(self.kernel, tile, loops) * volume(tile, loops)
         return BORDER * (1 - volume(self.kernel.extents, loops) / rounded)
 
     @cached_property
     def epilogue_cycles(self) -> float:
-        """For each cell."""
+        """The cycles that the epilogue takes for one element."""
         names = [op.name for op in self.kernel.epilogue.body.operations]
         slow = sum(name.startswith("math.") or name == "arith.divf" for name in names)
         ops = len(names) + len(self.kernel.epilogue_inputs) + 2 + slow * FUNCTION

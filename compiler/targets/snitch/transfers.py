@@ -1,4 +1,4 @@
-"""Copies between a window and L1: the engine moves the source's cells, and its core the border."""
+"""Copies between a window and L1. The engine moves the data, and its core stores the border."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from padc.passes.support import index
 from padc.passes.support.index import Int
 from padc.targets.snitch import instructions
 
-Span = tuple[Int, Int]  # the first cell along an axis, and the one after the last
+Span = tuple[Int, Int]  # the first element along an axis, and the one after the last
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,20 @@ def copy_out(tile: Buffer, window: Window) -> None:
 
 
 def inside(window: Window) -> list[Span]:
-    """The cells of the window that lie in its source."""
+    """The elements of the window that lie in its source."""
     box = []
     for border, origin, size, step in zip(
         window.borders, window.origin, window.shape, window.steps
     ):
-        first = cells_before(origin * -1, step, size) if border.low > 0 else Int()
+        first = count_before(origin * -1, step, size) if border.low > 0 else Int()
         ends = max(border.high, border.tail) > 0
-        end = cells_before(origin * -1 + border.end, step, size) if ends else Int.of(size)
+        end = count_before(origin * -1 + border.end, step, size) if ends else Int.of(size)
         box.append((first, end))
     return box
 
 
-def cells_before(distance: Int, step: int, size: int) -> Int:
-    """How many of `size` cells, `step` apart, come before `distance`."""
+def count_before(distance: Int, step: int, size: int) -> Int:
+    """How many of `size` elements, `step` apart, come before `distance`."""
     if distance.variable is None:
         return Int.of(min(max(-(-distance.offset // step), 0), size))
     clamped = arith.minsi(arith.maxsi(distance.value, Int().value), Int.of(size * step).value)
@@ -65,7 +65,7 @@ def cells_before(distance: Int, step: int, size: int) -> Int:
 
 
 def corners(window: Window, tile: Buffer, box: Sequence[Span]) -> tuple[Buffer, Buffer]:
-    """The source and the tile, both seen from the first cell of `box`."""
+    """The source and the tile, both seen from the first element of `box`."""
     first = [start for start, _ in box]
     far = window.source.part(window.in_source(first), window.shape, window.steps)
     return far, tile.part(first, tile.shape, [1] * len(box))
@@ -80,7 +80,7 @@ def for_each(span: Span, body: Callable[[Int], None]) -> None:
 
 
 def fill(window: Window, tile: Buffer, box: Sequence[Span], at: Sequence[Int] = ()) -> None:
-    """Store what the window shows in `box`, cell by cell."""
+    """Store what the window shows in `box`, element by element."""
     if len(at) < len(box):
         for_each(box[len(at)], lambda i: fill(window, tile, box, [*at, i]))
     elif window.mode.reads_source or any(border.interior for border in window.borders):
@@ -90,12 +90,15 @@ def fill(window: Window, tile: Buffer, box: Sequence[Span], at: Sequence[Int] = 
 
 
 def move(box: Sequence[Span], shape: Sequence[int], source: Buffer, target: Buffer) -> None:
-    """A transfer is rows of bytes. The longest other axis gives the rows; the rest are loops."""
+    """Copy `box` by transfers of rows of bytes.
+
+    The contiguous axes make a row, the longest other axis counts the rows, and the rest are loops.
+    """
     size, trips = source.itemsize, [end - first for first, end in box]
     occupied = index.all_of(*(count >= 1 for count in trips))
     if occupied is False:
         return
-    strides = ([stride * size for stride in side.strides] for side in (source, target))
+    strides = ([stride * size for stride in buffer.strides] for buffer in (source, target))
     run, *loops = joined([*map(Loop, trips, shape, *strides), Loop(Int.of(size), size, 1, 1)])
     loops.sort(key=lambda loop: loop.most)
 
@@ -113,10 +116,10 @@ def move(box: Sequence[Span], shape: Sequence[int], source: Buffer, target: Buff
 
 
 def joined(loops: Sequence[Loop]) -> list[Loop]:
-    """The loops from the innermost, with those merged that run on from each other on both sides."""
+    """The loops from the innermost. Two are merged if they are contiguous in both buffers."""
     found: list[Loop] = []
-    *outer, cell = loops
-    for loop in [cell, *sorted(outer, key=lambda loop: min(loop.source, loop.target))]:
+    *outer, one_element = loops
+    for loop in [one_element, *sorted(outer, key=lambda loop: min(loop.source, loop.target))]:
         for number, inner in enumerate(found):
             whole = inner.trips.variable is None and inner.trips.offset == inner.most
             follows = inner.source * inner.most, inner.target * inner.most
@@ -125,5 +128,5 @@ def joined(loops: Sequence[Loop]) -> list[Loop]:
                 found[number] = replace(inner, trips=trips, most=most)
                 break
         else:
-            found += [loop] * (loop.most > 1 or loop is cell)
+            found += [loop] * (loop.most > 1 or loop is one_element)
     return found
