@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from padc.dynamo import placement
-from padc.runtime.overlap import cells_of, overlap
+from padc.runtime.overlap import array_over, overlap
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -44,4 +44,4 @@ def guarded(module: fx.GraphModule, examples: Sequence[Any], compile: Compiler) 
 def overlaps(x: torch.Tensor, y: torch.Tensor) -> bool:
     """Dynamo marks as changed the tensors that share a storage, as a GRU's weights do on cuda."""
     shares_storage = torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
-    return shares_storage and overlap(cells_of(x), cells_of(y))
+    return shares_storage and overlap(array_over(x), array_over(y))

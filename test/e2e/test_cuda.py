@@ -10,12 +10,14 @@ from math import prod
 import pytest
 import torch
 from batches import kinds
-from layers import BF16, F32, LAYERS, Call, assert_matches, build, channels_last, conv
+from layers import BF16, F32, LAYERS, Call, assert_matches, build, call, channels_last, conv
 from torch import nn
 from torch.nn import functional as F
 
 import padc
 from padc.benchmarks.workloads import CONVS
+from padc.passes.support.kernel import Name
+from padc.passes.support.tiling import Tiling
 from padc.targets import cuda
 from padc.targets.cuda import tiling
 
@@ -71,6 +73,17 @@ def assert_fenced_before_release(ptx):
     before_arrivals = {first for first, then in pairwise(steps) if then.startswith("mbarrier")}
     assert "fence.proxy.async" in before_arrivals
     assert not before_arrivals & {"ld.shared", "ldmatrix"}
+
+
+@pytest.mark.parametrize(("inner", "is_refilled"), [(256, False), (288, True)])
+def test_a_slot_is_fenced_only_if_tma_fills_it_again(inner, is_refilled, monkeypatch, tmp_path):
+    """Rings of eight slots, and one tile of eight or nine products."""
+    choice = Tiling({"p0": 8, "k": 32, "c": 32}, "k", workers=1, depth={"image": 8, "filter": 8})
+    choice = replace(choice, in_place=[Name.EPILOGUE_INPUT, Name.OUTPUT], accumulator="registers")
+    monkeypatch.setattr(cuda, "TARGET", replace(cuda.TARGET, choose_tiling=lambda _: choice))
+    ptx = ptx_of(*build(call(torch.mm, (8, inner), (inner, 32))), tmp_path)
+    assert TMA in ptx
+    assert (ptx.count("fence.proxy.async") > 1) == is_refilled  # One follows the set-up.
 
 
 @pytest.mark.parametrize("name", ["audio", "odd_channels", "f64", "linear_one_row", "pad_reflect"])

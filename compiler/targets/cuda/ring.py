@@ -14,6 +14,7 @@ from padc.passes.support.kernel import OFFSET
 from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import HOPPER, WARP
+from padc.targets.gpu.lowering import most_runs
 from padc.targets.gpu.values import SHARED, Variable, i32, pointer, view_as
 
 BARRIER_BYTES = 8
@@ -40,6 +41,9 @@ class Ring:
         self.start, self.pitch = (op.attributes[n].value // itemsize for n in (OFFSET, SLOT_BYTES))
         self.place, self.parity = Variable(i32(0)), Variable(i32(0))
         self.held = Variable(i32(-1))  # a slot that is released once `wgmma` is done with it
+        acquires = [user for user in edit.users(op.result) if isinstance(user, dma.AcquireOp)]
+        uses = sum(map(most_runs, acquires))
+        self.refills = Variable(i32(min(uses - self.depth, 2**31 - 1)))  # at most so many are left
         self.filler: Filler | None = None  # known once the producer has been lowered
 
     def number(self) -> Int:
@@ -76,11 +80,21 @@ class Ring:
     def release(self, leads_warp: Condition, ordinary_reads: bool) -> None:
         """Give the slot back. This thread has read it with `ordinary_reads`, or with `wgmma`."""
         if ordinary_reads and self.filler is Filler.TMA:
-            device.fence_shared_for_async()
+            self.fence_if_refilled()
         nvvm.SyncWarpOp(i32(-1))
         with index.when(leads_warp):
             self.barrier(self.number() + self.depth).arrive()
         self.advance()
+
+    def fence_if_refilled(self) -> None:
+        """Order this thread's reads of the slot before TMA's next write to it.
+
+        No write follows in the last lap, and a short kernel has few other laps.
+        """
+        refills = self.refills.get()
+        with index.when(Int.of(refills) >= 1):
+            device.fence_shared_for_async()
+        self.refills.set(arith.subi(refills, i32(1)))
 
     def release_later(self) -> None:
         self.held.set(self.place.get())

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from math import prod
 from typing import Any, ClassVar
 
 from iree.compiler import ir
@@ -14,7 +13,7 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps, stages
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import WORKERS
+from padc.passes.support.kernel import WORKERS, ceil_div
 from padc.passes.support.stages import Stage
 from padc.targets.gpu.epilogue import Epilogue
 from padc.targets.gpu.machine import Gpu
@@ -64,7 +63,7 @@ class GpuLowering(Lowering):
         zero = edit.zero(self.epilogue_op.inputs[0].type.element_type)
         product = self.PRODUCTS[self.tiling.product]
         self.tile_product = product(self.gpu, self.tiling, epilogue, zero, self.thread)
-        count = products_per_tile(self.kernel)
+        count = most_runs(edit.find(self.kernel, linalg.GenericOp)[0], per_tile=True)
         self.tile_epilogue = Epilogue(self.epilogue_op, self.tile_product, count, self.prefetch)
 
     def lower(self, op: ir.OpView) -> Any:
@@ -87,9 +86,13 @@ class GpuLowering(Lowering):
             self.tile_epilogue.end(self.generic(op))
 
 
-def products_per_tile(kernel: func.FuncOp) -> int:
-    op, trips = stages.find(kernel, Stage.PRODUCT)[0].operation.parent.opview, []
-    while isinstance(op, scf.ForOp) and WORKERS not in op.attributes:
-        trips.append(op.upperBound.owner.value.value)
-        op = op.operation.parent.opview
-    return prod(trips)
+def most_runs(op: ir.OpView, *, per_tile: bool = False) -> int:
+    """How often one worker runs `op` at most: in the whole kernel, or for one of its tiles."""
+    loop = op.operation.parent.opview
+    if not isinstance(loop, scf.ForOp) or (per_tile and WORKERS in loop.attributes):
+        return 1
+    if loop.results or not all(map(edit.is_constant, loop.operands)):
+        raise IRError(loop, "must have constant bounds and carry nothing in a kernel")
+    trips = len(range(*(bound.owner.value.value for bound in loop.operands)))
+    workers = loop.attributes[WORKERS].value if WORKERS in loop.attributes else 1
+    return ceil_div(trips, workers) * most_runs(loop, per_tile=per_tile)

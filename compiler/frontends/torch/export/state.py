@@ -18,7 +18,7 @@ from padc.frontends.torch.export.attributes import VALUES, Path, Snapshot, is_sa
 from padc.frontends.torch.export.calls import Call, shares_memory
 from padc.frontends.torch.export.checks import show
 from padc.frontends.torch.graph import boundary
-from padc.runtime.overlap import cells_of, overlap
+from padc.runtime.overlap import array_over, overlap
 
 # The paths of one tensor of the state. There are several if they share a tensor that is written.
 Group = tuple[Path, ...]
@@ -61,9 +61,9 @@ def is_like(first: Any, second: Any) -> bool:
 
 
 def require_alone(path: Path, real: Mapping[Path, Tensor]) -> None:
-    elements = cells_of(real[path])
+    elements = array_over(real[path])
     for other, tensor in real.items():
-        if tensor is not real[path] and overlap(elements, cells_of(tensor)):
+        if tensor is not real[path] and overlap(elements, array_over(tensor)):
             raise sharing(path, other)
 
 
