@@ -35,9 +35,11 @@ class CostReport:
     versions: dict[str, str]
     costs: list[Cost] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)  # by case
+    target: str = "cpu"
 
     def caption(self) -> str:
-        return f"{COSTS} on {self.hardware['cpu']}, {self.threads} thread(s)"
+        gpu = f", for {self.hardware['gpu']}" if "gpu" in self.hardware else ""
+        return f"{COSTS} on {self.hardware['cpu']}, {self.threads} thread(s){gpu}"
 
     def findings(self) -> list[str]:
         over = [f"over its limit: {cost.name}" for cost in self.costs if cost.over]
@@ -45,14 +47,14 @@ class CostReport:
         return over + failed or ["every cost is within its limit"]
 
     def to_json(self) -> str:
-        heading = {"format": FORMAT_VERSION, "suite": COSTS, "target": "cpu"}
+        heading = {"format": FORMAT_VERSION, "suite": COSTS}
         return json.dumps(heading | asdict(self), indent=1) + "\n"
 
     @staticmethod
     def from_fields(stored: dict[str, Any]) -> "CostReport":
         costs = [Cost(**cost) for cost in stored["costs"]]
         threads, hardware, versions = (stored[key] for key in ("threads", "hardware", "versions"))
-        return CostReport(threads, hardware, versions, costs, stored["errors"])
+        return CostReport(threads, hardware, versions, costs, stored["errors"], stored["target"])
 
 
 def line(cells: Sequence[str]) -> str:

@@ -1,43 +1,58 @@
-"""Costs that must stay small on the cpu: compile time, scratch, and growth with the batch.
+"""Costs that must stay small: a compile's time and memory, scratch, and growth with the batch.
 
 Each measurement has a new process, so it finds nothing that another has compiled or allocated.
 """
 
-import os
-import re
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean, median
 from typing import TypeVar
 
 import iree.runtime as rt
 import torch
 
 import padc
-from padc import cache
 from padc.benchmarks import cpu, machine, wall_time, workers, workloads
+from padc.benchmarks.compile_costs import (
+    compile_s,
+    export_s,
+    first_result_s,
+    peak_over_weights,
+    resident_bytes,
+)
 from padc.benchmarks.cost_report import Cost, CostReport
 from padc.benchmarks.networks import Case
 from padc.benchmarks.reference import Reference
 from padc.benchmarks.suites import SUITES
+from padc.benchmarks.zoo import ZOO
 from padc.runtime import artifact, devices
 from padc.runtime.signature import MAIN_INTO
 
 CHANNELS = 64
 IMAGE_SIZES = (96, 384)
 BATCH_IMAGE_SIZE = 384  # past the caches at batch 1 too, so that only the batch differs
+REPEATS = 3  # of a compile that is timed on cpu, whose median counts
+WEIGHT_BYTES = {"300 MB": 300 * 10**6, "3 GB": 3 * 10**9}
+OVER_INDUCTOR = ", over Inductor"
 
 T = TypeVar("T")
 
 
-def start(threads: int | None) -> CostReport:
-    return CostReport(cpu.thread_count(threads), machine.hardware(), machine.versions())
+def start(threads: int | None, target: str = "cpu") -> CostReport:
+    hardware = machine.hardware()
+    if target == "cuda":
+        if not torch.cuda.is_available():
+            raise padc.Error(
+                f"the cuda target needs a GPU, and torch {torch.__version__} sees none"
+            )
+        hardware["gpu"] = torch.cuda.get_device_name()
+    return CostReport(cpu.thread_count(threads), hardware, machine.versions(), target=target)
 
 
-def alone(function: Callable[..., T], *arguments: object) -> T:
-    with workers.pool(1) as pool:
+def alone(function: Callable[..., T], *arguments: object, sees_gpu: bool = False) -> T:
+    with workers.pool(1, sees_gpu) as pool:
         return pool.submit(workers.run, function, *arguments).result()
 
 
@@ -59,14 +74,6 @@ def layer(batch: int, size: int) -> Case:
     return block, [torch.empty(batch, CHANNELS, size, size, memory_format=torch.channels_last)]
 
 
-def compile_s(build: Callable[[], Case], threads: int) -> float:
-    os.environ[cache.FOLDER_VARIABLE] = "off"
-    module, inputs = build()
-    start = time.perf_counter()
-    padc.compile(module, inputs, threads=threads)
-    return time.perf_counter() - start
-
-
 def save(batch: int, size: int, threads: int, folder: str) -> Path:
     path = Path(folder, f"{batch}x{size}.vmfb")
     padc.compile(*layer(batch, size), threads=threads).save(path)
@@ -77,13 +84,6 @@ def scratch_bytes(path: Path) -> int:
     """What a call needs beside its inputs, weights and results."""
     module = rt.VmModule.copy_buffer(devices.instance(), artifact.read(path))
     return int(module.lookup_function(MAIN_INTO).reflection["iree.abi.transients.size.constant"])
-
-
-def resident_bytes(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    if not found:
-        raise padc.Error(f"this system does not report a process's {field}")
-    return 1024 * int(found[1])
 
 
 def peak_bytes(path: Path, batch: int, size: int, threads: int) -> int:
@@ -106,13 +106,47 @@ def call_us(paths: dict[int, Path], size: int, threads: int) -> list[float]:
 
 
 def compile_layer(threads: int) -> Iterator[Cost]:
-    seconds = alone(compile_s, partial(named, "convs", "resnet_3x3"), threads)
-    yield Cost("compile one layer", seconds, "s", limit=2)
+    build = partial(named, "convs", "resnet_3x3")
+    seconds = median(alone(compile_s, build, threads) for _ in range(REPEATS))
+    yield Cost("compile one layer", seconds, "s", limit=1)
 
 
 def compile_resnet50(threads: int) -> Iterator[Cost]:
-    seconds = alone(compile_s, partial(named, "models", "resnet50"), threads)
-    yield Cost("compile ResNet-50", seconds, "s", limit=60)
+    build = partial(named, "models", "resnet50")
+
+    def measure() -> tuple[float, float, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            cold = alone(compile_s, build, threads, folder)
+            return alone(export_s, build), cold, alone(compile_s, build, threads, folder, 0.99)
+
+    export, cold, again = map(median, zip(*(measure() for _ in range(REPEATS))))
+    yield Cost("export and decompose ResNet-50", export, "s")
+    yield Cost("compile ResNet-50", cold, "s")
+    yield Cost("compile ResNet-50, over its export", cold / export, "x", limit=3.5)
+    yield Cost("with new weights", again, "s")
+    yield Cost("with new weights, over its export", again / export, "x", limit=2)
+
+
+def compile_memory(threads: int) -> Iterator[Cost]:
+    for name, size in WEIGHT_BYTES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            ratio = alone(peak_over_weights, size, threads, folder)
+        yield Cost(f"peak memory over {name} of weights", ratio, "x", limit=2.5)
+
+
+def compile_beside_inductor(name: str, threads: int) -> Iterator[Cost]:
+    seconds = []
+    for by_inductor in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds.append(alone(first_result_s, name, by_inductor, folder, sees_gpu=True))
+        yield Cost(f"{name}, by {'Inductor' if by_inductor else 'padc'}", seconds[-1], "s")
+    yield Cost(f"{name}{OVER_INDUCTOR}", seconds[0] / seconds[1], "x")
+
+
+def summary(costs: Sequence[Cost]) -> Iterator[Cost]:
+    """The rows that follow from all the cases that ran."""
+    if ratios := [cost.value for cost in costs if cost.name.endswith(OVER_INDUCTOR)]:
+        yield Cost(f"geometric mean of {len(ratios)} model(s)", geometric_mean(ratios), "x", 0.4)
 
 
 def compile_nsnet2(threads: int) -> Iterator[Cost]:
@@ -146,5 +180,8 @@ def batch(threads: int) -> Iterator[Cost]:
 
 CASES: dict[str, Callable[[int], Iterator[Cost]]] = {
     case.__name__: case
-    for case in (compile_layer, compile_resnet50, compile_nsnet2, scratch, batch)
+    for case in (compile_layer, compile_resnet50, compile_nsnet2, compile_memory, scratch, batch)
+}
+CUDA_CASES: dict[str, Callable[[int], Iterator[Cost]]] = {
+    name: partial(compile_beside_inductor, name) for name in ZOO
 }

@@ -71,20 +71,25 @@ def bench(flags: argparse.Namespace) -> int:
 def measure_costs(flags: argparse.Namespace) -> int:
     from padc.benchmarks import costs
 
-    if flags.target != "cpu" or flags.peers:
-        raise Error(f"the suite {COSTS} has no peers, and runs only on the cpu target")
-    names = chosen("case", flags.only or list(costs.CASES), costs.CASES)
-    report = costs.start(flags.threads)
+    if flags.peers:
+        raise Error(f"the suite {COSTS} has no peers")
+    cases = costs.CUDA_CASES if flags.target == "cuda" else costs.CASES
+    names = chosen("case", flags.only or list(cases), cases)
+    report = costs.start(flags.threads, flags.target)
     save(report, flags.json)
     print(f"{report.caption()}\n\n{cost_report.line(TITLES)}", flush=True)
     for name in names:
         try:
-            for cost in costs.CASES[name](report.threads):
+            for cost in cases[name](report.threads):
                 report.costs.append(cost)
                 print(cost_report.line(cost.cells()), flush=True)
         except (Error, BrokenExecutor) as error:
             report.errors[name] = str(error)
         save(report, flags.json)
+    for cost in costs.summary(report.costs):
+        report.costs.append(cost)
+        print(cost_report.line(cost.cells()))
+    save(report, flags.json)
     print("", *report.findings(), sep="\n")
     return int(bool(report.errors))
 

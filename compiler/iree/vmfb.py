@@ -7,11 +7,17 @@ each weight. A segment that has marks is then written again, with weights, after
     flatbuffer | segment with marks | kernels | segment with weights | the archive's directory
 """
 
+import ctypes
 import hashlib
+import io
 import re
 import struct
+import sys
+import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 from iree.compiler import ir
@@ -33,6 +39,17 @@ FLATBUFFER_ID = b"IREE"  # after its length and the offset of its root
 # The signature of each record at the end of a zip64 archive, and where it has an offset.
 DIRECTORY_END, DIRECTORY_OFFSET_AT = b"PK\6\6", 48
 LOCATOR, DIRECTORY_END_OFFSET_AT = b"PK\6\7", 8
+
+# Where a file's checksum is, in its header and in its entry of the directory.
+HEADER_CHECKSUM_AT, ENTRY_CHECKSUM_AT = 14, 16
+# The weights are written in batches, so that the module grows as their memory is released.
+BATCHES, LEAST_BATCH_BYTES = 16, 32 << 20
+
+
+class Place(NamedTuple):
+    weight: int
+    offset: int
+    size: int
 
 
 def mark_weights(module: ir.Module) -> None:
@@ -58,46 +75,81 @@ def with_marks(attribute: str) -> str:
     return COMPOSITE.sub(lambda found: f"#util.composite<{int(found[1]) - removed}xi8", marked, 1)
 
 
+@dataclass
+class Layout:
+    """What goes where in the whole module."""
+
+    size: int
+    literals: dict[int, bytes] = field(default_factory=dict)  # by offset
+    places: list[Place] = field(default_factory=list)
+
+    def add_literal(self, literal: bytes) -> None:
+        self.literals[self.size] = literal
+        self.size += len(literal)
+
+    def add_segment(self, marked: bytes) -> None:
+        """Append a segment, with room for a weight in place of each mark."""
+        first, *parts = marked.split(MAGIC)
+        self.add_literal(first)
+        for part in parts:
+            _, number, size = MARK.unpack_from(MAGIC + part)
+            self.places.append(Place(number, self.size, size))
+            self.size += size
+            self.add_literal(part[MARK.size - len(MAGIC) :])
+
+
+def lay_out(weightless: bytes) -> Layout:
+    directory_end, locator = weightless.rindex(DIRECTORY_END), weightless.rindex(LOCATOR)
+    directory = read("<Q", weightless, directory_end + DIRECTORY_OFFSET_AT)
+    edited, base, layout = bytearray(weightless), segments_base(weightless), Layout(directory)
+    for offset_at, length_at in external_segments(weightless):
+        start = base + read("<Q", weightless, offset_at)
+        if MAGIC in (segment := weightless[start : start + read("<Q", weightless, length_at)]):
+            layout.add_literal(bytes(-layout.size % arrays.ALIGNMENT))
+            start = layout.size
+            layout.add_segment(segment)
+            struct.pack_into("<Q", edited, offset_at, start - base)
+            struct.pack_into("<Q", edited, length_at, layout.size - start)
+    if len(layout.places) != weightless.count(MAGIC):
+        raise InternalError("internal error: IREE has put a weight where padc cannot find it")
+    for at in (directory_end + DIRECTORY_OFFSET_AT, locator + DIRECTORY_END_OFFSET_AT):
+        struct.pack_into("<Q", edited, at, read("<Q", weightless, at) + layout.size - directory)
+    start = flatbuffer_start(weightless) - 4  # The first file begins with the flatbuffer's length.
+    length = ZipFile(io.BytesIO(weightless)).infolist()[0].file_size
+    checksum = zlib.crc32(edited[start : start + length])
+    for at in (HEADER_CHECKSUM_AT, directory + ENTRY_CHECKSUM_AT):
+        struct.pack_into("<I", edited, at, checksum)
+    layout.literals[0] = bytes(edited[:directory])
+    layout.add_literal(bytes(edited[directory:]))
+    return layout
+
+
 def insert_weights(weightless: bytes, weights: list[constants.Weight]) -> memoryview:
     """The whole module. `weights` is emptied, so that each is freed once it is written."""
     if MAGIC not in weightless:
         return memoryview(weightless)
-    directory_end, locator = weightless.rindex(DIRECTORY_END), weightless.rindex(LOCATOR)
-    directory = read("<Q", weightless, directory_end + DIRECTORY_OFFSET_AT)
-    head, base, end = bytearray(weightless[:directory]), segments_base(weightless), directory
-    literals: dict[int, bytes] = {}  # by offset
-    places: list[tuple[constants.Weight, int, int]] = []  # with offset and size
-    for offset_at, length_at in external_segments(weightless):
-        start = base + read("<Q", weightless, offset_at)
-        first, *marked = weightless[start : start + read("<Q", weightless, length_at)].split(MAGIC)
-        if not marked:
-            continue
-        start = end + -end % arrays.ALIGNMENT
-        literals[end] = bytes(start - end) + first
-        end = start + len(first)
-        for part in marked:
-            _, number, size = MARK.unpack_from(MAGIC + part)
-            places.append((weights[number], end, size))
-            literals[end + size] = literal = part[MARK.size - len(MAGIC) :]
-            end += size + len(literal)
-        struct.pack_into("<Q", head, offset_at, start - base)
-        struct.pack_into("<Q", head, length_at, end - start)
-    if len(places) != weightless.count(MAGIC):
-        raise InternalError("internal error: IREE has put a weight where padc cannot find it")
-    tail = bytearray(weightless[directory:])
-    for at in (directory_end + DIRECTORY_OFFSET_AT, locator + DIRECTORY_END_OFFSET_AT):
-        struct.pack_into("<Q", tail, at - directory, read("<Q", weightless, at) + end - directory)
-
-    module = arrays.empty([end + len(tail)], "uint8")
-    for offset, literal in [(0, bytes(head)), *literals.items(), (end, bytes(tail))]:
+    layout = lay_out(weightless)
+    module = arrays.empty([layout.size], "uint8")
+    for offset, literal in layout.literals.items():
         module[offset : offset + len(literal)] = np.frombuffer(literal, np.uint8)
+    batch_bytes = max(LEAST_BATCH_BYTES, layout.size // BATCHES)
+    batches: dict[int, list[tuple[constants.Weight, np.ndarray]]] = {}
+    for number, offset, size in layout.places:
+        batch = batches.setdefault(offset // batch_bytes, [])
+        batch.append((weights[number], module[offset : offset + size]))
     weights.clear()
-    with ThreadPoolExecutor(jobs.limit()) as pool:
-        writes = [pool.submit(write, weight, module[at : at + n]) for weight, at, n in places]
-        places.clear()
-    for done in writes:
-        done.result()
+    for batch in batches.values():
+        if len(batches) > 1:
+            release_freed_memory()
+        jobs.in_threads(lambda pair: write(*pair), batch)
+        batch.clear()
     return module.data
+
+
+def release_freed_memory() -> None:
+    """glibc would keep the pages of the weights that are written and freed."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def write(weight: constants.Weight, target: np.ndarray) -> None:
@@ -129,14 +181,14 @@ def external_segments(module: bytes) -> Iterator[tuple[int, int]]:
     def follow(at: int) -> int:
         return at + read("<I", module, at)
 
-    def field(table: int, number: int) -> int:
+    def field_at(table: int, number: int) -> int:
         """Zero for a field that is left out."""
         vtable, slot = table - read("<i", module, table), 4 + 2 * number
         offset = read("<H", module, vtable + slot) if slot < read("<H", module, vtable) else 0
         return offset and table + offset
 
-    segments = follow(field(follow(flatbuffer_start(module)), RODATA_SEGMENTS))
+    segments = follow(field_at(follow(flatbuffer_start(module)), RODATA_SEGMENTS))
     for number in range(read("<I", module, segments)):
         table = follow(segments + 4 + 4 * number)
-        if offset_at := field(table, EXTERNAL_OFFSET):
-            yield offset_at, field(table, EXTERNAL_LENGTH)
+        if offset_at := field_at(table, EXTERNAL_OFFSET):
+            yield offset_at, field_at(table, EXTERNAL_LENGTH)

@@ -353,9 +353,15 @@ def test_costs_are_measured_in_workers(run, monkeypatch):
 def test_a_compile_is_timed_with_the_cache_off(monkeypatch, tmp_path):
     folders = []
     monkeypatch.setenv("PADC_CACHE", str(tmp_path))
-    monkeypatch.setattr(padc, "compile", lambda *_, threads: folders.append(cache.folder()))
-    costs.compile_s(lambda: costs.layer(1, 4), 1)
+    monkeypatch.setattr(padc, "compile", lambda m, _, threads: folders.append(cache.folder()) or m)
+    costs.compile_s(lambda: (torch.nn.Linear(2, 2), [torch.ones(2)]), 1)
     assert folders == [None]
+
+
+def test_the_zoo_is_summed_up_by_its_geometric_mean():
+    rows = [Cost(f"{name}{costs.OVER_INDUCTOR}", x, "x") for name, x in (("a", 0.2), ("b", 1.8))]
+    (mean,) = costs.summary([Cost("a, by padc", 7, "s"), *rows])
+    assert mean.value == pytest.approx(0.6) and mean.over
 
 
 def test_scratch_counts_what_passes_between_kernels(tmp_path):

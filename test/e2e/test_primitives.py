@@ -144,7 +144,7 @@ def scattered(x, rows):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_moving_reducing_and_sorting(target, dynamic):
     x, rows = random.integers(0, 9, (5, 77)).astype(np.float32), np.array([4, -1, 0, 99, 0])
-    window = convolutions.Window([3], [2], [1], [1])
+    window = convolutions.SlidingWindow([3], [2], [1], [1])
     cases = {
         "slice": (lambda x, _: views.slice_axis(x, 1, -2, 3, -3), lambda x, _: x[:, -2:3:-3]),
         "reshape": (lambda x, _: views.reshape(x, [-1, 7, 5]), lambda x, _: x.reshape(-1, 7, 5)),

@@ -40,7 +40,7 @@ LONGEST_WINDOW = 2048  # the most elements that a pooling adds up one by one
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """Along each spatial axis, tap r at position p reads index p * stride + r * dilation - low."""
 
     taps: Sequence[int]
@@ -82,7 +82,7 @@ class Window:
         high = [arithmetic.maximum(span - low - extent, 0) for span, low, extent in sizes]
         return views.pad(x, [0, 0, *self.low], [0, 0, *high], fill=fill)
 
-    def trimmed(self, extents: Shape) -> "Window":
+    def trimmed(self, extents: Shape) -> "SlidingWindow":
         """Without the last taps, if they meet only padding at every position."""
         taps = [
             min(count, (extent + low - 1) // dilation + 1)
@@ -90,7 +90,7 @@ class Window:
             else count
             for count, extent, low, dilation in zip(self.taps, extents, self.low, self.dilation)
         ]
-        return Window(taps, self.stride, self.dilation, self.low)
+        return SlidingWindow(taps, self.stride, self.dilation, self.low)
 
 
 def per_axis(values: Sequence[int], rank: int) -> list[int]:
@@ -98,14 +98,19 @@ def per_axis(values: Sequence[int], rank: int) -> list[int]:
     return list(values) * rank if len(values) == 1 else list(values)
 
 
-def window_of(weight: Tensor, *lists: Sequence[int]) -> Window:
+def window_of(weight: Tensor, *lists: Sequence[int]) -> SlidingWindow:
     """From torch's stride, dilation and padding."""
     taps: Any = weight.shape[2:]
-    return Window(taps, *(per_axis(given, len(taps)) for given in lists))
+    return SlidingWindow(taps, *(per_axis(given, len(taps)) for given in lists))
 
 
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, positions: Shape
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: SlidingWindow,
+    groups: int,
+    positions: Shape,
 ) -> Tensor:
     """y[n, g, k, p..] = sum of x[n, g, c, p * stride + r * dilation - low..] * w[g, k, c, r..]"""
     require_channels(x, weight, weight.shape[1] * groups, groups)
@@ -127,7 +132,12 @@ def convolution(
 
 
 def transposed_convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, extents: Shape
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: SlidingWindow,
+    groups: int,
+    extents: Shape,
 ) -> Tensor:
     """The adjoint of `convolution`: a convolution of `x` spread out, with the taps reversed."""
     require_channels(x, weight, weight.shape[0], groups)
@@ -135,7 +145,7 @@ def transposed_convolution(
     return biased(slide(padded, reverse_taps(weight), (C, K), dense, groups, extents), bias)
 
 
-def spread_out(x: Tensor, window: Window, extents: Shape) -> tuple[Tensor, Window]:
+def spread_out(x: Tensor, window: SlidingWindow, extents: Shape) -> tuple[Tensor, SlidingWindow]:
     """`x` with zeros between and around its elements, and the window of the adjoint over that."""
     rank, sizes = len(extents), x.shape[2:]
     reach = [span - 1 for span in window.spans([1] * rank)]
@@ -146,7 +156,7 @@ def spread_out(x: Tensor, window: Window, extents: Shape) -> tuple[Tensor, Windo
         [0, 0, *(n + low - count for n, low, count in zip(extents, window.low, spread))],
         interior=[0, 0, *(0 if n == 1 else stride - 1 for n, stride in zip(sizes, window.stride))],
     )
-    return padded, Window(window.taps, [1] * rank, window.dilation, [0] * rank)
+    return padded, SlidingWindow(window.taps, [1] * rank, window.dilation, [0] * rank)
 
 
 def require_channels(x: Tensor, weight: Tensor, channels: Size, groups: int) -> None:
@@ -175,7 +185,7 @@ def slide(
     padded: Tensor,
     weight: Tensor,
     channels: tuple[int, int],
-    window: Window,
+    window: SlidingWindow,
     groups: int,
     positions: Shape,
 ) -> Tensor:
@@ -213,7 +223,12 @@ def reverse_taps(weight: Tensor) -> Tensor:
 
 
 def gradients(
-    gradient: Tensor, x: Tensor, weight: Tensor, window: Window, groups: int, transposed: bool
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    window: SlidingWindow,
+    groups: int,
+    transposed: bool,
 ) -> list[Tensor]:
     """For the data, the weights and the bias. A convolution's adjoint is its data gradient."""
     adjoint = convolution if transposed else transposed_convolution
@@ -230,16 +245,16 @@ def bias_gradient(gradient: Tensor) -> Tensor:
     image = views.unsqueeze(views.swapaxes(gradient, 0, 1), 0)
     taps: Any = image.shape[2:]
     ones = [1] * len(taps)
-    totals = sum_pool(image, Window(taps, ones, ones, [0] * len(taps)), ones)
+    totals = sum_pool(image, SlidingWindow(taps, ones, ones, [0] * len(taps)), ones)
     return views.reshape(totals, [gradient.shape[1]])
 
 
-def weight_gradient(x: Tensor, gradient: Tensor, window: Window, groups: int) -> Tensor:
+def weight_gradient(x: Tensor, gradient: Tensor, window: SlidingWindow, groups: int) -> Tensor:
     """w[g, k, c, r..] = sum of x[n, g, c, p * stride + r * dilation - low..] * dy[n, g, k, p..]"""
     return weight_products(window.padded(x, gradient.shape[2:], 0), gradient, window, groups)
 
 
-def weight_products(padded: Tensor, gradient: Tensor, window: Window, groups: int) -> Tensor:
+def weight_products(padded: Tensor, gradient: Tensor, window: SlidingWindow, groups: int) -> Tensor:
     """`weight_gradient` of a padded image. A sum of too many terms is taken in halves."""
     batch, features, *positions = gradient.shape
     if parts_for(volume([batch, *positions]), padded.dtype) > 1:
@@ -267,7 +282,7 @@ def weight_products(padded: Tensor, gradient: Tensor, window: Window, groups: in
 
 
 def pool(
-    x: Tensor, window: Window, positions: Shape, combine: reductions.Combine, start: Scalar
+    x: Tensor, window: SlidingWindow, positions: Shape, combine: reductions.Combine, start: Scalar
 ) -> Tensor:
     """Fold `combine` over each window, in the type of `start`, which is also the padding."""
     shape, window = [*x.shape[:2], *positions], window.trimmed(x.shape[2:])
@@ -290,11 +305,11 @@ def pool(
     return Tensor(op.result, start.dtype, shape)
 
 
-def max_pool(x: Tensor, window: Window, positions: Shape) -> Tensor:
+def max_pool(x: Tensor, window: SlidingWindow, positions: Shape) -> Tensor:
     return pool(x, window, positions, arithmetic.maximum, Scalar.of(bounds(x.dtype)[0], x.dtype))
 
 
-def sum_pool(x: Tensor, window: Window, positions: Shape) -> Tensor:
+def sum_pool(x: Tensor, window: SlidingWindow, positions: Shape) -> Tensor:
     """Large windows that lie side by side are a reduction, which adds up in stages."""
     dtype, taps = accumulator_type(x.dtype), window.trimmed(x.shape[2:]).taps
     axes = zip(positions, taps, window.stride, window.dilation)
@@ -310,7 +325,7 @@ def sum_pool(x: Tensor, window: Window, positions: Shape) -> Tensor:
     return reductions.sum(windows.astype(dtype), range(3, windows.ndim, 2))
 
 
-def taps_between(window: Window, positions: Shape, first: Shape, end: Shape) -> Tensor:
+def taps_between(window: SlidingWindow, positions: Shape, first: Shape, end: Shape) -> Tensor:
     """For each position, how many taps lie from `first` to before `end`: an average's divisor."""
 
     def count(at: list[Scalar]) -> Scalar:
@@ -329,7 +344,7 @@ def taps_between(window: Window, positions: Shape, first: Shape, end: Shape) -> 
     return full([], counts.read(*[0] * counts.ndim)) if is_uniform else counts
 
 
-def max_pool_places(x: Tensor, maxima: Tensor, window: Window) -> Tensor:
+def max_pool_places(x: Tensor, maxima: Tensor, window: SlidingWindow) -> Tensor:
     """Where in its image each of `maxima` first lies, as a row-major index of the spatial axes.
 
     As in torch, a window that has NaNs gives the last of them.

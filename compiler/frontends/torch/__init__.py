@@ -106,6 +106,7 @@ class TorchSource:
         boundary.use_physical_order(graph_module.graph, functional, signature)
         with reporting(dma.new_context()):
             module = import_graph(graph_module)
+        weights.release(graph_module)
         return Program(module, signature, tf32_kinds())
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:

@@ -53,5 +53,6 @@ def parts(flat: Exported) -> Iterator[str | memoryview]:
     yield exported.graph_module.print_readable(False, include_stride=True, include_device=True)
     for name, weight in weights(exported).items():
         yield repr((name, weight.dtype, weight.shape, weight.stride()))
-        dense = torch.empty(weight.shape, dtype=weight.dtype, device="cpu").copy_(weight.detach())
-        yield dense.view(-1).view(torch.uint8).numpy().data
+        in_memory_order = weight.detach().permute(weight.dim_order())
+        dense = in_memory_order.cpu().resolve_conj().resolve_neg().contiguous()
+        yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data

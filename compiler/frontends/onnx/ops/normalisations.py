@@ -133,7 +133,7 @@ def local_response_norm(
     require(size > 0, "a positive size")
     wide_x, extents = widened(x), [x.shape[1], volume(x.shape[2:])]
     squares = views.reshape(wide_x * wide_x, [x.shape[0], 1, *extents])
-    window = convolutions.Window([size, 1], [1, 1], [1, 1], [(size - 1) // 2, 0])
+    window = convolutions.SlidingWindow([size, 1], [1, 1], [1, 1], [(size - 1) // 2, 0])
     totals = views.reshape(convolutions.sum_pool(squares, window, extents), x.shape)
     return (wide_x * functions.power(totals * (alpha / size) + bias, -beta)).astype(x.dtype)
 

@@ -18,7 +18,7 @@ from padc.frontends.primitives import (
     views,
 )
 from padc.frontends.primitives.arithmetic import equal, maximum, where
-from padc.frontends.primitives.convolutions import Window
+from padc.frontends.primitives.convolutions import SlidingWindow
 from padc.frontends.primitives.dtypes import Unsupported
 from padc.frontends.primitives.loops import repeat
 from padc.frontends.primitives.scalar import Scalar
@@ -29,7 +29,7 @@ from padc.frontends.primitives.tensor import Shape, Size, Tensor, full, show, ta
 class Sliding:
     """Where the windows of an op lie on its input."""
 
-    window: Window
+    window: SlidingWindow
     high: Shape  # the padding after each spatial axis
     positions: Shape
 
@@ -46,7 +46,7 @@ def read_window(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     **unknown: Any,
-) -> tuple[Window, Shape]:
+) -> tuple[SlidingWindow, Shape]:
     """The window that an op's attributes give, and the padding after each axis."""
     if unknown:
         raise Unsupported(f"padc does not take its attribute {', '.join(unknown)}")
@@ -62,7 +62,7 @@ def read_window(
     lengths = len(strides), len(dilations), len(pads)
     require(lengths == (rank, rank, 2 * rank), f"strides, dilations and pads for {rank} axes")
     require(min(*static, *strides, *dilations) > 0, "a positive filter size, stride and dilation")
-    return Window(counts, strides, dilations, pads[:rank]), pads[rank:]
+    return SlidingWindow(counts, strides, dilations, pads[:rank]), pads[rank:]
 
 
 def halves(totals: Shape, auto_pad: str) -> tuple[list[Size], list[Size]]:

@@ -52,6 +52,12 @@ def freeze(program: ExportedProgram) -> fx.GraphModule:
     return module
 
 
+def release(module: fx.GraphModule) -> None:
+    """Drop the constants of a frozen graph, which its reference cycles would keep in memory."""
+    for name, _ in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+        delattr(module, name)
+
+
 def first_computation(graph: fx.Graph) -> fx.Node:
     return graph.find_nodes(op="placeholder")[-1].next
 

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from padc.frontends.primitives import arithmetic, convolutions, reductions, views
-from padc.frontends.primitives.convolutions import Window, per_axis
+from padc.frontends.primitives.convolutions import SlidingWindow, per_axis
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Shape, Size, Tensor, tabulate
 from padc.frontends.torch.aten.lowerings.resampling import resampled, unit_matrix
@@ -18,8 +18,10 @@ def window_of(
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int] = (1,),
-) -> Window:
-    return Window(*(per_axis(given, rank) for given in (taps, stride or taps, dilation, padding)))
+) -> SlidingWindow:
+    return SlidingWindow(
+        *(per_axis(given, rank) for given in (taps, stride or taps, dilation, padding))
+    )
 
 
 def batched(x: Tensor, rank: int) -> Tensor:
@@ -37,7 +39,7 @@ def divided(totals: Tensor, divisors: Any) -> Tensor:
 
 
 def average_divisors(
-    window: Window, extents: Shape, positions: Shape, with_padding: bool
+    window: SlidingWindow, extents: Shape, positions: Shape, with_padding: bool
 ) -> Tensor:
     margins = window.low if with_padding else [0] * len(extents)
     first, end = [-n for n in margins], [extent + n for extent, n in zip(extents, margins)]
