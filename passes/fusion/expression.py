@@ -30,11 +30,11 @@ Expression = Accumulator | View | Apply
 
 
 def fold(
-    expression: Expression,
+    expressions: Sequence[Expression],
     leaf: Callable[[Accumulator | View], Result],
     node: Callable[[Apply, list[Result | None]], Result],
-) -> Result:
-    """Combine `expression` bottom-up. A body that several paths reach is visited once."""
+) -> list[Result]:
+    """Combine each expression bottom-up. A body that several paths reach is visited once."""
     done: dict[Apply, Result] = {}
 
     def visit(part: Expression) -> Result:
@@ -45,7 +45,7 @@ def fold(
             done[part] = node(part, arguments)
         return done[part]
 
-    return visit(expression)
+    return list(map(visit, expressions))
 
 
 def operands_of(*expressions: Expression) -> list[View]:
@@ -56,18 +56,19 @@ def operands_of(*expressions: Expression) -> list[View]:
         if isinstance(leaf, View) and leaf not in found:
             found.append(leaf)
 
-    for expression in expressions:
-        fold(expression, collect, lambda *_: None)
+    fold(expressions, collect, lambda *_: None)
     return found
 
 
-def evaluate(expression: Expression, load: Callable[[Accumulator | View], ir.Value]) -> ir.Value:
-    """Emit the arithmetic of `expression`, on the elements that `load` gives."""
+def evaluate(
+    expressions: Sequence[Expression], load: Callable[[Accumulator | View], ir.Value]
+) -> list[ir.Value]:
+    """Emit the arithmetic of `expressions`, on the elements that `load` gives."""
 
     def emit(part: Apply, elements: list[ir.Value | None]) -> ir.Value:
         return part.body(*elements) if callable(part.body) else edit.inline(part.body, elements)
 
-    return fold(expression, load, emit)
+    return fold(expressions, load, emit)
 
 
 def rooted_at(expression: Expression, operand: View) -> Expression:
@@ -76,4 +77,4 @@ def rooted_at(expression: Expression, operand: View) -> Expression:
     def substitute(leaf: Expression) -> Expression:
         return Accumulator() if leaf == operand else leaf
 
-    return fold(expression, substitute, lambda part, arguments: Apply(part.body, arguments))
+    return fold([expression], substitute, lambda part, arguments: Apply(part.body, arguments))[0]

@@ -45,7 +45,7 @@ def form_contraction_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) 
         elif root := contraction_root(Structured.read(op)):
             if materialize_inputs(Structured.read(op), materializer):
                 root = contraction_root(Structured.read(op)) or root
-            fuse(root, outliner)
+            fuse(root, outliner, second_result=policy.second_results)
     edit.erase_unused(outliner.module)
 
 
@@ -113,7 +113,7 @@ def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
         changed = materializer.materialize(copy, channels_last(image, axes))
     while policy.is_large(views.num_elements(op.op.result)) and any(
         materializer.materialize(view.base, channels_last(view, op.output[1]))
-        for view in operands_of(grow(op.op.result).expression)
+        for view in operands_of(grow(op.op.result, second_result=policy.second_results).expression)
     ):
         changed = True
     return changed

@@ -79,5 +79,5 @@ def build_fill(value: ir.Value, expression: Expression, outliner: dispatch.Outli
         source = util.OptimizationBarrierOp([source.type], [source]).result
     root = Root("fill", value, maps.identity("g"), {"g": count}, argument(View(source, []), []))
     epilogue, layout = rooted_at(expression, first), View(value, [views.Axis(count, 1)])
-    stored = build_dispatch(root, epilogue, layout, value.type, outliner, constant)
+    [stored] = build_dispatch(root, [epilogue], layout, value.type, outliner, constant)
     return views.build_reshape(stored, value.type.shape)

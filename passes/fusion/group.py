@@ -21,6 +21,7 @@ from padc.passes.fusion.fusible import (
     erase_with_producers,
     is_storable,
     reads_only_parameters,
+    stored_operands,
 )
 from padc.passes.fusion.kernel_body import Blueprint, recast
 from padc.passes.fusion.layout import Argument, Problem, argument
@@ -44,6 +45,8 @@ class Root:
     image: Argument
     filter: Argument | None = None
     reduction: Structured | None = None
+    prologue: ir.Block | None = None  # It maps an element of `image` and of each of its inputs.
+    prologue_inputs: Sequence[Argument] = ()
 
     @staticmethod
     def loading(kind: str, result: ir.Value, view: View, innermost: str = "") -> "Root":
@@ -65,25 +68,25 @@ class Group:
     value: ir.Value
     view: View  # where each element of `value` lies in the root's result
     expression: Expression = Accumulator()
+    earlier: "Group | None" = None  # a part of this group whose value is a result too
 
     def in_root_shape(self, other: View) -> View | None:
         """`other`, which has the shape of `value`, in the shape and order of the root's result."""
         return other.select(self.view.storage_order()).reshape(self.view.base.type.shape)
 
 
-def fuse(root: Root, outliner: dispatch.Outliner) -> None:
+def fuse(root: Root, outliner: dispatch.Outliner, *, second_result: bool = False) -> None:
     """Replace the root's op and the consumers that fuse with it by a dispatch."""
-    group = grow(root.result)
-    row_major = group.in_root_shape(View.whole(group.value))
-    users_can_fold_layout = all(
-        op.operation.name.startswith(("linalg.", "tensor.", "dma."))
-        and not isinstance(op, tensor.CastOp)
-        for op in edit.users(group.value)
-    )
-    layout = in_loop_order(root) if users_can_fold_layout or row_major is None else row_major
+    group = grow(root.result, second_result=second_result)
+    results = [(each, choose_layout(root, each)) for each in (group.earlier, group) if each]
+    layout = results[0][1]
+    if layout.axes != results[-1][1].axes:  # One order of stores must suit both results.
+        return fuse(root, outliner)
     with ir.InsertionPoint.after(group.ops[-1]), root.result.owner.location:
-        stored = build_dispatch(root, group.expression, layout, group.value.type, outliner)
-        group.value.replace_all_uses_with(build_value(group, stored, layout))
+        epilogues = [each.expression for each, _ in results]
+        stored = build_dispatch(root, epilogues, layout, group.value.type, outliner)
+        for (each, layout), in_memory in zip(results, stored):
+            each.value.replace_all_uses_with(build_value(each, in_memory, layout))
     for op in reversed(group.ops[1:]):
         edit.erase(op)
     erase_with_producers(group.ops[0])
@@ -91,22 +94,38 @@ def fuse(root: Root, outliner: dispatch.Outliner) -> None:
 
 def build_dispatch(
     root: Root,
-    epilogue: Expression,
+    epilogues: Sequence[Expression],
     layout: View,
     result: ir.Type,
     outliner: dispatch.Outliner,
     constant: ir.Value | None = None,
-) -> ir.Value:
-    """Outline a kernel and call it. It uses `constant`, if given, and does not load its image."""
-    inputs = [argument(view, root.axes) for view in operands_of(epilogue)]
-    problem = Problem(root.extents, root.image, root.filter, inputs, argument(layout, root.axes))
-    element = result.element_type
-    kernel = Blueprint(root.kind, problem.simplified(), root.reduction, epilogue, element, constant)
+) -> list[ir.Value]:
+    """Outline a kernel that stores each of `epilogues` in `layout`, and call it.
+
+    With a `constant`, the kernel uses that and does not load its image.
+    """
+    inputs = [argument(view, root.axes) for view in operands_of(*epilogues)]
+    outputs = [argument(layout, root.axes)] * len(epilogues)
+    problem = Problem(root.extents, root.image, root.filter, inputs, outputs, root.prologue_inputs)
+    stages, element = (root.prologue, root.reduction, epilogues), result.element_type
+    kernel = Blueprint(root.kind, problem.simplified(), *stages, element, constant)
     operands = kernel.build_operands()
     function = kernel.build_function(operands)
     results = function.type.results
     name = outliner.outline(function, f"padc_{root.kind}")
-    return recast(flow.DispatchOp(results, [], [[name, name]], operands, [], []).result, element)
+    call = flow.DispatchOp(results, [], [[name, name]], operands, [], [])
+    return [recast(value, element) for value in call.results]
+
+
+def choose_layout(root: Root, group: Group) -> View:
+    """How to store the group's value: in the order of the loops, if its users can read any."""
+    row_major = group.in_root_shape(View.whole(group.value))
+    users_can_fold_layout = all(
+        op.operation.name.startswith(("linalg.", "tensor.", "dma."))
+        and not isinstance(op, tensor.CastOp)
+        for op in edit.users(group.value)
+    )
+    return in_loop_order(root) if users_can_fold_layout or row_major is None else row_major
 
 
 def in_loop_order(root: Root) -> View:
@@ -130,10 +149,16 @@ def build_value(group: Group, stored: ir.Value, layout: View) -> ir.Value:
     return views.build_view(replace(group.view, base=views.build_view(result)))
 
 
-def grow(result: ir.Value) -> Group:
-    """The largest group from a root's `result` of which only the last value is used outside."""
+def grow(result: ir.Value, *, second_result: bool = False) -> Group:
+    """The largest group from a root's `result` of which only the last value is used outside.
+
+    With `second_result`, it may go on past that value to one that a map kernel would compute:
+
+        %x = conv(...)               also the residual of a later layer
+        %y = leaky_relu(%x)          the image of the next convolution
+    """
     root = result.owner
-    best = group = Group([root], result, View.whole(result))
+    single = best = group = Group([root], result, View.whole(result))
     members, consumers = {result: group}, set(edit.users(result))
     while consumers and len(members) < MAX_OPS:
         if any(op.operation.block != root.operation.block for op in consumers):
@@ -147,9 +172,28 @@ def grow(result: ir.Value) -> Group:
         consumers.remove(op)
         members[larger.value] = group = larger
         if not consumers and is_storable(group.value.type):
-            best = group
+            single = best = group
+        elif second_result:
+            live = {value for user in consumers for value in user.operands if value in members}
+            live.discard(group.value)
+            if len(live) == 1 and saves_kernel(single, earlier := members[live.pop()], group):
+                best = replace(group, earlier=earlier)
         consumers.update(edit.users(group.value))
     return best
+
+
+def saves_kernel(single: Group, *results: Group) -> bool:
+    """Whether `results` are the value of `single`, and one of its type that must be in memory."""
+    further = [each.value for each in results if each.expression is not single.expression]
+    return (
+        len(further) == 1
+        and further[0].type.element_type == single.value.type.element_type
+        and (only_feeds_contractions(further[0]) or any(map(is_stored_by, further[0].uses)))
+    )
+
+
+def is_stored_by(use: ir.OpOperand) -> bool:
+    return use.operand_number in stored_operands(use.owner.operation.opview)
 
 
 def with_consumer(group: Group, op: ir.OpView, members: Mapping[ir.Value, Group]) -> Group | None:

@@ -1,6 +1,6 @@
-"""The function that a kernel starts out as: a pad, a reduction and an epilogue, on tensors."""
+"""The function that a kernel starts out as: a prologue, a pad, a reduction and an epilogue."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
@@ -11,20 +11,21 @@ from padc.dialects.kernel import ComputeOp, Loop, Role, YieldOp
 from padc.passes.fusion.expression import Accumulator, Expression, evaluate, operands_of
 from padc.passes.fusion.layout import Argument, Problem
 from padc.passes.support import constants, edit, maps, pads, views
-from padc.passes.support.kernel import CONSTANT, KERNEL, REDUCE, is_reduction
+from padc.passes.support.kernel import CONSTANT, KERNEL, is_reduction
 from padc.passes.support.maps import Structured
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What a kernel computes. With no `reduction`, each sum is one cell of the image."""
+    """What a kernel computes. With no `reduction`, the accumulator is an element of the image."""
 
     kind: str
     problem: Problem
+    prologue: ir.Block | None  # It takes the image, and then the problem's prologue inputs.
     reduction: Structured | None
-    expression: Expression
-    element: ir.Type  # of the result
-    known: ir.Value | None = None  # a constant that every sum equals, which saves reading it
+    epilogues: Sequence[Expression]  # one for each output
+    element: ir.Type  # of every output
+    constant: ir.Value | None = None  # The accumulator equals this, so the image is not read.
 
     @property
     def takes_fill(self) -> bool:
@@ -38,23 +39,34 @@ class Blueprint:
         return [views.build_reshape(to_stored(value), shape) for value, shape in operands]
 
     def build_function(self, operands: Sequence[ir.Value]) -> func.FuncOp:
-        result = ir.RankedTensorType.get(self.problem.output.shape, stored_type(self.element))
-        function = func.FuncOp("kernel", ([value.type for value in operands], [result]), ip=False)
+        problem, element = self.problem, stored_type(self.element)
+        results = [ir.RankedTensorType.get(output.shape, element) for output in problem.outputs]
+        function = func.FuncOp("kernel", ([value.type for value in operands], results), ip=False)
         function.attributes[KERNEL] = ir.StringAttr.get(self.kind)
-        weights = self.problem.filter
-        if weights and self.kind != REDUCE and constants.is_constant(weights.base):
+        if problem.filter and constants.is_constant(problem.filter.base):
             function.attributes[CONSTANT] = ir.UnitAttr.get()
-        loops = [Loop(name, Role.of(name), n) for name, n in self.problem.extents.items()]
+        loops = [Loop(name, Role.of(name), n) for name, n in problem.extents.items()]
         with ir.InsertionPoint(function.add_entry_block()):
-            compute = ComputeOp([result], loops)
+            compute = ComputeOp(results, loops)
             func.return_(list(compute.results))
         with ir.InsertionPoint(compute.body):
             image, *rest = function.arguments
+            image = self.build_prologue(image, [rest.pop(0) for _ in problem.prologue_inputs])
             fill = tensor.extract(rest.pop(), []) if self.takes_fill else self.constant_fill(image)
-            image = pads.build_pad(image, replace(self.problem.image.padding, fill=fill))
-            sums = self.reduce(image, rest.pop(0) if self.problem.filter else None)
-            YieldOp([self.finish(sums, rest, result)])
+            image = pads.build_pad(image, replace(problem.image.padding, fill=fill))
+            accumulator = self.build_reduction(image, rest.pop(0) if problem.filter else None)
+            YieldOp(self.build_epilogue(accumulator, rest))
         return function
+
+    def build_prologue(self, image: ir.Value, inputs: Sequence[ir.Value]) -> ir.Value:
+        if self.prologue is None:
+            return image
+        axes = [argument.axes for argument in self.problem.prologue_inputs]
+        return build_map(
+            [(image, self.problem.image.axes), *zip(inputs, axes)],
+            edit.yielded(self.prologue).type,
+            lambda *elements: edit.inline(self.prologue, elements),
+        )
 
     def constant_fill(self, image: ir.Value) -> ir.Value | None:
         fill = self.problem.image.fill
@@ -66,59 +78,77 @@ class Blueprint:
             return arith.constant(image.type.element_type, 1)  # true, as it is stored
         return None if fill is None else fill.owner.clone().result
 
-    def reduce(self, image: ir.Value, weights: ir.Value | None) -> maps.Access:
+    def build_reduction(self, image: ir.Value, weights: ir.Value | None) -> maps.Access:
         problem, reduction, extents = self.problem, self.reduction, self.problem.extents
         kept = [loop for loop in extents if not is_reduction(loop)]
         if problem.filter:
             second = weights, problem.filter.axes
-        else:  # As in linalg's poolings, an operand that is never read gives the taps' extents.
-            taps = [loop for loop in extents if is_reduction(loop)]
-            shape = [extents[tap] for tap in taps]
-            second = tensor.empty(shape, ir.F32Type.get()), maps.identity(taps)
+        else:
+            second = unread_window({n: extents[n] for n in extents if is_reduction(n)})
         start = edit.constant_fill(reduction.output[0]) if reduction else None
         initial = (
             edit.zero(image.type.element_type) if start is None else start.owner.clone().result
         )
-        sums = linalg.fill(initial, outs=[tensor.empty([extents[n] for n in kept], initial.type)])
+        empty = tensor.empty([extents[loop] for loop in kept], initial.type)
+        output = linalg.fill(initial, outs=[empty]), maps.identity(kept)
 
-        def body(*cells: ir.Value) -> ir.Value:
-            return edit.inline(reduction.body, cells, copy=copy_widening) if reduction else cells[0]
+        def body(*elements: ir.Value) -> ir.Value:
+            if reduction is None:
+                return elements[0]
+            return edit.inline(reduction.body, elements, copy=copy_widening)
 
-        axes = maps.identity(kept)
-        op = maps.generic(list(extents), [(image, problem.image.axes), second], (sums, axes), body)
-        return op.result, axes
+        op = maps.generic(list(extents), [(image, problem.image.axes), second], output, body)
+        return op.result, output[1]
 
-    def finish(self, sums: maps.Access, sides: Sequence[ir.Value], result: ir.Type) -> ir.Value:
-        problem, leaves = self.problem, operands_of(self.expression)
+    def build_epilogue(
+        self, accumulator: maps.Access, inputs: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        problem, leaves = self.problem, operands_of(*self.epilogues)
 
-        def loaded(cell: ir.Value, argument: Argument) -> ir.Value:
-            return recast(cell, edit.element_of(argument.base.type))
+        def loaded(element: ir.Value, argument: Argument) -> ir.Value:
+            return recast(element, edit.element_of(argument.base.type))
 
-        def body(total: ir.Value, *cells: ir.Value) -> ir.Value:
+        def body(total: ir.Value, *elements: ir.Value) -> list[ir.Value]:
             def load(leaf: Accumulator | views.View) -> ir.Value:
                 if isinstance(leaf, views.View):
-                    return loaded(
-                        cells[leaves.index(leaf)], problem.epilogue_inputs[leaves.index(leaf)]
-                    )
-                if self.known is not None:
-                    return self.known.owner.clone().result
+                    number = leaves.index(leaf)
+                    return loaded(elements[number], problem.epilogue_inputs[number])
+                if self.constant is not None:
+                    return self.constant.owner.clone().result
                 return total if self.reduction else loaded(total, problem.image)
 
-            return to_stored(evaluate(self.expression, load))
+            return list(map(to_stored, evaluate(self.epilogues, load)))
 
-        inputs = [
-            sums,
-            *((padded(x, side), side.axes) for x, side in zip(sides, problem.epilogue_inputs)),
-        ]
-        output = tensor.empty(result.shape, result.element_type), problem.output.axes
-        return maps.generic(maps.loops_in(sums[1]), inputs, output, body).result
+        reads = [accumulator, *map(zero_padded, inputs, problem.epilogue_inputs)]
+        element = stored_type(self.element)
+        outputs = [(tensor.empty(each.shape, element), each.axes) for each in problem.outputs]
+        loops = maps.loops_in(accumulator[1])
+        return list(maps.generic_with_outputs(loops, reads, outputs, body).results)
 
 
-def padded(value: ir.Value, side: Argument) -> ir.Value:
-    """A side operand is padded only with zeros."""
-    if not any(axis.is_padded for axis in side.stored):
-        return value
-    return pads.build_pad(value, replace(side.padding, fill=edit.zero(value.type.element_type)))
+def build_map(
+    inputs: Sequence[maps.Access], element: ir.Type, body: Callable[..., ir.Value]
+) -> ir.Value:
+    """An elementwise op in the shape of its first input, along some of whose axes the rest lie."""
+    first, first_axes = inputs[0]
+    number = {loop: axis for axis, terms in enumerate(first_axes) for loop in terms}
+    reads = [(x, [{number[loop]: 1 for loop in terms} for terms in axes]) for x, axes in inputs]
+    loops = range(len(first_axes))
+    output = tensor.empty(first.type.shape, element), maps.identity(loops)
+    return maps.generic(loops, reads, output, body).result
+
+
+def unread_window(taps: Mapping[str, int]) -> maps.Access:
+    """As in linalg's poolings, an operand that is never read gives the extents of the taps."""
+    return tensor.empty(list(taps.values()), ir.F32Type.get()), maps.identity(taps)
+
+
+def zero_padded(value: ir.Value, argument: Argument) -> maps.Access:
+    """An input of the epilogue, padded with zeros as far as `argument` says."""
+    if any(axis.is_padded for axis in argument.stored):
+        padding = replace(argument.padding, fill=edit.zero(value.type.element_type))
+        value = pads.build_pad(value, padding)
+    return value, argument.axes
 
 
 def copy_widening(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:

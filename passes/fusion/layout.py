@@ -37,12 +37,12 @@ class Argument:
         return dma.Padding(low, high, self.mode, self.fill, interior=interior)
 
     def renamed(self, names: dict[str, str]) -> "Argument":
-        """With the loops renamed. One that has no new name is dropped."""
+        """This operand with its loops renamed. One that has no new name is dropped."""
         axes = [{names[loop]: n for loop, n in t.items() if loop in names} for t in self.axes]
         return replace(self, axes=axes)
 
     def with_units(self, loops: Iterable[str]) -> "Argument":
-        """With an axis of one element in front for each of `loops` that it lacks."""
+        """This operand with a leading axis of one element for each of `loops` that it lacks."""
         new = [loop for loop in loops if loop not in maps.loops_in(self.axes)]
         stored = [*[Axis(1, prod(self.shape))] * len(new), *self.stored]
         return replace(self, stored=stored, axes=[*maps.identity(new), *self.axes])
@@ -59,7 +59,7 @@ class Argument:
         return argument(View.whole(base), [self.axes[n] for n in order])
 
     def joined(self, outer: str, inner: str, extents: dict[str, int]) -> "Argument | None":
-        """With `inner` running over both loops' axes, if those are one run of memory."""
+        """This operand with `inner` along both loops' axes, if those are one run of memory."""
         if not {outer, inner} & set(maps.loops_in(self.axes)):
             return self
         for at, (first, second) in enumerate(pairwise(self.stored)):
@@ -84,26 +84,29 @@ class Problem:
     image: Argument
     filter: Argument | None
     epilogue_inputs: Sequence[Argument]
-    output: Argument
+    outputs: Sequence[Argument]
+    prologue_inputs: Sequence[Argument] = ()  # besides the image
 
     @property
     def inputs(self) -> list[Argument]:
-        return [self.image, *filter(None, [self.filter]), *self.epilogue_inputs]
+        """The kernel's arguments, in order."""
+        weights = [self.filter] if self.filter else []
+        return [self.image, *self.prologue_inputs, *weights, *self.epilogue_inputs]
 
     def mapped(self, extents: dict[str, int], change: Callable[[Argument], Argument]) -> "Problem":
         weights = self.filter and change(self.filter)
-        epilogue_inputs = [change(each) for each in self.epilogue_inputs]
-        return Problem(extents, change(self.image), weights, epilogue_inputs, change(self.output))
+        lists = self.epilogue_inputs, self.outputs, self.prologue_inputs
+        return Problem(extents, change(self.image), weights, *(list(map(change, x)) for x in lists))
 
     def simplified(self) -> "Problem":
-        """Without loops of one trip, and with pixel loops merged where no window slides."""
+        """Drop the loops of one iteration, and merge pixel loops where no window slides."""
         problem = self.renumbered().with_patch_rows().renumbered()
         for outer, inner in pairwise([loop for loop in problem.extents if loop[0] == "p"]):
             problem = problem.joined(outer, inner)
         return problem.renumbered()
 
     def with_patch_rows(self) -> "Problem":
-        """Where windows lie each by each, a row of a window serves as channels if those are few.
+        """Where windows lie side by side, a row of a window serves as channels if those are few.
 
         image[p, q*16 + s, c: 3]  ->  image[p, q, c: 48]
         image[c: 3, p, q*16 + s]  ->  image[r: 3, p, q, c: 16]
@@ -132,6 +135,7 @@ class Problem:
         return split.mapped(extents, lambda argument: argument.renamed(names))
 
     def renumbered(self) -> "Problem":
+        """Drop the loops of one iteration, and number the pixels and taps without gaps."""
         loops = [loop for loop, extent in self.extents.items() if extent > 1]
         for axis, terms in zip(self.image.stored, self.image.axes):
             # To linalg, an axis that is one bare loop has that loop's extent, and no element more.
@@ -149,11 +153,11 @@ class Problem:
         problem = self.mapped(extents, lambda argument: argument.renamed(names))
         units = [loop for loop, extent in extents.items() if extent == 1]
         weights = problem.filter and problem.filter.with_units(filter(is_reduction, units))
-        output = problem.output.with_units(filterfalse(is_reduction, units))
-        return replace(problem, filter=weights, output=output)
+        outputs = [each.with_units(filterfalse(is_reduction, units)) for each in problem.outputs]
+        return replace(problem, filter=weights, outputs=outputs)
 
     def joined(self, outer: str, inner: str) -> "Problem":
-        if not all(a.joined(outer, inner, self.extents) for a in [*self.inputs, self.output]):
+        if not all(a.joined(outer, inner, self.extents) for a in [*self.inputs, *self.outputs]):
             return self
         extents = {loop: extent for loop, extent in self.extents.items() if loop != outer}
         extents[inner] *= self.extents[outer]

@@ -83,7 +83,7 @@ class Materializer:
         root = Root(MAP, value, along, extents, argument(image, along))
         with ir.InsertionPoint(value.owner), value.owner.location:
             epilogue, output = rooted_at(expression, image), trace.view(value, order)
-            stored = build_dispatch(root, epilogue, output, value.type, self.outliner)
+            [stored] = build_dispatch(root, [epilogue], output, value.type, self.outliner)
             value.replace_all_uses_with(build_in_order(stored, order, axes))
         erase_with_producers(value.owner)
         is_bitcast = not isinstance(stored.owner, flow.DispatchOp)
@@ -98,13 +98,13 @@ class Materializer:
                 self.materialize(value, Layout.row_major(value))
 
     def materialize_producer(
-        self, trace: Trace, results: Sequence[Expression], consumer: ir.Value | None = None
+        self, trace: Trace, results: Sequence[Expression], consumer: ir.Value
     ) -> bool:
         """Store a value that `trace` met, if the kernel for `consumer` should rather read it."""
-        fused_ops = {value.owner for value, _ in trace.fused}
+        fused_ops = {consumer.owner, *(value.owner for value, _ in trace.fused)}
         operands = operands_of(*results)
         for (value, _), expression in trace.fused.items():
-            is_consumer = consumer is not None and expression in results
+            is_consumer = is_fusible(consumer.owner) and expression in results
             if is_consumer or not isinstance(expression, Apply):
                 continue
             read, size = operands_of(expression), num_elements(value)
@@ -113,7 +113,7 @@ class Materializer:
             saves_operands = len(operands) > MAX_OPERANDS and len(read) > MAX_OPERANDS // 2
             if (saves_loads or saves_operands) and self.materialize(narrowest_source(value)):
                 return True
-        bases = [view.base for view in operands if not edit.same(view.base, consumer)]
+        bases = [view.base for view in operands if view.base != consumer]
         return any(map(self.materialize, bases))
 
     def is_profitable(self, expression: Expression, value: ir.Value, trace: Trace) -> bool:

@@ -31,6 +31,10 @@ class FusionPolicy:
     # The output channels that one copy of an image's tile serves. An image that such copies would
     # transpose repeatedly is transposed once, by a kernel. With 0, none is.
     channels_per_copy: int = 0
+    # How many tensors a reduce kernel's prologue may read besides the one that it reduces.
+    prologue_inputs: int = 0
+    # Whether a contraction may store a second result, where that saves a map kernel.
+    second_results: bool = False
 
     def is_large(self, elements: int) -> bool:
         return 0 < self.min_elements <= elements

@@ -1,5 +1,6 @@
 """Sums, maxima and minima along any axes become poolings that absorb their producers.
 
+Producers that read further tensors, as a variance reads its mean, become the kernel's prologue.
 No thread of a kernel sees another's accumulators, so a long reduction with few results runs in
 stages. Each stage is a kernel that reduces some of the dims, and stores partial results.
 """
@@ -16,9 +17,9 @@ from padc.passes.fusion.dims import Dim, build_in_order, flat, operand_dims, vol
 from padc.passes.fusion.expression import Apply, Expression, evaluate, operands_of
 from padc.passes.fusion.fusible import erase_with_producers, is_storable
 from padc.passes.fusion.group import Root, fuse
-from padc.passes.fusion.kernel_body import stored_type
+from padc.passes.fusion.kernel_body import build_map, stored_type, unread_window
 from padc.passes.fusion.layout import Problem, argument
-from padc.passes.fusion.materialize import Materializer
+from padc.passes.fusion.materialize import Materializer, is_strided
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
 from padc.passes.graph.totals import EXTREMES, SUMS, finish
@@ -42,6 +43,13 @@ class Reduction:
     reads: Sequence[tuple[ir.Value, Sequence[Dim]]]
     dims: Sequence[Dim]
     kept: list[list[Dim]]  # for each axis of the result
+
+
+class ViewTrace(Trace):
+    """Looks through the ops that rearrange a tensor, and through no others."""
+
+    def absorbs(self, op: maps.Structured, at: Sequence[Dim]) -> bool:
+        return False
 
 
 def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
@@ -73,30 +81,33 @@ def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
         partials = build_in_order(stages[-1].result, order, reduction.kept)
         op.results[0].replace_all_uses_with(finish(partials, op.results[0], None))
     erase_with_producers(op)
-    for stage in map(maps.Structured.read, stages):
-        image, second = (argument(View.whole(value), axes) for value, axes in stage.inputs)
-        weights = second if edit.has_uses(stage.body.arguments[1]) else None
-        root = Root(REDUCE, stage.op.result, stage.output[1], stage.extents, image, weights, stage)
+    for number, stage in enumerate(stages):
+        root = stage_root(stage, has_prologue=number == 0 and len(operands) > 1)
         fuse(root, materializer.outliner)
     return True
 
 
 def trace_operands(
-    op: ir.OpView, materializer: Materializer
+    op: ir.OpView, materializer: Materializer, *, absorbs_arithmetic: bool = True
 ) -> tuple[Reduction, Trace, Expression] | None:
-    """`op` with its term over at most two tensors in memory, the first of which has every dim."""
+    """`op` with its term over tensors in memory, the first of which has every dim."""
     reduction = read(op)
     if reduction is None or not materializer.policy.is_large(volume(reduction.dims)):
         return None
-    trace = Trace(op.operation.block, reduction.dims)
+    trace = (Trace if absorbs_arithmetic else ViewTrace)(op.operation.block, reduction.dims)
     arguments = trace.of(*reduction.reads)
-    if materializer.materialize_producer(trace, arguments):
+    if materializer.materialize_producer(trace, arguments, op.results[0]):
         return trace_operands(op, materializer)
     term = replace(reduction.term, arguments=arguments)
     operands = sorted(operands_of(term), key=lambda view: -num_elements(view.base))
-    if len(operands) > 2:
-        changed = any(materializer.materialize(value) for value, _ in reduction.reads)
-        return trace_operands(op, materializer) if changed else None
+    fits = len(operands) <= 1 + materializer.policy.prologue_inputs
+    if not fits or is_better_stored(trace, op, operands):
+        if any(materializer.materialize(value) for value, _ in reduction.reads):
+            return trace_operands(op, materializer)
+        if absorbs_arithmetic:  # IREE computes the terms.
+            return trace_operands(op, materializer, absorbs_arithmetic=False)
+        if not fits:
+            return None
     if not operands or num_elements(operands[0].base) != volume(trace.dims):
         return None
     kinds = [edit.element_of(view.base.type) for view in operands]
@@ -105,6 +116,18 @@ def trace_operands(
     if not all(views.is_static(view.base) for view in operands):
         return None
     return reduction, trace, Apply(lambda *values: values[-1], [*operands, term])
+
+
+def is_better_stored(trace: Trace, reduction: ir.OpView, operands: Sequence[View]) -> bool:
+    """Whether a prologue on `operands` would transpose one, or repeat much of another op's work."""
+    if len(operands) < 2:
+        return False
+    innermost = trace.dims[operands[0].storage_order()[-1]]
+    inside = {reduction, *(value.owner for value, _ in trace.fused)}
+    return any(is_strided(view, trace, innermost) for view in operands[1:]) or any(
+        len(operands_of(expression)) > 2 and not inside.issuperset(edit.users(value))
+        for (value, _), expression in trace.fused.items()
+    )
 
 
 def read(op: ir.OpView) -> Reduction | None:
@@ -202,7 +225,7 @@ def build_stage(
     order: list[Dim],
     reduced: list[Dim],
 ) -> linalg.GenericOp:
-    """A contraction whose result has the dims of `order` that are not `reduced`."""
+    """Build a pooling whose result has the dims of `order` that are not `reduced`."""
     names = {d: f"{'r' if d in reduced else 'p'}{number}" for number, d in enumerate(order)}
     kept = [dim for dim in order if dim not in reduced]
     trace = Trace(reads[0][0].owner, order)
@@ -210,21 +233,37 @@ def build_stage(
         argument(trace.view(value, dims), maps.identity(names.values()))
         for value, dims in [*reads, (reads[0][0], kept)]
     )
-    problem = Problem({names[d]: d.extent for d in order}, image, None, rest, output)
+    problem = Problem({names[d]: d.extent for d in order}, image, None, [], [output], rest)
     for outer, inner in pairwise(names.values()):
         problem = problem.joined(outer, inner) if outer[0] == inner[0] else problem
     inputs = [(views.build_reshape(x.base, x.shape), x.axes) for x in problem.inputs]
-    if not rest:
-        inputs.append((tensor.empty([], ir.F32Type.get()), []))
-    start = reduction.start
+    start, (output,) = reduction.start, problem.outputs
     if reduction.combiner in SUMS:
         start = edit.zero(edit.accumulator_type(start.type))
-    partials = linalg.fill(start, outs=[tensor.empty(problem.output.shape, start.type)])
+    partials = linalg.fill(start, outs=[tensor.empty(output.shape, start.type)])
     leaves: list[Expression] = [*operands_of(term)]
 
-    def body(*values: ir.Value) -> ir.Value:
-        element = evaluate(term, lambda leaf: values[leaves.index(leaf)])
-        return reduction.combiner(values[-1], edit.convert_float(element, start.type)).result
+    def compute_term(*elements: ir.Value) -> ir.Value:
+        [element] = evaluate([term], lambda leaf: elements[leaves.index(leaf)])
+        return edit.convert_float(element, start.type)
 
+    def accumulate(element: ir.Value, _: ir.Value, total: ir.Value) -> ir.Value:
+        return reduction.combiner(total, element if rest else compute_term(element)).result
+
+    # A function of the image alone stays in the reduction, so a tile holds the narrow elements.
+    terms = build_map(inputs, start.type, compute_term) if rest else inputs[0][0]
+    operands = [(terms, problem.image.axes), unread_window({})]
     loops = sorted(problem.extents, key=loop_order)
-    return maps.generic(loops, inputs, (partials, problem.output.axes), body)
+    return maps.generic(loops, operands, (partials, output.axes), accumulate)
+
+
+def stage_root(stage: linalg.GenericOp, *, has_prologue: bool) -> Root:
+    op = maps.Structured.read(stage)
+    terms, axes = op.inputs[0]
+    prologue, inputs = None, [op.inputs[0]]
+    if has_prologue:  # Its loops are numbered as the axes of its result.
+        numbered = maps.Structured.read(terms.owner)
+        prologue = numbered.body
+        inputs = [(x, [axes[n] for n in maps.loops_in(along)]) for x, along in numbered.inputs]
+    image, *further = (argument(View.whole(value), along) for value, along in inputs)
+    return Root(REDUCE, stage.result, op.output[1], op.extents, image, None, op, prologue, further)

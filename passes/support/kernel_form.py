@@ -53,12 +53,6 @@ def is_contraction(op: Structured) -> bool:
     image, weights, output = (maps.loops_in(axes) for _, axes in (*op.inputs, op.output))
     reduced = set(filter(is_reduction, op.loops))
     is_pooling = not edit.has_uses(op.body.arguments[1])
-    # It sums a tensor along some of its axes, so its second operand may lie along any.
-    is_plain = (
-        maps.is_whole(op.inputs[0])
-        and set(image) == set(op.loops)
-        and all(Role.of(loop) in (Role.PIXEL, Role.TAP) for loop in op.loops)
-    )
     shares_filter = not any(Role.of(loop) in (Role.STEP, Role.PIXEL) for loop in weights)
     return (
         list(op.loops) == sorted(op.loops, key=loop_order)
@@ -66,10 +60,10 @@ def is_contraction(op: Structured) -> bool:
         and all(map(maps.is_whole, (op.inputs[1], op.output)))
         and set(output) == set(op.loops) - reduced
         and len(set(image)) == len(image)
-        and (is_plain or reduced <= set(image) & set(weights))
+        and reduced <= set(image) & set(weights)
         and not any(Role.of(loop) in (Role.GATE, Role.FEATURE) for loop in image)
         and all({channel: 1} in op.inputs[0][1] for channel in Role.CHANNEL.among(reduced))
-        and (is_plain or is_pooling or shares_filter)
+        and (is_pooling or shares_filter)
     )
 
 

@@ -132,6 +132,31 @@ def test_an_instance_norm_with_running_statistics(target):
     assert kinds(check(norm, [image(2, 8, 9, 7)], target)) == ["map"]
 
 
+def test_a_reduction_reads_several_tensors_in_its_prologue(target):
+    """As in the gradient of a norm's weight."""
+    module = Call(lambda dy, x, mean, scale: (dy * (x - mean) * scale).mean(0))
+    shapes = (6, 7, 19, 28), (6, 7, 19, 28), (1, 7, 1, 1), (6, 1, 1, 28)
+    dy, x, mean, scale = (image(*shape, last=False) for shape in shapes)
+    assert kinds(check(module, [dy.flip(0), x, mean, scale], target)) == ["reduce"]
+
+
+class PreActivated(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+
+    def forward(self, x):
+        residual = self.first(x)
+        y = residual + self.second(F.leaky_relu(residual, 0.1))
+        return y, y.tanh()
+
+
+@pytest.mark.parametrize("last", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_an_activation_is_a_second_result_of_the_convolution_before_it(last):
+    kernels = check(PreActivated(40), [image(1, 40, 45, 43, last=last)], "cpu")
+    assert kinds(kernels) == ["conv", "conv"]
+
+
 def test_a_maximum_keeps_nan_and_infinity(target):
     x = image(3, 8, 19, 28)
     x[0, 1, 5, 7], x[1, 2, 18, 27], x[2] = float("nan"), float("inf"), -float("inf")

@@ -1,5 +1,8 @@
-// RUN: padc-opt --conv-to-implicit-gemm --form-contraction-kernels="min-elements=1024 reduction-threads=4096" \
-// RUN:   --split-input-file --verify-diagnostics --mlir-print-local-scope %s | FileCheck %s
+// RUN: padc-opt --conv-to-implicit-gemm --split-input-file --verify-diagnostics --mlir-print-local-scope %s \
+// RUN:   --form-contraction-kernels="min-elements=1024 reduction-threads=4096 prologue-inputs=1 second-results" \
+// RUN:   | FileCheck %s
+// RUN: padc-opt --conv-to-implicit-gemm --split-input-file --verify-diagnostics %s \
+// RUN:   --form-contraction-kernels="min-elements=1024 reduction-threads=4096" | FileCheck %s --check-prefix=PLAIN
 
 // A pad, a contraction and the elementwise ops after it become one dispatch.
 
@@ -37,16 +40,15 @@ func.func @convolution(%x: tensor<2x4x6xf32>, %w: tensor<3x4x8xf32>, %bias: tens
 
 // -----
 
-// Equal kernels are outlined once. A value that is used elsewhere ends its kernel.
+// Equal kernels are outlined once. A value that a later kernel uses ends its own.
 // CHECK:       flow.executable private @padc_matmul_0
 // CHECK:         attributes {padc.constant, padc.kernel = "matmul"}
 // CHECK-NOT:   flow.executable private
 // CHECK-LABEL: func.func @twice(
 // CHECK:         %[[FIRST:.+]] = flow.dispatch @padc_matmul_0::
 // CHECK:         %[[SECOND:.+]] = flow.dispatch @padc_matmul_0::@padc_matmul_0(%[[FIRST]],
-// CHECK:         %[[Y:.+]] = linalg.map { math.exp } ins(%[[SECOND]] :
-// CHECK:         return %[[SECOND]], %[[Y]]
-func.func @twice(%x: tensor<3x2xf32>) -> (tensor<3x2xf32>, tensor<3x2xf32>) {
+// CHECK:         return %[[SECOND]]
+func.func @twice(%x: tensor<3x2xf32>) -> tensor<3x2xf32> {
   %w = arith.constant dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>
   %zero = arith.constant 0.0 : f32
   %empty = tensor.empty() : tensor<3x2xf32>
@@ -55,8 +57,51 @@ func.func @twice(%x: tensor<3x2xf32>) -> (tensor<3x2xf32>, tensor<3x2xf32>) {
       outs(%start : tensor<3x2xf32>) -> tensor<3x2xf32>
   %second = linalg.matmul ins(%first, %w : tensor<3x2xf32>, tensor<2x2xf32>)
       outs(%start : tensor<3x2xf32>) -> tensor<3x2xf32>
-  %y = linalg.map { math.exp } ins(%second : tensor<3x2xf32>) outs(%empty : tensor<3x2xf32>)
-  return %second, %y : tensor<3x2xf32>, tensor<3x2xf32>
+  return %second : tensor<3x2xf32>
+}
+
+// -----
+
+// The residual and the activation that the next product reads are two results of one kernel.
+// CHECK-LABEL: func.func @padc_matmul_0(
+// CHECK:         ^bb0(%[[TOTAL:[a-z_0-9]+]]: f32, %{{[a-z_0-9]+}}: f32, %{{[a-z_0-9]+}}: f32):
+// CHECK:           %[[ACTIVE:.+]] = math.tanh %[[TOTAL]]
+// CHECK-NEXT:      linalg.yield %[[TOTAL]], %[[ACTIVE]]
+// CHECK-LABEL: func.func @residual(
+// CHECK:         %[[BOTH:.+]]:2 = flow.dispatch @padc_matmul_0::
+// CHECK:         flow.dispatch @padc_matmul_1::@padc_matmul_1(%[[BOTH]]#1, %{{.+}}, %[[BOTH]]#0)
+// PLAIN-LABEL: func.func @residual(
+// PLAIN:         %[[FIRST:[0-9]+]] = flow.dispatch
+// PLAIN:         linalg.map { math.tanh } ins(%[[FIRST]] :
+func.func @residual(%x: tensor<3x2xf32>, %w: tensor<2x2xf32>) -> tensor<3x2xf32> {
+  %zero = arith.constant 0.0 : f32
+  %empty = tensor.empty() : tensor<3x2xf32>
+  %start = linalg.fill ins(%zero : f32) outs(%empty : tensor<3x2xf32>) -> tensor<3x2xf32>
+  %first = linalg.matmul ins(%x, %w : tensor<3x2xf32>, tensor<2x2xf32>)
+      outs(%start : tensor<3x2xf32>) -> tensor<3x2xf32>
+  %active = linalg.map { math.tanh } ins(%first : tensor<3x2xf32>) outs(%empty : tensor<3x2xf32>)
+  %y = linalg.matmul ins(%active, %w : tensor<3x2xf32>, tensor<2x2xf32>)
+      outs(%first : tensor<3x2xf32>) -> tensor<3x2xf32>
+  return %y : tensor<3x2xf32>
+}
+
+// No second result: one that would be stored in another order, or that nothing needs in memory.
+// CHECK-LABEL: func.func @one_result(
+// CHECK-NOT:     :2 = flow.dispatch
+// CHECK:         math.tanh
+// CHECK-NOT:     :2 = flow.dispatch
+// CHECK:         math.exp
+func.func @one_result(%x: tensor<2x2xf32>) -> (tensor<2x2xf32>, tensor<2x2xf32>, tensor<2x2xf32>, tensor<2xf32>) {
+  %zero = arith.constant 0.0 : f32
+  %empty = tensor.empty() : tensor<2x2xf32>
+  %start = linalg.fill ins(%zero : f32) outs(%empty : tensor<2x2xf32>) -> tensor<2x2xf32>
+  %a = linalg.matmul ins(%x, %x : tensor<2x2xf32>, tensor<2x2xf32>) outs(%start : tensor<2x2xf32>) -> tensor<2x2xf32>
+  %turned = linalg.transpose ins(%a : tensor<2x2xf32>) outs(%empty : tensor<2x2xf32>) permutation = [1, 0]
+  %b = linalg.map { math.tanh } ins(%turned : tensor<2x2xf32>) outs(%empty : tensor<2x2xf32>)
+  %c = linalg.matmul ins(%x, %x : tensor<2x2xf32>, tensor<2x2xf32>) outs(%start : tensor<2x2xf32>) -> tensor<2x2xf32>
+  %e = linalg.map { math.exp } ins(%c : tensor<2x2xf32>) outs(%empty : tensor<2x2xf32>)
+  %d = tensor.extract_slice %e[0, 0] [1, 2] [1, 1] : tensor<2x2xf32> to tensor<2xf32>
+  return %a, %b, %c, %d : tensor<2x2xf32>, tensor<2x2xf32>, tensor<2x2xf32>, tensor<2xf32>
 }
 
 // -----
@@ -94,13 +139,21 @@ func.func @narrow_transposed_convolution(%x: tensor<4xf8E4M3FN>, %w: tensor<3xf3
 // -----
 
 // A long reduction with few results runs in stages, which accumulate in f32. The first takes in the op
-// before it, whose second operand stands where a filter would.
+// before it as a prologue. Where the policy allows none, that op is a map kernel.
 
 // CHECK-LABEL: func.func @padc_reduce_0(
-// CHECK-SAME:    tensor<32x32x8xf16>, %{{.+}}: tensor<8xf16>) -> tensor<32x8xf32>
-// CHECK:         %[[TERM:.+]] = arith.subf
-// CHECK-NEXT:    %[[WIDE:.+]] = arith.extf %[[TERM]]
-// CHECK-NEXT:    arith.addf %{{.+}}, %[[WIDE]]
+// CHECK-SAME:    %[[X:.+]]: tensor<32x32x8xf16>, %[[CENTRE:.+]]: tensor<8xf16>) -> tensor<32x8xf32>
+// CHECK:         %[[TERMS:.+]] = linalg.generic {{.*}} ins(%[[X]], %[[CENTRE]] :
+// CHECK:           %[[TERM:.+]] = arith.subf
+// CHECK-NEXT:      %[[WIDE:.+]] = arith.extf %[[TERM]]
+// CHECK-NEXT:      linalg.yield %[[WIDE]]
+// CHECK:         linalg.generic {{.*}} ins(%[[TERMS]],
+// CHECK-NEXT:    ^bb0
+// CHECK-NEXT:      arith.addf
+// CHECK-NEXT:      linalg.yield
+// PLAIN-LABEL: func.func @stages(
+// PLAIN:         flow.dispatch @padc_map_0
+// PLAIN:         flow.dispatch @padc_reduce_0
 // CHECK-LABEL: func.func @stages(
 // CHECK:         %[[PARTS:.+]] = flow.dispatch @padc_reduce_0
 // CHECK:         %[[Y:.+]] = flow.dispatch @padc_reduce_1::@padc_reduce_1(%[[PARTS]]) : (tensor<32x8xf32>) -> tensor<8xf16>

@@ -26,6 +26,8 @@ def for_processor(cpu: str) -> Target:
             single_stage_reductions=False,
             reduce_innermost_first=True,
             accumulator_lanes=64,
+            prologue_inputs=4,
+            second_results=True,
         ),
         phases=PhaseOptions(least_cells=1 << 16, least_saved=64),
     )

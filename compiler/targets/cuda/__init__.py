@@ -14,7 +14,9 @@ TARGET = Target(
     iree_flags=IREE_FLAGS,
     candidates=tiling.tunable,
     recurrences=Recurrences(f64=False, step_rows=8),
-    fusion=FusionPolicy(min_elements=1 << 16, reduction_threads=1 << 16, channels_per_copy=256),
+    fusion=FusionPolicy(
+        min_elements=1 << 16, reduction_threads=1 << 16, channels_per_copy=256, prologue_inputs=4
+    ),
     phases=PhaseOptions(least_cells=1 << 20, least_saved=1500),
     after_translation=device.align_shared_memory,
     local_device=lambda: f"{local_gpu.multiprocessors()} multiprocessors",
