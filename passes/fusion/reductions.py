@@ -208,14 +208,14 @@ def choose_stage(order: list[Dim], kept: list[Dim], policy: FusionPolicy, loads:
     for dim in reversed(left) if policy.reduce_innermost_first else left:
         lanes = gcd(dim.extent, policy.accumulator_lanes) if dim is order[-1] else 1
         free = dim.extent // lanes
-        trips = max(n for n in range(1, loads // volume(taken) + 1) if free % n == 0)
-        if trips > 1:
-            outer = free // trips if policy.reduce_innermost_first else 1
-            taken.append(dim.split(outer)[1].split(trips)[0])
+        iterations = max(n for n in range(1, loads // volume(taken) + 1) if free % n == 0)
+        if iterations > 1:
+            outer = free // iterations if policy.reduce_innermost_first else 1
+            taken.append(dim.split(outer)[1].split(iterations)[0])
     if taken:
         return taken
-    trips = next(n for n in range(2, left[0].extent + 1) if left[0].extent % n == 0)
-    return [left[0].split(trips)[0]]
+    iterations = next(n for n in range(2, left[0].extent + 1) if left[0].extent % n == 0)
+    return [left[0].split(iterations)[0]]
 
 
 def build_stage(

@@ -108,7 +108,7 @@ class KernelBuilder:
 
         def cell(*elements: ir.Value) -> list[ir.Value]:
             given: dict[Any, ir.Value] = dict(zip(found.inputs, elements))
-            states = [evaluate(expression, given.__getitem__) for expression in found.cell]
+            states = evaluate(found.cell, given.__getitem__)
             return [states[state] for state, _ in self.results]
 
         inputs = list(map(read, found.inputs))
