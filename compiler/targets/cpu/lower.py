@@ -138,6 +138,7 @@ class CpuLowering(Lowering):
     def steps(self, op: scf.ForOp) -> None:
         def run_tile(step: Int, tile: Int) -> None:
             self.values[op.induction_variable], self.claimed_tile = step, tile
+            self.direction = tickets.direction(step)
             self.block(op.body)
 
         if self.flags is None:
@@ -187,6 +188,8 @@ class CpuLowering(Lowering):
         gates = [stages.gate_of(value) for value in op.inputs if is_accumulator(value)]
 
         def block(origin: At, tiling: Tiling, _: Elements) -> None:
+            if self.has_steps:
+                prefetch.epilogue_operands(blocks.shifted(epilogue, origin), tiling)
             totals = self.run_products(origin, tiling)
             channel = origin.get("k", Int()) + origin.get(PANELS, Int()) * self.tiling.panel
             here = blocks.shifted(epilogue, {**origin, "k": channel})
@@ -215,7 +218,10 @@ class CpuLowering(Lowering):
         taps = {}
         if self.image and FINITE in self.kernel.attributes and blocks.fused_factors(product.op):
             taps = live_taps.spans(product.op, self.image, tiling.block, origin)
-        fetch = prefetch.for_block(product, tiling, origin)
+        if self.has_steps:
+            fetch = prefetch.for_next_tile(product, self.tiling, origin, self.direction)
+        else:
+            fetch = prefetch.for_block(product, tiling, origin)
         return blocks.accumulate(product, tiling, origin, totals, taps, fetch)
 
     def for_each_block(

@@ -12,7 +12,7 @@ from iree.compiler.dialects import memref
 from padc.codegen import blocks
 from padc.codegen.blocks import At, Generic
 from padc.codegen.memory import Buffer
-from padc.codegen.windows import Operand
+from padc.codegen.windows import Operand, Window
 from padc.passes.support import index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import PANELS, ceil_div, is_reduction
@@ -44,6 +44,39 @@ def for_block(product: Generic, tiling: Tiling, origin: At) -> Callable[[At], No
     first = index.ravel(origin, pixels) % sharing * (elements // tiling.panel * share)
     here = blocks.shifted(product, origin).inputs[1]
     return lambda at: from_next_panel(here, first + index.ravel(at, rows) * share)
+
+
+def for_next_tile(
+    product: Generic, tiling: Tiling, origin: At, direction: Int
+) -> Callable[[At], None] | None:
+    """In a step loop, what fetches a block's share of the next tile, which lies in `direction`."""
+    weights = product.inputs[1] and product.inputs[1].memory
+    size = tiling.block.get("p0", 1)
+    sharing = ceil_div(tiling.size("p0"), size)
+    if not isinstance(weights, Buffer) or not tiling.packed or sharing == 1:
+        return None
+    if weights.memory.type.shape[0] * weights.itemsize <= NEAR_BYTES:
+        return None
+    elements, line, depth = prod(weights.shape), LINE // weights.itemsize, tiling.size("c")
+    share = ceil_div(elements, depth * sharing)  # for each channel that a block reads
+    first = weights.offset + direction * elements + origin["p0"] // size * (share * depth)
+
+    def fetch(at: At) -> None:
+        for offset in range(0, share, line):
+            address = first + at.get("c", Int()) * share + offset
+            memref.prefetch(weights.memory, [address.value], False, SECOND_LEVEL, True)
+
+    return fetch
+
+
+def epilogue_operands(epilogue: Generic, tiling: Tiling) -> None:
+    """Fetch what a register block's epilogue loads and stores, while the block is multiplied."""
+    for operand in filter(None, [*epilogue.inputs, epilogue.output]):
+        for element in blocks.block_vectors(epilogue.op.loops, tiling):
+            source, at = operand.memory, operand.coordinates(element)
+            if isinstance(source, Window):  # A fetch from past its edges does no harm.
+                source, at = source.source, source.in_source(at)
+            memref.prefetch(source.memory, [source.address(at).value], False, SECOND_LEVEL, True)
 
 
 def share_of_next_panel(weights: Operand | None, turn: Int, turns: int) -> None:

@@ -37,6 +37,11 @@ def zigzag(step: Int, number: Int, first: Int, end: Int) -> Int:
     return index.choose(step % 2 < 1, number, first + end - 1 - number)
 
 
+def direction(step: Int) -> Int:
+    """What `zigzag` adds from one slice of `step` to the next."""
+    return step % 2 * -2 + 1
+
+
 @dataclass(frozen=True)
 class Tickets:
     flags: ir.Value
