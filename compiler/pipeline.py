@@ -7,6 +7,7 @@ from dataclasses import asdict
 from iree.compiler import ir
 
 from padc import targets
+from padc.errors import Error
 from padc.passes.fusion.form_elementwise_kernels import form_elementwise_kernels
 from padc.passes.fusion.form_kernels import STAGES
 from padc.passes.fusion.policy import fusion_pass
@@ -23,13 +24,13 @@ from padc.passes.memory.pipeline_copies import pipeline_copies
 from padc.passes.memory.plan_l1 import plan_l1
 from padc.passes.memory.specialize import specialize
 from padc.passes.recurrences.form_recurrences import form_recurrences
+from padc.passes.recurrences.isolate import only_recurrences
 from padc.passes.tiling.pack_constants import pack_constants
 from padc.passes.tiling.promote_pads_to_l1 import promote_pads_to_l1
 from padc.passes.tiling.tile_for_l1 import tile_for_l1
 from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
 from padc.targets.cuda.lower import lower_to_cuda
-from padc.targets.lower_recurrences import lower_recurrences
 from padc.targets.snitch.lower import lower_to_snitch
 from padc.targets.snitch.select import select_for_snitch
 from padc.targets.stream_options import form_kernels
@@ -37,6 +38,26 @@ from padc.targets.stream_options import form_kernels
 # A pass is a function of the module. Its keyword-only parameters are its options, and the first
 # line of its docstring is its help. It runs inside the module's context and a location.
 Pass = Callable[..., None]
+
+
+def lower_recurrences(module: ir.Operation, *, target: str = "cpu") -> None:
+    """Take each recurrence through the steps that are left to it, and leave the other kernels."""
+    record, options = targets.get(target), recipe(target)
+    with only_recurrences(module) as found:
+        if not found:
+            return
+        if record.recurrences is None:
+            raise Error(f"the target {target} has no kernel for a recurrence")
+        if record.recurrences.lower:
+            return record.recurrences.lower(module)
+        # Each step skips a kernel that has had it.
+        for name in ("choose-tiles", "tile-for-l1", "pack-constants"):
+            PASSES[name](module, **options[name])
+        for kernel in found:  # On the module, it would take the host's pads too.
+            promote_pads_to_l1(kernel.operation)
+        for name in ("bufferize", "assign-ring-slots", "plan-l1", record.lowering):
+            PASSES[name](module, **options[name])
+
 
 PASSES: dict[str, Pass] = {
     "expand-f64-math": expand_f64_math,

@@ -209,6 +209,46 @@ def test_the_loop_runs_on_the_host_without_a_kernel_for_it(kind):
     assert check("snitch", (layer, inputs)) == 0
 
 
+LOOP = """
+!m = tensor<3x5xf32>
+func.func @main(%a: !m, %b: !m, %w: tensor<5x5xf32>, %x: tensor<5x9x4xf32>) -> (!m, !m) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c7 = arith.constant 7 : index
+  %steps = arith.constant STEPS : index
+  %zero = arith.constant 0.0 : f32
+  %none = tensor.empty() : !m
+  %zeros = linalg.fill ins(%zero : f32) outs(%none : !m) -> !m
+  %room = tensor.empty() : tensor<9x4x5xf32>
+  %turned = linalg.transpose ins(%x : tensor<5x9x4xf32>) outs(%room : tensor<9x4x5xf32>)
+    permutation = [1, 2, 0]
+  %y:2 = scf.for %i = %c0 to %steps step %c1 iter_args(%old = %a, %state = %b) -> (!m, !m) {
+    %t = arith.subi %c7, %i : index
+    %now = tensor.extract_slice %turned[%t, 1, 0] [1, 3, 5] [1, 1, 1] : tensor<9x4x5xf32> to !m
+    %s = linalg.matmul ins(%state, %w : !m, tensor<5x5xf32>) outs(%zeros : !m) -> !m
+    %scaled = linalg.elementwise <mul> ins(%old, %now : !m, !m) outs(%none : !m) -> !m
+    %sum = linalg.elementwise <add> ins(%s, %scaled : !m, !m) outs(%none : !m) -> !m
+    %new = linalg.elementwise <tanh> ins(%sum : !m) outs(%none : !m) -> !m
+    scf.yield %state, %new : !m, !m
+  }
+  return %y#0, %y#1 : !m, !m
+}
+"""
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_loop_with_no_sequence_that_reads_part_of_a_transpose_backwards(steps, target, tmp_path):
+    path = tmp_path / "loop.mlir"
+    path.write_text(LOOP.replace("STEPS", str(steps)))
+    old, state, w, x = inputs = [torch.randn(n) for n in ((3, 5), (3, 5), (5, 5), (5, 9, 4))]
+    for step in range(steps):
+        old, state = state, torch.tanh(state @ w + old * x[:, 7 - step, 1:].T)
+    compiled = padc.compile(path, target=target)
+    assert "recurrence" in kinds(compiled)
+    torch.testing.assert_close(list(compiled(*inputs)), [old, state], rtol=2e-4, atol=2e-4)
+
+
 def test_the_program_does_not_grow_with_the_frames():
     programs = [api.lower(*case(steps, 1, 24)) for steps in (100, 1000)]
     short, long = (len(edit.find(program.module.operation, object)) for program in programs)

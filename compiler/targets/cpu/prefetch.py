@@ -75,7 +75,8 @@ def epilogue_operands(epilogue: Generic, tiling: Tiling) -> None:
         for element in blocks.block_vectors(epilogue.op.loops, tiling):
             source, at = operand.memory, operand.coordinates(element)
             if isinstance(source, Window):  # A fetch from past its edges does no harm.
-                source, at = source.source, source.in_source(at)
+                at = source.in_source(at)
+                source = source.source
             memref.prefetch(source.memory, [source.address(at).value], False, SECOND_LEVEL, True)
 
 
