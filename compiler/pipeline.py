@@ -28,6 +28,9 @@ from padc.passes.recurrences.isolate import only_recurrences
 from padc.passes.tiling.pack_constants import pack_constants
 from padc.passes.tiling.promote_pads_to_l1 import promote_pads_to_l1
 from padc.passes.tiling.tile_for_l1 import tile_for_l1
+from padc.targets.ascend.emulate import emulate_hivm
+from padc.targets.ascend.lower import lower_to_ascend
+from padc.targets.ascend.select import legalize_for_ascend, select_for_ascend
 from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
 from padc.targets.cuda.lower import lower_to_cuda
@@ -65,10 +68,12 @@ PASSES: dict[str, Pass] = {
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
     "split-phases": split_phases,
     "select-for-snitch": select_for_snitch,
+    "select-for-ascend": select_for_ascend,
     "form-kernels": form_kernels,
     "refine-pads": refine_pads,
     **{name: fusion_pass(stage) for name, stage in STAGES.items()},
     "form-elementwise-kernels": form_elementwise_kernels,
+    "legalize-for-ascend": legalize_for_ascend,
     "split-long-sums": split_long_sums,
     "choose-tiles": choose_tiles,
     "tile-for-l1": tile_for_l1,
@@ -85,6 +90,8 @@ PASSES: dict[str, Pass] = {
     "lower-to-cpu": lower_to_cpu,
     "lower-to-cuda": lower_to_cuda,
     "lower-to-snitch": lower_to_snitch,
+    "lower-to-ascend": lower_to_ascend,
+    "emulate-hivm": emulate_hivm,
 }
 
 
@@ -109,6 +116,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({offload.selection: {}} if offload else {}),
         "form-kernels": asdict(target.streams or target.fusion),
         **({"form-elementwise-kernels": {}} if offload else {}),
+        **{step: {} for step in (offload.legalization if offload else ())},
         # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.
         "choose-tiles": {"target": name},
         "tile-for-l1": {},
@@ -127,6 +135,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         # No op of padc's is left.
         **({"lower-recurrences": {"target": name}} if loops else {}),
         target.lowering: {},
+        **{step: {} for step in target.finishing},
         # An offloaded kernel has its target's own math, so this finds only the host's.
         **({"expand-f64-math": {}} if offload else {}),
     }

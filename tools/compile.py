@@ -13,9 +13,11 @@ from padc.runtime.snitch import elf
 from padc.tools import cli
 
 if TYPE_CHECKING:
+    from padc.driver.build import Build
     from padc.runtime.snitch.program import Program
 
 STDOUT = "-"
+HIVM = ".hivm"
 
 
 def command(flags: argparse.Namespace) -> int:
@@ -49,7 +51,9 @@ def compile_model(flags: argparse.Namespace) -> int:
         return 0
     if flags.explain:
         print(build.explain())
-    if flags.output or flags.dump_to or not flags.explain:
+    if (flags.output or "").lower().endswith(HIVM):
+        write_hivm(build, flags.output)
+    elif flags.output or flags.dump_to or not flags.explain:
         module = build.compile()
         if options.target == "snitch" and elf.has_suffix(flags.output or ""):
             inputs = build.inputs or build.source.examples()
@@ -57,6 +61,14 @@ def compile_model(flags: argparse.Namespace) -> int:
         elif flags.output:
             write(flags.output, module, artifact.trailer(module))
     return 0
+
+
+def write_hivm(build: "Build", output: str) -> None:
+    from padc.targets.ascend import hivm
+
+    if build.options.target != "ascend":
+        raise Error(f"a {HIVM} file needs the target ascend, not {build.options.target}")
+    write(output, hivm.export(build.lower(build.target.lowering).module))
 
 
 def write_program(program: "Program", inputs: Sequence[Any] | None, output: str) -> None:
@@ -93,7 +105,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "-o",
         dest="output",
         metavar="FILE",
-        help="where to write the result; for snitch, NAME.elf is a bare-metal program",
+        help="where to write the result; for snitch, NAME.elf is a bare-metal program, and for "
+        f"ascend, NAME{HIVM} holds the kernels",
     )
     add("--compile-to", metavar="STEP", help="print MLIR after 'input' or a step of the pipeline")
     add("--explain", action="store_true", help="print what each kernel is, and who compiled it")

@@ -110,7 +110,7 @@ def prepare(
         needs = machine.needs(chosen.cpu) if chosen.cpu else None
         manifest = Manifest(target, signature, found, tf32, needs)
         reflection.add(main, manifest.to_reflection())
-        if offload:
+        if offload and offload.link:
             offload.link(module, dump_to)
     return module
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from padc.targets.target import Target
 
-NAMES = ("cpu", "cuda", "snitch")
+NAMES = ("cpu", "cuda", "snitch", "ascend")
 
 
 def get(name: str, cpu: str = "host") -> "Target":

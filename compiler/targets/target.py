@@ -23,7 +23,9 @@ class Offload:
     # The name of the pass that marks the ops which must stay on the host.
     selection: str
     # Replaces the dispatches of padc's kernels by calls, and may write their code to a folder.
-    link: Callable[[ir.Module, str | os.PathLike[str] | None], None]
+    link: Callable[[ir.Module, str | os.PathLike[str] | None], None] | None = None
+    # The names of the passes that fit the kernels to the device, before they are tiled.
+    legalization: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Target:
     fusion: FusionPolicy = FusionPolicy()
     # Whether copies overlap products within one program, which all threads of a worker run.
     pipelines_copies: bool = False
+    # The names of the passes after its lowering, if IREE cannot compile what that gives.
+    finishing: Sequence[str] = ()
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

@@ -121,6 +121,14 @@ def choose(condition: Condition, then: Int, otherwise: Int) -> Int:
     return Int(chosen, 0, gcd(then.divisor, otherwise.divisor) or 1)
 
 
+def count_before(distance: Int, step: int, size: int) -> Int:
+    """How many of `size` elements, `step` apart from zero on, come before `distance`."""
+    if distance.variable is None:
+        return Int.of(min(max(-(-distance.offset // step), 0), size))
+    clamped = arith.minsi(arith.maxsi(distance.value, constant(0)), constant(size * step))
+    return (Int.of(clamped) + (step - 1)) // step
+
+
 def fold_into_source(at: Int, extent: Int, mode: Mode) -> Int:
     """The index that a reflect, replicate or circular pad reads for the source coordinate `at`."""
     if mode == Mode.REFLECT:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Window
@@ -49,19 +48,11 @@ def inside(window: Window) -> list[Span]:
     for border, origin, size, step in zip(
         window.borders, window.origin, window.shape, window.steps
     ):
-        first = count_before(origin * -1, step, size) if border.low > 0 else Int()
+        first = index.count_before(origin * -1, step, size) if border.low > 0 else Int()
         ends = max(border.high, border.tail) > 0
-        end = count_before(origin * -1 + border.end, step, size) if ends else Int.of(size)
+        end = index.count_before(origin * -1 + border.end, step, size) if ends else Int.of(size)
         box.append((first, end))
     return box
-
-
-def count_before(distance: Int, step: int, size: int) -> Int:
-    """How many of `size` elements, `step` apart, come before `distance`."""
-    if distance.variable is None:
-        return Int.of(min(max(-(-distance.offset // step), 0), size))
-    clamped = arith.minsi(arith.maxsi(distance.value, Int().value), Int.of(size * step).value)
-    return (Int.of(clamped) + (step - 1)) // step
 
 
 def corners(window: Window, tile: Buffer, box: Sequence[Span]) -> tuple[Buffer, Buffer]:

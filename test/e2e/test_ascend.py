@@ -1,0 +1,266 @@
+"""Kernels in HIVM: accepted by Huawei's compiler, and run through its lowering against torch."""
+
+import random
+import re
+from functools import cache, partial
+
+import pytest
+import torch
+from layers import BF16, F16, F32, Call, channels_last
+from torch.nn import functional as F
+
+import padc
+from padc.benchmarks import workloads
+from padc.driver.build import Build
+from padc.options import Options
+from padc.support.check import TOLERANCES
+from padc.targets.ascend import chip, hivm, vendor
+from padc.tools import compile as padc_compile
+from padc.tools import run as padc_run
+
+needs_tools = pytest.mark.skipif(vendor.folder() is None, reason="needs padc[ascend]")
+aten = torch.ops.aten
+BACKWARDS = {"reflect": "reflection", "replicate": "replication"}
+
+
+def randn(*shape, dtype=F32):
+    return torch.randn(shape).to(dtype)
+
+
+def check(cases):
+    """Compile the cases as one model. Each is a function and its inputs. Gives the model."""
+    counts = [len(inputs) for _, *inputs in cases]
+
+    def together(*given):
+        rest = iter(given)
+        return [case[0](*(next(rest) for _ in range(n))) for case, n in zip(cases, counts)]
+
+    inputs = [x for _, *rest in cases for x in rest]
+    model = padc.compile(Call(together), inputs, "ascend")
+    exact = together(*(x.double() if x.is_floating_point() else x for x in inputs))
+    for number, (actual, eager, expected) in enumerate(
+        zip(model(*inputs), together(*inputs), exact)
+    ):
+        tolerance = TOLERANCES.get(str(eager.dtype).removeprefix("torch."), 0)
+        assert actual.dtype == eager.dtype
+        torch.testing.assert_close(
+            actual.to(expected.dtype),
+            expected,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+            msg=lambda text, number=number: f"case {number}, {cases[number][0]}: {text}",
+        )
+    return model
+
+
+def makers(model):
+    return {kernel.by for kernel in model.kernels}
+
+
+def pad(amounts, mode="constant", value=None):
+    return partial(F.pad, pad=amounts, mode=mode, value=value)
+
+
+def pad_backward(amounts, mode, gradient):
+    shape = list(gradient.shape)
+    for axis, (low, high) in enumerate(zip(amounts[::2], amounts[1::2])):
+        shape[-1 - axis] -= low + high
+    op = getattr(aten, f"{BACKWARDS[mode]}_pad{len(amounts) // 2}d_backward")
+    return op(gradient, gradient.new_empty(shape), amounts)
+
+
+def unpad(amounts, mode):
+    return partial(pad_backward, amounts, mode)
+
+
+def with_specials(x):
+    x.view(-1)[:5] = torch.tensor([float("nan"), float("inf"), -float("inf"), 0.0, -0.0])
+    return x
+
+
+@needs_tools
+def test_pads_fills_and_gradients():
+    torch.manual_seed(0)
+    cases = [
+        (pad((3, -1, 0, 2), value=-1.5), randn(2, 3, 9, 37)),
+        (pad((3, 1, 2, 2), "reflect"), randn(2, 8, 9, 7, dtype=BF16)),
+        (pad((1, 2, 2, 0, 1, 1), "replicate"), randn(1, 3, 4, 5, 7, dtype=F16)),
+        (pad((700, 9), "circular"), randn(1, 2, 30_001)),
+        (unpad((1, 2, 3, 4), "replicate"), with_specials(randn(8, 40, 71, 131, dtype=BF16))),
+        (unpad((19, -2), "reflect"), randn(2, 3, 5000)),
+        (lambda x, value: torch.fill(x, value), randn(4099), torch.tensor(3.5)),
+    ]
+    assert makers(check(cases)) == {"padc"}
+
+
+@needs_tools
+def test_elementwise_ops():
+    torch.manual_seed(0)
+    cases = [
+        (lambda x, b: F.gelu(torch.relu(x * b) - 1), with_specials(randn(5, 30, 70)), randn(30, 1)),
+        (lambda x, y: torch.tanh(x.T / y), randn(50, 33, dtype=F16), randn(33, 50, dtype=F16)),
+    ]
+    assert makers(check(cases)) == {"padc"}
+
+
+@needs_tools
+def test_other_ops_run_on_the_host():
+    torch.manual_seed(0)
+    cases = [
+        (lambda x, w: torch.relu(x @ w), randn(9, 20), randn(20, 12)),
+        (pad((2, 1), "reflect"), randn(2, 3, 9, dtype=torch.float64)),
+    ]
+    model = check(cases)
+    assert [kernel.name for kernel in model.kernels if kernel.by == "padc"] == ["padc_map_0"]
+
+
+MODEL = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return {}
+
+def build():
+    return Model(), [torch.randn(4, 60, 130)]
+"""
+
+
+def source(folder, expression):
+    (folder / "model.py").write_text(MODEL.format(expression))
+    return f"{folder / 'model.py'}:build"
+
+
+PADS = "torch.nn.functional.pad(x, (1, 2), 'reflect') * 2, torch.full_like(x, 3)"
+
+
+@needs_tools
+def test_the_commands(tmp_path, capsys):
+    model, file = source(tmp_path, PADS), tmp_path / "model.hivm"
+    assert padc_run.main([model, "--target", "ascend", "--check"]) == 0
+    assert "2 by padc, 0 by iree" in capsys.readouterr().out
+    assert padc_compile.main([model, "--target", "ascend", "-o", str(file)]) == 0
+    assert vendor.compile("both", file.read_text()).count("hacc.entry") == 2
+    # The vendor's verdict is a real one.
+    larger = file.read_text().replace("func.return", "return").replace(" return", TOO_LARGE, 1)
+    with pytest.raises(padc.Error, match="bishengir-compile refuses the kernel both: ub overflow"):
+        vendor.compile("both", larger)
+
+
+TOO_LARGE = """
+%large = memref.alloc() : memref<50000xf32, #hivm.address_space<ub>>
+%one = arith.constant 1.0 : f32
+"hivm.hir.vbrc"(%one, %large) : (f32, memref<50000xf32, #hivm.address_space<ub>>) -> ()
+%far = memref.reinterpret_cast %arg0 to offset: [0], sizes: [50000], strides: [1]
+    : memref<31200xf32, #hivm.address_space<gm>> to memref<50000xf32, #hivm.address_space<gm>>
+"hivm.hir.store"(%large, %far)
+    : (memref<50000xf32, #hivm.address_space<ub>>, memref<50000xf32, #hivm.address_space<gm>>) -> ()
+return"""
+
+
+def test_without_the_tools_hivm_is_written_but_nothing_runs(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(vendor, "folder", lambda: None)
+    model, file = source(tmp_path, PADS), tmp_path / "model.hivm"
+    assert padc_compile.main([model, "--target", "ascend", "-o", str(file)]) == 0
+    assert file.read_text().count("hivm.hir.store") == 2
+    assert padc_run.main([model, "--target", "ascend"]) != 0
+    assert "pip install 'padc[ascend]'" in capsys.readouterr().err
+    assert padc_compile.main([model, "-o", str(file)]) != 0
+    assert "needs the target ascend, not cpu" in capsys.readouterr().err
+
+
+def test_an_op_that_stays_on_the_host_is_named(tmp_path, capsys):
+    flags = [source(tmp_path, "x.floor()"), "--target", "ascend"]
+    assert padc_compile.main([*flags, "--explain", "-o", str(tmp_path / "model.hivm")]) != 0
+    printed = capsys.readouterr()
+    assert "ascend has no kernel for 'math.floor' on f32" in printed.out
+    assert "no kernel for ascend" in printed.err
+
+
+@cache
+def library():
+    return (vendor.folder() / "lib" / "meta_op.aiv.c220.bc").read_bytes()
+
+
+def assert_accepted(function, inputs):
+    """Each kernel compiles to calls that the vendor's library defines. Gives the cores of each."""
+    module = Build(function, inputs, Options("ascend")).lower("lower-to-ascend").module
+    compiled = vendor.compile("all", hivm.export(module).decode())
+    calls = set(re.findall(r"call @(\w+)", compiled))
+    assert calls and [name for name in calls if name.encode() not in library()] == []
+    return [kernel.attributes[hivm.BLOCK_DIM].value for kernel in hivm.entries(module.operation)]
+
+
+ROWS = workloads.PAD_BACKWARD | workloads.FILLS
+MOST_RUN = 2**24  # A row with more elements runs on a part of its batch and channels.
+
+
+@needs_tools
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ROWS)
+def test_a_row_of_the_benchmarks(row):
+    with torch.device("meta"):
+        module, inputs = ROWS[row]("cuda")
+    # Memory that is never touched costs nothing.
+    (cores,) = assert_accepted(module, [torch.empty(x.shape, dtype=x.dtype) for x in inputs])
+    assert cores >= (chip.VECTOR_CORES * 2) // 3
+    if inputs[0].dim() == 4 and inputs[1].numel() > MOST_RUN:
+        inputs = [x[:1, :8] for x in inputs]
+    if row in workloads.FILLS:
+        given = [torch.empty(inputs[0].shape), torch.tensor(3.5)][: len(inputs)]
+        assert bool((padc.compile(module, given, "ascend")(*given) == 3.5).all())
+    else:
+        check([(module, *(randn(*x.shape, dtype=x.dtype) for x in inputs))])
+
+
+EPILOGUES = [
+    lambda x, y: x,
+    lambda x, y: x,
+    lambda x, y: torch.relu(x + y),
+    lambda x, y: F.silu(x) * y,
+    lambda x, y: torch.where(x > y, -x, y.abs().sqrt()),
+    lambda x, y: torch.maximum(x, y) - torch.minimum(x, y).clamp(-0.5, 0.5),
+    lambda x, y: F.gelu(x, approximate="tanh") + torch.erf(y),
+    lambda x, y: ((x != y) ^ (x.isnan() | (y <= 0))).to(x.dtype),
+    lambda x, y: (x.float() * x.float() + 1).rsqrt().log() + y.float(),
+    lambda x, y: F.leaky_relu(x) + F.hardswish(y),
+    lambda x, y: x[..., ::2] * 2,
+    lambda x, y: x.transpose(-1, -2).contiguous() + 1,
+]
+
+
+def drawn_case(draw):
+    """A pad or its backward, of any mode, rank, layout and type, with elementwise ops after it."""
+    axes, dtype = draw.randint(1, 3), draw.choice([F32, F16, BF16])
+    sizes = [[2, 5, 64, 1000, 30_011], [2, 3, 17, 64, 300], [2, 3, 9, 33]][axes - 1]
+    shape = [draw.choice([1, 2, 5]), draw.choice([1, 3, 16]), *draw.choices(sizes, k=axes)]
+    mode = draw.choice(["constant", "reflect", "replicate", "circular"])
+    crops = mode != "circular" and draw.random() < 0.3
+    amounts = tuple(
+        draw.choice([0, 1, draw.randint(-((size - 1) // 2) * crops, min(size - 1, 40))])
+        for size in shape[:1:-1]
+        for _ in range(2)
+    )
+    first, x = pad(amounts, mode, -1.5 if mode == "constant" else None), randn(*shape, dtype=dtype)
+    if mode in BACKWARDS and draw.random() < 0.6:
+        first, x = unpad(amounts, mode), randn(*first(x).shape, dtype=dtype)
+    x = channels_last(x) if draw.random() < 0.25 else x
+    other = [size if draw.random() < 0.6 else 1 for size in first(x).shape]
+    number = draw.randrange(len(EPILOGUES))
+    # The reference rounds the pad's result as the kernel does, or a comparison might differ.
+    return partial(drawn, first, dtype, number), x, randn(*other, dtype=dtype)
+
+
+def drawn(first, dtype, epilogue, x, y):
+    return EPILOGUES[epilogue](first(x).to(dtype).to(x.dtype), y)
+
+
+@needs_tools
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(200))
+def test_a_drawn_case(seed):
+    torch.manual_seed(seed)
+    function, *inputs = case = drawn_case(random.Random(seed))
+    if "padc" in makers(check([case])):
+        assert_accepted(Call(function), inputs)
