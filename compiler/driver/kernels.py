@@ -90,7 +90,7 @@ class KernelCompiler:
         for text, result in zip(missing, made):
             cache.store(cache.KERNELS, keys[text], result)
             results[text] = result
-        return [(kernel, result) for kernel in isolated if (result := results[kernel.text])]
+        return [(kernel, found) for kernel in isolated if (found := results[kernel.text])]
 
     def warn_of_failure(self) -> None:
         """Call it once the model has compiled, which shows that the fault was not the model's."""
