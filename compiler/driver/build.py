@@ -79,35 +79,32 @@ class Build:
     @COMPILING.running()
     def compile(self) -> memoryview:
         """The module of an artifact, from the cache if it is there."""
-        options, limit = self.options, cache.size_limit()
-        compiler = fingerprint.compiler()
-        uses_cache = compiler and cache.folder()
+        limit = cache.size_limit()
+        compiler = fingerprint.compiler() if cache.folder() else None
         # A dump shows each step on the whole module, and holds its small constants.
-        dumps = options.dump_to is not None
-        workers = Workers(kernels.__name__, self.target.environment, allow_processes=bool(compiler))
+        dumps = self.options.dump_to is not None
         with (
             progress.showing("compiling", len(self.steps) + 1) as bar,
             constants.outside(None if dumps else self.weights),
+            Workers(kernels.__name__, self.target.environment) as workers,
         ):
-            with workers:
-                with bar.step(INPUT):
-                    key = uses_cache and fingerprint.digest([str(compiler), *self.identity()])
-                    if key and not dumps and (module := self.cached(key)):
-                        return module
-                    if self.is_large() and not dumps:
-                        workers.start_processes()
-                    program = self.program
-                keeps_parts = uses_cache and not dumps
-                salt = fingerprint.digest([str(compiler), *self.device()]) if keeps_parts else None
-                ahead = None if dumps else KernelCompiler(options.target, workers, salt)
-                self.run_steps(None, lambda name, _: bar.step(name), ahead=ahead)
+            with bar.step(INPUT):
+                key = compiler and fingerprint.digest([compiler, *self.identity()])
+                if key and not dumps and (module := self.cached(key)):
+                    return module
+                if self.is_large() and not dumps:
+                    workers.start_processes()
+                program = self.program
+            salt = compiler and fingerprint.digest([compiler, *self.device()])
+            ahead = None if dumps else KernelCompiler(self.options.target, workers, salt)
+            self.run_steps(None, lambda name, _: bar.step(name), ahead=ahead)
             with bar.step("iree-compile"):
-                module = self.finish(program, ahead.translated if ahead else {}, salt)
+                module = self.finish(program, ahead.declared() if ahead else None)
         if ahead:
             ahead.warn_of_failure()
         if key and compiler == fingerprint.compiler():
             cache.store(cache.MODELS, key, module, f"\n{json.dumps(self.tuner.tilings)}".encode())
-        cache.trim(limit)
+            cache.trim(limit)
         return module
 
     def is_large(self) -> bool:
@@ -125,12 +122,9 @@ class Build:
             self.run_steps(until, lambda name, _: bar.step(name), around or pipeline.unwatched)
         return program
 
-    def finish(
-        self, program: Program, translated: Mapping[str, bytes], salt: str | None
-    ) -> memoryview:
-        options = self.options
+    def finish(self, program: Program, declared: backend.Declared | None) -> memoryview:
         try:
-            return backend.compile(program, options.target, options.dump_to, translated, salt)
+            return backend.compile(program, self.options.target, self.options.dump_to, declared)
         except IreeError as error:
             command = ["iree-compile", *error.flags, "-o", os.devnull]
             replay = reproducer.write(error.source, command, self.options.dump_to)

@@ -14,6 +14,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,13 +26,15 @@ from padc.dialects import dma
 from padc.iree import backend, executables
 from padc.passes.support import constants, dispatch, edit
 from padc.passes.support.kernel import TILING, kernels
-from padc.support import fingerprint
+from padc.support import fingerprint, jobs
 from padc.support.jobs import Workers
 
 CALL = "call"
 TILING_STEP = "choose-tiles"
 FIRST_LOWERING_STEP = "bufferize"  # From here on, no step looks at a kernel's operands.
 WORTH_PROCESSES = 16  # So many kernels take longer than starting the processes does.
+
+Job = Callable[[str, bytes], bytes]  # of the target's name and a module
 
 _thread = threading.local()
 
@@ -42,7 +45,7 @@ class Isolated:
 
     function: func.FuncOp
     calls: Sequence[flow.DispatchOp]
-    text: str
+    text: bytes
 
     @property
     def name(self) -> str:
@@ -55,48 +58,70 @@ class KernelCompiler:
     def __init__(self, target: str, workers: Workers, salt: str | None) -> None:
         """`salt` is a digest of the compiler and the device. Without it, the cache is not used."""
         self.target, self.workers, self.salt = target, workers, salt
-        self.translated: dict[str, bytes] = {}  # for `executables.define`
+        self.sources: dict[str, bytes] = {}  # of the kernels that the model now only declares
+        self.translation: Future[dict[str, bytes]] | None = None
         self.failure: Exception | None = None
 
     def before(self, step: str, module: ir.Operation) -> None:
         if step == TILING_STEP:
             untiled = [k for k in isolate_all(module) if TILING not in k.function.attributes]
-            for kernel, tiling in self.run(choose_tiling, untiled):
+            for kernel, tiling in self.attempt(choose_tiling, untiled):
                 kernel.function.attributes[TILING] = ir.Attribute.parse(tiling.decode())
         elif step == FIRST_LOWERING_STEP and targets.get(self.target).offload is None:
-            for kernel, result in self.run(lower, list(isolate_all(module))):
-                name = kernel.name
-                named = result.replace(without_number(name).encode(), name.encode())
-                declaration, _, self.translated[name] = named.partition(b"\0")
-                declare(kernel, ir.Module.parse(declaration), module)
+            for kernel, result in self.attempt(lower, list(isolate_all(module))):
+                declaration, _, self.sources[kernel.name] = result.partition(b"\0")
+                declare(kernel, ir.Module.parse(renamed(declaration, kernel.name)), module)
+            background = ThreadPoolExecutor(1)  # IREE's host passes need not wait for this.
+            self.translation = background.submit(self.translate_all)
+            background.shutdown(wait=False)
 
-    def run(
-        self, job: Callable[[str, str], bytes], isolated: Sequence[Isolated]
-    ) -> list[tuple[Isolated, bytes]]:
-        """Each kernel with its result. If a job fails, the steps meet the fault with locations."""
-        keys = {
-            kernel.text: self.salt and fingerprint.digest([self.salt, job.__name__, kernel.text])
-            for kernel in isolated
-        }
-        results = {text: cache.load(cache.KERNELS, key) for text, key in keys.items()}
-        missing = sorted((text for text in results if not results[text]), key=len, reverse=True)
-        if len(missing) >= WORTH_PROCESSES:
-            self.workers.start_processes()
+    def attempt(self, job: Job, isolated: Sequence[Isolated]) -> list[tuple[Isolated, bytes]]:
+        """If a job fails there are no results, and the steps meet the fault with its location."""
         try:
-            made = self.workers.map(partial(job, self.target), missing)
+            return list(zip(isolated, self.run(job, [kernel.text for kernel in isolated])))
         except Exception as error:
             self.failure = error
             return []
-        for text, result in zip(missing, made):
-            cache.store(cache.KERNELS, keys[text], result)
-            results[text] = result
-        return [(kernel, found) for kernel in isolated if (found := results[kernel.text])]
+
+    def translate_all(self) -> dict[str, bytes]:
+        sources = list(self.sources.values())
+        try:
+            code = self.run(translate, sources)
+        except jobs.WorkerError as error:
+            if self.workers.server is None:  # The compile has ended.
+                raise
+            self.failure = error  # If the fault is IREE's, a thread gives its error and its input.
+            code = jobs.in_threads(partial(translate, self.target), sources)
+        finally:
+            self.workers.stop_processes()
+        return {name: renamed(own, name) for name, own in zip(self.sources, code)}
+
+    def run(self, job: Job, inputs: Sequence[bytes]) -> list[bytes]:
+        """Each distinct input that the cache has no result for is one job. Large ones go first."""
+        keys = {x: self.salt and fingerprint.digest([self.salt, job.__name__, x]) for x in inputs}
+        results = {x: found for x, key in keys.items() if (found := cache.load(cache.KERNELS, key))}
+        missing = sorted((x for x in keys if x not in results), key=len, reverse=True)
+        if len(missing) >= WORTH_PROCESSES:
+            self.workers.start_processes()
+        for x, result in zip(missing, self.workers.map(partial(job, self.target), missing)):
+            cache.store(cache.KERNELS, keys[x], result)
+            results[x] = result
+        return [results[x] for x in inputs]
+
+    def declared(self) -> backend.Declared:
+        """What the backend needs to know of the kernels that have left the model."""
+        key = self.salt and fingerprint.digest([self.salt, *self.sources.values()])
+        return backend.Declared(self.translation.result if self.translation else dict, key)
 
     def warn_of_failure(self) -> None:
         """Call it once the model has compiled, which shows that the fault was not the model's."""
         if self.failure:
             cause = str(self.failure).partition("\n")[0]
-            warnings.warn(f"padc compiled the kernels one by one, because: {cause}", stacklevel=1)
+            warnings.warn(f"padc could not compile kernels side by side: {cause}", stacklevel=1)
+
+
+def renamed(result: bytes, name: str) -> bytes:
+    return result.replace(without_number(name).encode(), name.encode())
 
 
 def without_number(name: str) -> str:
@@ -113,7 +138,9 @@ def isolate_all(module: ir.Operation) -> Iterator[Isolated]:
         is_outlined = executable and executable.sym_name.value == name and name.startswith("padc_")
         if is_outlined and len(set(map(form_of, calls))) == 1:
             text = isolate(executable, calls[0], module)
-            yield Isolated(function, calls, text.replace(f"@{name}", f"@{without_number(name)}"))
+            yield Isolated(
+                function, calls, text.replace(f"@{name}", f"@{without_number(name)}").encode()
+            )
 
 
 def form_of(call: flow.DispatchOp) -> tuple[object, ...]:
@@ -121,10 +148,16 @@ def form_of(call: flow.DispatchOp) -> tuple[object, ...]:
     return *(value.type for value in [*call.operands, *call.results]), *attributes
 
 
-def isolate(executable: ir.OpView, call: flow.DispatchOp, model: ir.Operation) -> str:
+def module_like(original: ir.Operation) -> ir.Module:
+    """An empty module with the attributes of `original`."""
     module = ir.Module.create()
-    for name in model.attributes:
-        module.operation.attributes[name] = model.attributes[name]
+    for name in original.attributes:
+        module.operation.attributes[name] = original.attributes[name]
+    return module
+
+
+def isolate(executable: ir.OpView, call: flow.DispatchOp, model: ir.Operation) -> str:
+    module = module_like(model)
     with ir.InsertionPoint(module.body):
         executable.operation.clone()
         function = func.FuncOp(CALL, ([x.type for x in call.operands], call.results.types))
@@ -161,14 +194,14 @@ def declare(kernel: Isolated, lowered: ir.Module, model: ir.Operation) -> None:
     edit.erase(executable)
 
 
-def parse(text: str) -> ir.Module:
+def parse(source: bytes) -> ir.Module:
     """In this thread's own context: a new one takes longer than some jobs do."""
     if not hasattr(_thread, "context"):
         _thread.context = dma.new_context()
-    return ir.Module.parse(text, _thread.context)
+    return ir.Module.parse(source, _thread.context)
 
 
-def choose_tiling(target: str, text: str) -> bytes:
+def choose_tiling(target: str, text: bytes) -> bytes:
     """The job that gives a kernel's tiling, as text."""
     module = parse(text)
     pipeline.run(module, target, since=TILING_STEP, until=TILING_STEP)
@@ -176,17 +209,24 @@ def choose_tiling(target: str, text: str) -> bytes:
     return str(function.attributes[TILING]).encode()
 
 
-def lower(target: str, text: str) -> bytes:
-    """The job that gives a kernel's declaration and call as text, a zero byte, and its code."""
+def lower(target: str, text: bytes) -> bytes:
+    """The job that gives a kernel's declaration and call as text, a zero byte, and its source."""
     module = parse(text)
     with constants.outside(None):
         pipeline.run(module, target, since=FIRST_LOWERING_STEP)
     with module.context, ir.Location.unknown():
-        chosen, alone = targets.of(module.operation, target), ir.Module.create()
-        for name in module.operation.attributes:
-            alone.operation.attributes[name] = module.operation.attributes[name]
+        alone = module_like(module.operation)
         (source,) = (op for op in module.body if isinstance(op, hal.ExecutableSourceOp))
         source.operation.clone(ir.InsertionPoint(alone.body))
         executables.leave_declaration(source)
-        code = executables.translate(alone, chosen, [*backend.FLAGS, *chosen.iree_flags])
-        return b"\0".join([module.operation.get_asm(binary=True), code])
+        return b"\0".join(
+            [module.operation.get_asm(binary=True), edit.bytecode_of(alone.operation)]
+        )
+
+
+def translate(target: str, source: bytes) -> bytes:
+    """The job that takes a lowered kernel through IREE."""
+    module = parse(source)
+    with module.context, ir.Location.unknown():
+        chosen = targets.of(module.operation, target)
+        return executables.translate(module, chosen, [*backend.FLAGS, *chosen.iree_flags])

@@ -1,8 +1,8 @@
 """IREE's share of the work: the ops that padc left, LLVM, the host code and the `.vmfb`."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, util
@@ -35,35 +35,40 @@ FLAGS = [
 ]
 
 
+@dataclass(frozen=True)
+class Declared:
+    """The kernels that a program only declares."""
+
+    # Waits for their code, and gives it as `executables.define` takes it.
+    code: Callable[[], Mapping[str, bytes]] = dict
+    # A digest of them, the compiler and the device. Without it, the cache is not used.
+    digest: str | None = None
+
+
 def compile(
     program: Program,
     target: str,
     dump_to: str | os.PathLike[str] | None = None,
-    translated: Mapping[str, bytes] | None = None,
-    salt: str | None = None,
+    declared: Declared | None = None,
 ) -> memoryview:
     """The `.vmfb` of `program`, which holds nothing that stock IREE does not know.
 
-    This uses the program up, to free its weights. `translated` has the code of each kernel that
-    it only declares. With a `salt`, the cache keeps the `.vmfb` as it is without its weights.
+    This uses the program up, to free its weights.
     """
     with reporting(program.module.context), constants.outside(program.weights):
         constants.move_outside(program.module.operation)
-    code, key = translated or {}, None
-    if salt:
+    declared, key = declared or Declared(), None
+    if declared.digest:
         text = program.module.operation.get_asm(binary=True)
-        key = fingerprint.digest([salt, text, repr(program.signature), *code.values()])
+        key = fingerprint.digest([declared.digest, text, repr(program.signature)])
     if not (weightless := cache.load(cache.MODULES, key)):
-        weightless = compile_weightless(program, target, dump_to, code)
+        weightless = compile_weightless(program, target, dump_to, declared)
         cache.store(cache.MODULES, key, weightless)
     return vmfb.insert_weights(weightless, program.weights)
 
 
 def compile_weightless(
-    program: Program,
-    target: str,
-    dump_to: str | os.PathLike[str] | None,
-    translated: Mapping[str, bytes],
+    program: Program, target: str, dump_to: str | os.PathLike[str] | None, declared: Declared
 ) -> bytes:
     """A `.vmfb` that has a mark in place of each weight."""
     chosen = targets.of(program.module.operation, target)
@@ -80,7 +85,7 @@ def compile_weightless(
         module = run_phases(module, "flow", "executable-targets", *flags, *verify)
         if chosen.after_translation:
             chosen.after_translation(module.operation)
-        executables.define(module, translated)
+        executables.define(module, declared.code())
         # Once the kernels are translated, the size of every launch is known.
         has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
         if has_main_into and command_list.record(module) and chosen.cpu:

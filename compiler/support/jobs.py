@@ -20,12 +20,17 @@ from importlib import import_module
 from typing import IO, Any, TypeVar
 
 from padc.errors import Error
+from padc.support import fingerprint
 
 VARIABLE = "PADC_JOBS"
 MOST_BY_DEFAULT = 16
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
+
+
+class WorkerError(Error):
+    """A job failed in another process, or that process did."""
 
 
 def limit() -> int:
@@ -55,17 +60,17 @@ def in_threads(
 class Workers(contextlib.AbstractContextManager["Workers"]):
     """Threads, until `start_processes` is called. The processes end with the `with` block."""
 
-    def __init__(
-        self, module: str, environment: Callable[[], Mapping[str, str]], allow_processes: bool
-    ) -> None:
+    def __init__(self, module: str, environment: Callable[[], Mapping[str, str]]) -> None:
         """The processes import `module` in advance, and have `environment` added to this one's."""
         self.module, self.environment = module, environment
-        self.count = limit() if allow_processes else 1
+        self.count = limit()
         self.server: subprocess.Popen[bytes] | None = None
 
     def start_processes(self) -> None:
         """Return at once. The server takes a second or two to import, so call this early."""
         if self.server or self.count == 1 or os.name != "posix" or not sys.executable:
+            return
+        if fingerprint.compiler() is None:  # The workers would run other code than this process.
             return
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         own = {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
@@ -83,20 +88,24 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
         self, function: Callable[[Argument], Result], arguments: Sequence[Argument]
     ) -> list[Result]:
         """The function, its arguments and its results must be such that they can be pickled."""
-        if self.server is None or len(arguments) < 2:
+        if (server := self.server) is None or len(arguments) < 2:
             return in_threads(function, arguments)
-        assert self.server.stdin and self.server.stdout
+        assert server.stdin and server.stdout
         try:
-            send((function, arguments), self.server.stdin)
-            answer = pickle.load(self.server.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            raise Error("the worker processes ended early") from error
+            send((function, arguments), server.stdin)
+            answer = pickle.load(server.stdout)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
+            raise WorkerError("the worker processes ended early") from error
         if isinstance(answer, str):
-            raise Error(answer)
+            raise WorkerError(answer)
         return list(answer)
 
     def __exit__(self, *error: object) -> None:
-        server, self.server = self.server, None
+        self.stop_processes()
+
+    def stop_processes(self) -> None:
+        """Any further work is done by threads."""
+        server, self.server, self.count = self.server, None, 1
         if server:
             with contextlib.suppress(OSError), server:
                 os.killpg(server.pid, signal.SIGKILL)

@@ -66,16 +66,16 @@ def test_a_job_that_fails_costs_only_time(monkeypatch):
     def broken(*_):
         raise OSError("out of luck")
 
-    monkeypatch.setattr(executables, "translate", broken)
+    monkeypatch.setattr(kernels, "lower", broken)
     module, inputs = convolutions(1, 2)
-    with pytest.warns(UserWarning, match="one by one, because: out of luck"):
+    with pytest.warns(UserWarning, match="side by side: out of luck"):
         model = padc.compile(module, inputs)
     assert_matches(model(*inputs), module, inputs)
 
 
 def test_workers_report_an_error_and_a_crash(monkeypatch):
     monkeypatch.setenv("PADC_JOBS", "2")
-    with jobs.Workers("math", dict, allow_processes=True) as workers:
+    with jobs.Workers("math", dict) as workers:
         workers.start_processes()
         with pytest.raises(padc.Error, match="ValueError"):
             workers.map(int, ["1", "many"])
@@ -91,7 +91,7 @@ def test_workers_end_when_the_compiling_process_is_killed():
     script = """
 import time
 from padc.support import jobs
-workers = jobs.Workers("math", dict, allow_processes=True)
+workers = jobs.Workers("math", dict)
 workers.start_processes()
 workers.map(abs, [1, 2])
 print(workers.server.pid, flush=True)
