@@ -73,6 +73,7 @@ def require_as_close_as_eager(
 ) -> None:
     """A whole model in 16 bits may be five times as far from f32 as eager torch is."""
     eager = module(*inputs)
+    torch.backends.cudnn.allow_tf32 = False
     exact = module.float()(*(x.float() for x in inputs))
     error, allowed = (result - exact).abs().max(), 5 * (eager - exact).abs().max()
     if not error <= allowed:

@@ -137,7 +137,7 @@ def compile_memory(threads: int) -> Iterator[Cost]:
 def compile_beside_inductor(name: str, threads: int) -> Iterator[Cost]:
     seconds = []
     for by_inductor in (False, True):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             seconds.append(alone(first_result_s, name, by_inductor, folder, sees_gpu=True))
         yield Cost(f"{name}, by {'Inductor' if by_inductor else 'padc'}", seconds[-1], "s")
     yield Cost(f"{name}{OVER_INDUCTOR}", seconds[0] / seconds[1], "x")

@@ -114,11 +114,12 @@ def outcomes(
 def call_in_place(model: Model, *inputs: np.ndarray) -> Any:
     """Call `model` so that a write to an input shows. On a GPU, that takes torch's tensors."""
     torch = sys.modules.get("torch")
-    if model.target != "cuda" or torch is None or not torch.cuda.is_available():
+    device = torch and torch.accelerator.current_accelerator(check_available=True)
+    if torch is None or device is None or device.type != model.target:
         return model.call_flat(inputs)
     from padc.runtime import tensors
 
-    placed = [tensors.from_numpy(x).cuda() for x in inputs]
+    placed = [tensors.from_numpy(x).to(device) for x in inputs]
     results = leaves(model.call_flat(placed))
     for x, tensor in zip(inputs, placed):
         x[...] = tensors.to_numpy(tensor)

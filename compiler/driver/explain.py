@@ -38,6 +38,7 @@ class Explanation:
     target: str
     facts: dict[str, Facts] = field(default_factory=dict)  # by the name of a kernel of padc's
     declined: list[tuple[str, str]] = field(default_factory=list)  # places, and the reasons
+    arities: dict[str, tuple[int, int]] = field(default_factory=dict)  # inputs and results
 
     def __post_init__(self) -> None:
         def on_remark(location: ir.Location, text: str) -> None:
@@ -55,6 +56,8 @@ class Explanation:
         for function in edit.find(self.module.operation, func.FuncOp):
             facts = self.facts.setdefault(function.name.value, {})
             if step == "choose-tiles" and KERNEL in function.attributes:
+                kind = function.type
+                self.arities[function.name.value] = len(kind.inputs), len(kind.results)
                 facts |= kernel_facts(function)
             elif L1_BYTES in function.attributes:
                 used, most = function.attributes[L1_BYTES].value, targets.get(self.target).l1_bytes
@@ -92,7 +95,7 @@ class Explanation:
         self, module: ir.Module, kernel: Listed, calls: list[flow.DispatchOp], note: str
     ) -> str:
         facts = {"source": listed(map(self.place_of, calls))}
-        facts["operands"] = describe_types(calls[0])
+        facts["operands"] = describe_types(calls[0], self.arities.get(kernel.name))
         if kernel.by == "padc":
             facts |= self.facts.get(kernel.name, {})
         else:
@@ -106,9 +109,8 @@ class Explanation:
             reasons = [reason for place, reason in self.declined if place in places]
             facts["ops"] = ", ".join(dict.fromkeys(op.operation.name for op in ops))
             facts["why"] = listed(reasons or [NO_KERNEL])
-        heading = f"{kernel.name}, by {kernel.by}{note}" + f", {len(calls)} times" * (
-            len(calls) > 1
-        )
+        times = f", {len(calls)} times" if len(calls) > 1 else ""
+        heading = f"{kernel.name}, by {kernel.by}{note}{times}"
         return "\n".join([heading, *(f"  {key:10}{fact}" for key, fact in facts.items() if fact)])
 
 
@@ -124,14 +126,16 @@ def kernel_facts(function: func.FuncOp) -> Facts:
     facts = {"loops": describe_sizes(kernel.extents)}
     if kernel.filter and kernel.is_product:
         m, k = (prod(map(kernel.extent, loops)) for loops in (kernel.pixels, kernel.reduced))
-        groups = f", in each of {kernel.extent('g')} groups" * (kernel.extent("g") > 1)
-        facts["GEMM"] = f"M={m} N={kernel.extent('k')} K={k}{groups}"
-    padded = [describe_padding(x) for x in (kernel.image, *kernel.epilogue_inputs) if x.is_padded]
+        counts = {"groups": kernel.extent("g"), "gates": kernel.extent("q"), "steps": kernel.steps}
+        repeats = "".join(f", in each of {n} {what}" for what, n in counts.items() if n > 1)
+        facts["GEMM"] = f"M={m} N={kernel.extent('k')} K={k}{repeats}"
+    operands = [kernel.image, *kernel.epilogue_inputs]
+    padded = [describe_padding(x) for x in operands if x.is_padded and not is_slice(x.padding)]
     facts["padding"] = listed(padded or ["none"])
     if TILING in function.attributes:
         tiling = Tiling.read(function)
         chooser = "tuned" if TUNED in function.attributes else "not tuned"
-        facts["tile"] = f"{describe_sizes(tiling.tile) or 'one cell'} ({chooser})"
+        facts["tile"] = f"{describe_sizes(tiling.tile) or 'one element'} ({chooser})"
         facts["product"] = describe_product(tiling)
     return facts
 
@@ -149,6 +153,12 @@ def describe_product(tiling: Tiling) -> str:
     return ", ".join(part for part in parts if isinstance(part, str))
 
 
+def is_slice(padding: dma.Padding) -> bool:
+    """Whether the padding only crops, as it does to pick one gate of a recurrent cell."""
+    amounts = [*pads.static(padding.low), *pads.static(padding.high)]
+    return padding.mode == dma.Mode.POISON and max(amounts) <= 0 and not any(padding.interior)
+
+
 def describe_padding(operand: Operand) -> str:
     padding = operand.padding
     text = f"{padding.mode}, low {pads.static(padding.low)}, high {pads.static(padding.high)}"
@@ -159,13 +169,14 @@ def describe_sizes(sizes: Sizes) -> str:
     return " ".join(f"{loop}={sizes[loop]}" for loop in sorted(sizes, key=loop_order))
 
 
-def describe_types(call: flow.DispatchOp) -> str:
-    """Only the first result: a second one is scratch."""
-    *operands, result = (
-        str(value.type).removeprefix("tensor<").removesuffix(">")
-        for value in [*call.arguments, *call.results[:1]]
-    )
-    return f"{', '.join(operands)} -> {result}".strip()
+def describe_types(call: flow.DispatchOp, arity: tuple[int, int] | None) -> str:
+    """A kernel's `arity` leaves out the flags and scratch that its lowering adds."""
+
+    def describe(values: Iterable[ir.Value]) -> str:
+        return ", ".join(str(x.type).removeprefix("tensor<").removesuffix(">") for x in values)
+
+    inputs, results = arity or (None, None)
+    return f"{describe(call.arguments[:inputs])} -> {describe(call.results[:results])}".strip()
 
 
 def describe_place(stack: list[str]) -> str:

@@ -11,7 +11,7 @@ from padc.errors import Error
 from padc.passes.support import edit
 
 RANK = 16
-CELLS = 2**36  # of one tensor
+ELEMENTS = 2**36  # of one tensor
 NESTING = 200  # of regions, types, attributes and literals in MLIR text
 
 # Strings, comments and operators, whose brackets nest nothing.
@@ -36,6 +36,8 @@ def require_small(module: ir.Operation) -> None:
                 continue
             if kind.rank > RANK:
                 raise IRError(op, f"has a tensor of rank {kind.rank}, but the limit is {RANK}")
-            cells = math.prod(max(size, 1) for size in kind.shape)
-            if cells > CELLS:
-                raise IRError(op, f"has a tensor of {cells} elements, but the limit is {CELLS}")
+            elements = math.prod(max(size, 1) for size in kind.shape)
+            if elements > ELEMENTS:
+                raise IRError(
+                    op, f"has a tensor of {elements} elements, but the limit is {ELEMENTS}"
+                )

@@ -110,7 +110,7 @@ V, FOUR = "tensor<?xf32>", "%i = arith.constant 4 : index\n"
             f"%y = linalg.conv_1d ins(%a, %b : {V}, {V}) outs(%b : {V}) -> {V}",
             V,
             7,
-            "more cells on axis 0 of operand 0",
+            "more elements on axis 0 of operand 0",
         ),
     ],
     ids=["elementwise", "cast", "extract", "slice", "insert", "window"],

@@ -46,7 +46,7 @@ def test_the_highest_rank():
 
 
 def test_too_many_elements_are_refused_before_any_is_made(tmp_path, capsys):
-    kind = f"tensor<{limits.CELLS + 1}xf32>"
+    kind = f"tensor<{limits.ELEMENTS + 1}xf32>"
     (tmp_path / "a.mlir").write_text(f"func.func @f(%x: {kind}) -> {kind} {{ return %x : {kind} }}")
     assert padc_run.main([str(tmp_path / "a.mlir")]) == 1
     assert "68719476737 elements, but the limit is 68719476736\n" in capsys.readouterr().err

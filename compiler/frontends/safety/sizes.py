@@ -66,12 +66,12 @@ def needs(op: ir.OpView) -> Needs:
         case tensor.ExpandShapeOp():
             sizes = indices(op.static_output_shape, op.output_shape)
             for axis, group in enumerate(op.reassociation):
-                cells = product([sizes[part.value] for part in group])
-                yield equal(extent(op.src, axis), cells), f"a size that splits on axis {axis}"
+                elements = product([sizes[part.value] for part in group])
+                yield equal(extent(op.src, axis), elements), f"a size that splits on axis {axis}"
         case tensor.ReshapeOp() if is_ranked(op.source) and is_ranked(op.result):
             axes = map(index.constant, range(op.result.type.rank))
             sizes = [Int.of(tensor.extract(op.shape, [axis])) for axis in axes]
-            yield equal(product(shape(op.source)), product(sizes)), "as many cells as its shape"
+            yield equal(product(shape(op.source)), product(sizes)), "as many elements as its shape"
         case tensor.ExtractOp() | tensor.InsertOp():
             whole = op.tensor if isinstance(op, tensor.ExtractOp) else op.dest
             for axis, at in enumerate(op.indices):
@@ -120,12 +120,12 @@ def pad_needs(op: dma.PadOp) -> Needs:
     padding = op.padding
     for axis, size in enumerate(shape(op.source)):
         amounts = Int.of(padding.low[axis]), Int.of(padding.high[axis])
-        yield size + amounts[0] + amounts[1] >= 0, f"more cells to crop on axis {axis}"
+        yield size + amounts[0] + amounts[1] >= 0, f"more elements to crop on axis {axis}"
         for amount in amounts:
             least = {dma.Mode.REFLECT: amount + 1, dma.Mode.CIRCULAR: amount}.get(op.mode, 1)
             if op.mode.reads_source:
                 enough = any_of(amount < 1, size >= least)
-                yield enough, f"more cells to pad from on axis {axis}"
+                yield enough, f"more elements to pad from on axis {axis}"
 
 
 def loop_needs(op: ir.OpView, maps: Sequence[ir.AffineMap]) -> Needs:
@@ -147,7 +147,7 @@ def loop_needs(op: ir.OpView, maps: Sequence[ir.AffineMap]) -> Needs:
         corner = ir.AffineMap.get(len(extents), 0, [expression])
         ends = ([(n - 1).value for n in extents], [index.constant(0)] * len(extents))
         inside = index.all_of(*(within(Int.of(affine.apply(corner, at)), size) for at in ends))
-        yield any_of(inside, *(n < 1 for n in extents)), f"more cells on {name}"
+        yield any_of(inside, *(n < 1 for n in extents)), f"more elements on {name}"
 
 
 def is_ranked(value: ir.Value) -> bool:

@@ -51,8 +51,8 @@ def is_misplaced(value: ir.Value) -> bool:
 def is_aligned(whole: ir.RankedTensorType, start: Sequence[ir.Value]) -> bool:
     if not whole.has_static_shape or not all(map(edit.is_constant, start)):
         return False
-    cells = sum(i.owner.value.value * prod(whole.shape[n + 1 :]) for n, i in enumerate(start))
-    return cells * edit.element_bytes(whole.element_type) % BASE_ALIGNMENT == 0
+    elements = sum(i.owner.value.value * prod(whole.shape[n + 1 :]) for n, i in enumerate(start))
+    return elements * edit.element_bytes(whole.element_type) % BASE_ALIGNMENT == 0
 
 
 def copy(value: ir.Value) -> tuple[ir.OpView, ir.Value]:

@@ -19,7 +19,7 @@ def capture(module: ir.Module) -> None:
             )
             if number is not None:
                 with ir.InsertionPoint(op), op.location:
-                    cell = arith.constant(kind.element_type, int(number))
+                    element = arith.constant(kind.element_type, int(number))
                     values.replace(
-                        op, linalg.fill(cell, outs=[tensor.empty(kind.shape, cell.type)])
+                        op, linalg.fill(element, outs=[tensor.empty(kind.shape, element.type)])
                     )

@@ -26,7 +26,7 @@ def producer(value: ir.Value) -> str:
 
 
 def literal(value: ir.Value) -> Any:
-    """The attribute with the cells of a constant tensor, or else None."""
+    """The attribute with the elements of a constant tensor, or else None."""
     key = LITERALS.get(producer(value))
     return value.owner.attributes[key] if key and key in value.owner.attributes else None
 
@@ -68,9 +68,9 @@ def is_none(value: ir.Value) -> bool:
 
 
 def to_builtin(value: ir.Value) -> ir.Value:
-    cells, kind = literal(value), builtin_type(value)
-    if cells is not None and cells.type == kind:
-        return arith.ConstantOp(kind, cells).result
+    elements, kind = literal(value), builtin_type(value)
+    if elements is not None and elements.type == kind:
+        return arith.ConstantOp(kind, elements).result
     return ir.Operation.create("torch_c.to_builtin_tensor", [kind], [value]).result
 
 

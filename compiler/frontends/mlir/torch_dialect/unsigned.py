@@ -14,7 +14,7 @@ from padc.passes.support import edit
 # The signed type that holds each unsigned one.
 WIDER = {"ui8": "si32", "ui16": "si32", "ui32": "si64"}
 
-# The ops that only move cells, convert them, or ask for a size. Any other is widened.
+# The ops that only move elements, convert them, or ask for a size. Any other is widened.
 KEPT = re.compile(
     r"to|_to_copy|type_as|clone|contiguous|detach|alias|lift_fresh_copy|size|dim|numel|item|Int"
     r"|view|_unsafe_view|reshape|flatten|unflatten|(un)?squeeze|expand|broadcast_to|permute|t"
@@ -85,11 +85,11 @@ def with_element(value: ir.Value, element: str) -> ir.Type:
 
 def cast(value: ir.Value, element: str) -> ir.Value:
     """On builtin tensors: the dialect's own cast knows no unsigned type but ui8."""
-    cells = values.to_builtin(value)
-    kind = ir.RankedTensorType.get(cells.type.shape, ir.Type.parse(element[1:]))
-    cells = (arith.trunci if element in WIDER else arith.extui)(kind, cells)
+    elements = values.to_builtin(value)
+    kind = ir.RankedTensorType.get(elements.type.shape, ir.Type.parse(element[1:]))
+    elements = (arith.trunci if element in WIDER else arith.extui)(kind, elements)
     result = with_element(value, element)
-    return ir.Operation.create("torch_c.from_builtin_tensor", [result], [cells]).result
+    return ir.Operation.create("torch_c.from_builtin_tensor", [result], [elements]).result
 
 
 def integer(number: int) -> ir.Value:

@@ -94,15 +94,15 @@ def whole_factors(
 
 
 def spread(x: torch.Tensor) -> torch.Tensor:
-    """`x`, with an axis of one cell after each spatial axis."""
+    """`x`, with an axis of one element after each spatial axis."""
     return x.reshape(*x.shape[:2], *(n for size in x.shape[2:] for n in (size, 1)))
 
 
-def gathered(cells: torch.Tensor, x: torch.Tensor, factors: Sequence[int]) -> torch.Tensor:
-    """The upsampling of `x`, from `cells` that broadcast to its spread form."""
+def gathered(elements: torch.Tensor, x: torch.Tensor, factors: Sequence[int]) -> torch.Tensor:
+    """The upsampling of `x`, from `elements` that broadcast to its spread form."""
     pairs = list(zip(x.shape[2:], factors))
-    cells = cells.expand(*x.shape[:2], *(n for pair in pairs for n in pair))
-    y = cells.reshape(*x.shape[:2], *map(prod, pairs))
+    elements = elements.expand(*x.shape[:2], *(n for pair in pairs for n in pair))
+    y = elements.reshape(*x.shape[:2], *map(prod, pairs))
     return y.contiguous(memory_format=suggest_memory_format(x))
 
 
@@ -117,7 +117,7 @@ def nearest(
 def bilinear(
     x: torch.Tensor, size: Sequence[int] | None, align_corners: bool, scales: Sequence[float] | None
 ) -> Any:
-    """By whole factors, each cell mixes four of its source's nine neighbours, with no gather."""
+    """By whole factors, each element mixes four of its source's nine neighbours, with no gather."""
     factors = whole_factors(x, size, scales)
     if align_corners or factors is None or min(factors) < 2 or not x.is_floating_point():
         return BY_GATHERS[aten.upsample_bilinear2d.vec](x, size, align_corners, scales)
@@ -127,14 +127,14 @@ def bilinear(
         (i, j): widened(spread(padded[:, :, i : i + height, j : j + width]).expand(shape))
         for i, j in product(range(3), repeat=2)
     }
-    # How far each new cell lies from the middle of its source cell.
+    # How far each new element lies from the middle of its source element.
     down, right = (
         (torch.arange(n, dtype=near[0, 0].dtype, device=x.device) + 0.5) / n - 0.5 for n in factors
     )
 
-    def mix(cells: Sequence[torch.Tensor], offset: torch.Tensor) -> torch.Tensor:
-        other = torch.where(offset < 0, cells[0], cells[2])
-        return cells[1] * (1 - offset.abs()) + other * offset.abs()
+    def mix(elements: Sequence[torch.Tensor], offset: torch.Tensor) -> torch.Tensor:
+        other = torch.where(offset < 0, elements[0], elements[2])
+        return elements[1] * (1 - offset.abs()) + other * offset.abs()
 
     rows = [mix([near[i, j] for j in range(3)], right.expand(shape)) for i in range(3)]
     return gathered(mix(rows, down[:, None, None].expand(shape)).to(x.dtype), x, factors)

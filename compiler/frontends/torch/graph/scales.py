@@ -16,9 +16,9 @@ PADS = (aten.pad.default, aten.constant_pad_nd.default)
 
 @dataclass(frozen=True)
 class Scaled:
-    """An fp8 tensor as f32 `cells`, times any `scale` that has its rank."""
+    """An fp8 tensor as f32 `elements`, times any `scale` that has its rank."""
 
-    cells: fx.Node
+    elements: fx.Node
     scale: fx.Node | None = None
 
 
@@ -30,7 +30,7 @@ def widens_fp8(node: fx.Node) -> bool:
 def defer_scales(graph: fx.Graph) -> None:
     """conv(x8.to(t) * sx, w8.to(t) * sw, b)  ->  (conv(x8.float(), w8.float()) * sx * sw + b).to(t)
 
-    The sums are in f32, since those of unscaled fp8 overflow f16.
+    The accumulator is f32, since products of unscaled fp8 overflow f16.
     """
     if not any(map(widens_fp8, graph.nodes)):
         return
@@ -55,7 +55,7 @@ def rewrite(node: fx.Node) -> None:
     if transposed and node.args[8] != 1 and not varies_only_along(right.scale, None):
         return
     options = (None, *node.args[3:]) if convolves else ()
-    result = call(node.target, left.cells, right.cells, *options)
+    result = call(node.target, left.elements, right.elements, *options)
     for scale, axis in ((left.scale, 0), (right.scale, 1)):
         if scale is not None:
             result = call(aten.mul.Tensor, result, along(scale, axis, rank))
@@ -77,17 +77,17 @@ def scaled(node: Any) -> Scaled | None:
         return source if value(node).dtype not in FP8 else None
     if node.target in PADS and isinstance(node.args[-1], int | float) and node.args[-1]:
         return None
-    cells, scale = call(node.target, source.cells, *node.args[1:]), source.scale
+    elements, scale = call(node.target, source.elements, *node.args[1:]), source.scale
     if scale is None or value(node).shape == value(node.args[0]).shape and node.target in RESHAPES:
-        return Scaled(cells, scale)
+        return Scaled(elements, scale)
     if node.target in TRANSPOSES:
-        return Scaled(cells, call(node.target, scale, *node.args[1:]))
+        return Scaled(elements, call(node.target, scale, *node.args[1:]))
     if node.target in PADS and varies_only_along(scale, 0):
         amounts: Any = node.args[1]  # in pairs, from the last axis back
         unpadded = not any(amounts[2 * value(node).ndim - 2 :])
-        return Scaled(cells, scale) if unpadded or varies_only_along(scale, None) else None
+        return Scaled(elements, scale) if unpadded or varies_only_along(scale, None) else None
     uniform = varies_only_along(scale, None)
-    return Scaled(cells, along(scale, 0, value(node).ndim)) if uniform else None
+    return Scaled(elements, along(scale, 0, value(node).ndim)) if uniform else None
 
 
 def times(product: fx.Node, operand: Any, factor: Any) -> Scaled | None:
