@@ -34,6 +34,7 @@ from padc.targets.ascend.select import legalize_for_ascend, select_for_ascend
 from padc.targets.choose_tiles import choose_tiles
 from padc.targets.cpu.lower import lower_to_cpu
 from padc.targets.cuda.lower import lower_to_cuda
+from padc.targets.rocm.lower import lower_to_rocm
 from padc.targets.snitch.lower import lower_to_snitch
 from padc.targets.snitch.select import select_for_snitch
 from padc.targets.stream_options import form_kernels
@@ -89,6 +90,7 @@ PASSES: dict[str, Pass] = {
     "lower-recurrences": lower_recurrences,
     "lower-to-cpu": lower_to_cpu,
     "lower-to-cuda": lower_to_cuda,
+    "lower-to-rocm": lower_to_rocm,
     "lower-to-snitch": lower_to_snitch,
     "lower-to-ascend": lower_to_ascend,
     "emulate-hivm": emulate_hivm,
@@ -157,6 +159,8 @@ def run(
     first = steps(target).index(since) if since else 0
     with module.context, ir.Location.unknown():
         for name, options in list(recipe(target).items())[first:]:
+            if name == "plan-l1":  # The size of L1 may depend on the module's processor.
+                options |= {"l1_bytes": targets.of(module.operation, target).l1_bytes}
             with around(name, options):
                 PASSES[name](module.operation, **options)
             if name == until:

@@ -2,6 +2,7 @@
 
 from padc.runtime.cpu.session import CpuSession
 from padc.runtime.cuda.session import CudaSession
+from padc.runtime.rocm.session import RocmSession
 from padc.runtime.session import Session
 from padc.runtime.snitch.host import ClusterSession, read_module
 
@@ -10,6 +11,7 @@ __all__ = ["read_module", "session_type"]
 SESSIONS: dict[str, type[Session]] = {
     "cpu": CpuSession,
     "cuda": CudaSession,
+    "rocm": RocmSession,
     "snitch": ClusterSession,
 }
 

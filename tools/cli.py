@@ -24,9 +24,13 @@ def parser(
 ) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(prog=name, description=description)
     result.add_argument("model", metavar="MODEL", nargs=model_count, help=model_help)
-    result.add_argument("--target", metavar="T", help="cpu (the default), cuda, snitch or ascend")
+    result.add_argument("--target", metavar="T", help="cpu (the default), cuda, rocm, snitch or ascend")
     add_files(result, "--input", "the inputs, in order; they fix any size that MODEL leaves open")
-    result.add_argument("--cpu", metavar="NAME", help="build for this processor, not the host's")
+    result.add_argument(
+        "--cpu",
+        metavar="NAME",
+        help="build for this processor, not the host's; on rocm, gfx942 or gfx950",
+    )
     result.add_argument(
         "--tune", action="store_true", help="time tilings on the device, and keep the winners"
     )

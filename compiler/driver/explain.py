@@ -60,7 +60,8 @@ class Explanation:
                 self.arities[function.name.value] = len(kind.inputs), len(kind.results)
                 facts |= kernel_facts(function)
             elif L1_BYTES in function.attributes:
-                used, most = function.attributes[L1_BYTES].value, targets.get(self.target).l1_bytes
+                used = function.attributes[L1_BYTES].value
+                most = targets.of(self.module.operation, self.target).l1_bytes
                 facts["L1"] = f"{used:,} of {most:,} bytes"
 
     def text(self) -> str:

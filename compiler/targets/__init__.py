@@ -10,18 +10,18 @@ if TYPE_CHECKING:
 
     from padc.targets.target import Target
 
-NAMES = ("cpu", "cuda", "snitch", "ascend")
+NAMES = ("cpu", "cuda", "rocm", "snitch", "ascend")
 
 
 def get(name: str, cpu: str = "host") -> "Target":
-    """`cpu` is LLVM's name for the processor of the target cpu."""
+    """`cpu` is LLVM's name for the processor of the target cpu, or for the chip of rocm."""
     if name not in NAMES:
         raise Error(f"unknown target {name!r}: choose from {', '.join(NAMES)}")
     package = import_module(f"{__name__}.{name}")
     if cpu == "host":
         return package.TARGET
-    if name != "cpu":
-        raise Error(f"a processor ({cpu!r}) can be chosen only for the target cpu, not {name}")
+    if not hasattr(package, "for_processor"):
+        raise Error(f"a processor ({cpu!r}) can be chosen only for cpu and rocm, not {name}")
     return package.for_processor(cpu)
 
 

@@ -96,7 +96,7 @@ def test_the_plugin_builds_for_another_processor(tmp_path, monkeypatch, capsys):
         ({"cpu": "pentium9"}, "unknown processor 'pentium9': give LLVM's name"),
         ({"cpu": ""}, "unknown processor ''"),
         ({"cpu": 4}, "unknown processor 4"),
-        ({"cpu": "znver4", "target": "cuda"}, "only for the target cpu, not cuda"),
+        ({"cpu": "znver4", "target": "cuda"}, "only for cpu and rocm, not cuda"),
     ],
 )
 def test_a_processor_that_cannot_be_chosen(options, message, tmp_path):

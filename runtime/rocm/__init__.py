@@ -1,0 +1,1 @@
+"""Running an artifact on an AMD GPU, or on an emulator of one."""
