@@ -1,7 +1,7 @@
 """A device for IREE's `hip` driver whose kernels run on tinygrad's emulator of CDNA.
 
-The driver loads `hip_stand_in.c` in place of the HIP runtime, so an artifact runs as it is, with its
-host code. The kernels run in a process of their own: IREE holds Python's lock while it loads a
+The driver loads `hip_stand_in.c` in place of the HIP runtime, so an artifact runs as it is, with
+its host code. The kernels run in a process of their own: IREE holds Python's lock while it loads a
 model, which may launch kernels, and a stray address then ends only that process.
 """
 

@@ -12,6 +12,9 @@ import socket
 import struct
 import sys
 
+import numpy as np
+
+from padc.runtime.rocm import corrections
 from padc.runtime.rocm.code_object import CodeObject
 
 COMMIT = "a9069c17"  # of tinygrad: the one that padc is tested with
@@ -24,8 +27,9 @@ def main(checkout: str, file: int, parent_address: int) -> None:
         emulator = importlib.import_module("test.mockgpu.amd.emu")
     except Exception as error:
         sys.exit(f"it cannot be imported ({error}): check out tinygrad's commit {COMMIT}")
-    memory, parent = mmap.mmap(file, 0), socket.socket(fileno=sys.stdin.fileno())
-    shift = ctypes.addressof(ctypes.c_char.from_buffer(memory)) - parent_address
+    memory = np.frombuffer(mmap.mmap(file, 0), np.uint8)
+    parent, shift = socket.socket(fileno=sys.stdin.fileno()), memory.ctypes.data - parent_address
+    corrections.install(emulator, memory)
     load = functools.lru_cache(maxsize=16)(CodeObject)  # No address is used twice.
 
     def next_argument(size: int, is_address: bool) -> int:

@@ -95,7 +95,7 @@ class Ring:
             yield own + start, has_all_waves or own + start < self.chunks
 
     def locate(self, gather: RocmGather, first: Int) -> tuple[Int, Condition]:
-        """The source of this thread's chunk in the run from `first`. A swizzle is its own inverse."""
+        """The source of this thread's chunk in the run from `first`. A swizzle undoes itself."""
         number = first + self.thread % WAVE
         element = self.swizzle.place(number * self.width, self.itemsize)
         in_tile = first.offset + THREADS <= self.chunks or number < self.chunks

@@ -91,7 +91,7 @@ def filter_tilings(kernel: Kernel, channels: int) -> Iterator[Tiling]:
 
 
 def best_boxes(kernel: Kernel, boxes: list[dict[str, int]], pixels: int) -> list[dict[str, int]]:
-    """The `boxes` of at most so many `pixels` that need the fewest tiles, and then the least halo."""
+    """The `boxes` of at most so many `pixels` that need the fewest tiles, then the least halo."""
     whole = {tap: kernel.extent(tap) for tap in kernel.taps}
 
     def order(box: Sizes) -> tuple[int, int]:
