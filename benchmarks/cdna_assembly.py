@@ -57,7 +57,8 @@ class Assembly:
         It is empty if they are in no loop.
         """
         blocks, edges = control_flow(self.lines)
-        hottest = max(edges, key=lambda number: mfmas(blocks[number]))
+        looping = [number for number in edges if number in reachable(edges, number)]
+        hottest = max(looping, key=lambda number: mfmas(blocks[number]), default=0)
         loop, inner = set[int](), edges
         while mfmas(blocks[hottest]) and hottest in (later := reachable(inner, hottest)):
             loop = {number for number in later if hottest in reachable(inner, number)}

@@ -2,7 +2,7 @@
 
 It moves only whole aligned words in buffer accesses and global stores. Its MFMA permutes the
 results of 32x32 blocks, reads no factor from an accumulation register, and takes an f16 that is
-subnormal, infinite or NaN for another number. Each correction leaves all other cases to the emulator.
+subnormal, infinite or NaN for another number. All other cases are left to the emulator.
 """
 
 import contextlib

@@ -8,7 +8,7 @@ from iree.compiler.dialects import amdgpu, arith, llvm, rocdl
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.targets.gpu.values import GLOBAL, i32, i64, int_type, pointer
-from padc.targets.rocm.cdna import CHUNK, THREADS
+from padc.targets.rocm.cdna import CHUNK, THREADS, WAVE
 
 PRIVATE, BUFFER_RESOURCE = 5, 8  # address spaces
 RAW_WORDS = 7 << 12 | 4 << 15  # the last word of a resource: 32-bit data, with no conversion
@@ -21,9 +21,9 @@ def thread_number() -> Int:
     return Int.of(rocdl.ThreadIdXOp(int_type(32), range=limits).result)
 
 
-def uniform(value: Int) -> Int:
-    """`value`, which all threads of a wave share, in a scalar register."""
-    return Int.of(rocdl.readfirstlane(int_type(32), value.cast(32)))
+def wave_number(thread: Int) -> Int:
+    """The number of the wave of `thread`, in a scalar register. LLVM hoists it out of no loop."""
+    return Int.of(rocdl.readfirstlane(int_type(32), (thread // WAVE).cast(32)))
 
 
 def barrier() -> None:

@@ -22,7 +22,9 @@ from padc.codegen.windows import Operand
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import Name, ceil_div, is_reduction
+from padc.passes.support.maps import Structured
 from padc.passes.support.tiling import Tiling
+from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.products import Fragment, Product, offset_of
 from padc.targets.gpu.swizzle import BANKS_BYTES, Swizzle
 from padc.targets.gpu.values import SHARED, int_type, pointer
@@ -76,6 +78,12 @@ class Shares:
 class Mfma(Product):
     gpu: Cdna
 
+    def __init__(
+        self, gpu: Gpu, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
+    ) -> None:
+        super().__init__(gpu, tiling, epilogue, initial, thread)
+        self.wave = index.unravel(device.wave_number(thread), self.shares.waves)
+
     @staticmethod
     def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
         groups = tiling.size("g") if operand == Name.IMAGE else 1
@@ -90,16 +98,13 @@ class Mfma(Product):
     def quarter(self) -> Int:
         return self.thread % WAVE // EDGE
 
-    def wave(self) -> dict[str, Int]:
-        return index.unravel(device.uniform(self.thread // WAVE), self.shares.waves)
-
     def initial(self, value: ir.Value) -> list[ir.Value]:
         return [edit.splat(value, HELD)] * (self.shares.pixel_blocks * self.shares.feature_blocks)
 
     def own_pixels(self) -> list[tuple[dict[str, Int], Condition]]:
         """This thread's pixel in each block, and whether the tile has it."""
         count, step = prod(self.pixels.values()), EDGE * self.shares.waves["pixels"]
-        first, found = self.wave()["pixels"] * EDGE + self.thread % EDGE, []
+        first, found = self.wave["pixels"] * EDGE + self.thread % EDGE, []
         for start in range(0, count, step):
             wanted = start + step <= count or first + start < count
             number = index.choose(wanted, first + start, Int())
@@ -109,7 +114,7 @@ class Mfma(Product):
     def multiply(self, product: Generic) -> None:
         image, weights = product.inputs
         assert image and weights
-        itemsize, wave = edit.element_bytes(image.memory.element), self.wave()
+        itemsize, wave = edit.element_bytes(image.memory.element), self.wave
         width = min(self.tiling.size("c"), CHUNK // itemsize)
         reduced = sorted(filter(is_reduction, product.op.loops), key=lambda loop: loop == "c")
         spans = [range(0, self.tiling.size(n), width if n == "c" else 1) for n in reduced]
@@ -146,7 +151,7 @@ class Mfma(Product):
         return [vector.shuffle(run, run, list(range(start, start + size))) for start in starts]
 
     def fragments(self) -> list[Fragment]:
-        wave, found = self.wave(), []
+        wave, found = self.wave, []
         first = wave["k"] * self.shares.features + self.quarter * HELD
         for pixel, wanted in self.own_pixels():
             if self.tiling.size("k") == 1:  # All 16 rows have read the one filter.

@@ -33,6 +33,7 @@ class Ring:
         self, op: dma.RingOp, chip: Cdna, lds: ir.Value, swizzle: Swizzle, thread: Int
     ) -> None:
         self.chip, self.swizzle, self.thread = chip, swizzle, thread
+        self.wave = device.wave_number(thread)
         self.depth, self.shape = op.depth, op.slot.shape
         self.memory = view_as(lds, op.slot.element_type)
         self.itemsize = edit.element_bytes(op.slot.element_type)
@@ -89,7 +90,7 @@ class Ring:
 
         A slot takes up whole runs, so the last one may end past the tile.
         """
-        own = device.uniform(self.thread // WAVE) * WAVE
+        own = self.wave * WAVE
         for start in range(0, self.chunks, THREADS):
             has_all_waves = start + THREADS - WAVE < self.chunks
             yield own + start, has_all_waves or own + start < self.chunks
