@@ -8,6 +8,7 @@ subnormal, infinite or NaN for another number. All other cases are left to the e
 import contextlib
 import ctypes
 import functools
+import mmap
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ import numpy as np
 WAVE = 64
 # The emulator keeps inline constants among the scalar registers, as they are numbered, then the PC.
 EXEC, PC, NO_REGISTER, FIRST_VGPR = 126, 256, 127, 256
-SGPRS, VGPRS, AGPRS, BUFFER_COUNT = 0, 1, 5, 6  # among the buffers that an instruction is given
+SGPRS, VGPRS, LDS, AGPRS, BUFFER_COUNT = 0, 1, 3, 5, 6  # the buffers that an instruction is given
+LDS_BYTES = 160 * 1024  # the most that a chip has
 ACCESS = re.compile(r"(BUFFER|GLOBAL)_(LOAD|STORE)_([US]?)(BYTE|SHORT|DWORD)(?:X(\d))?(_D16_HI)?")
 ACCESS_BYTES = {"BYTE": 1, "SHORT": 2, "DWORD": 4}
 MFMA = re.compile(r"V_MFMA_F32_(16|32)X\d+X(\d+)_(F16|BF16|F32)")
@@ -60,22 +62,29 @@ Correction = Callable[[Wave], bool]
 def install(emulator: ModuleType, memory: np.ndarray) -> None:
     """Make `emulator` use the corrections. `memory` has all the bytes of the device."""
     decode = emulator._decode_at
+    # It reads LDS for idle threads too, whose registers may hold any address. Nor is LDS cleared.
+    lds = np.frombuffer(mmap.mmap(-1, 2**32 + LDS_BYTES, mmap.MAP_PRIVATE), np.uint8)
+    lds[:LDS_BYTES] = 0xFF
 
     def decode_and_correct(address: int, architecture: str) -> Any:
         code = ctypes.string_at(address, 16)
         decoded = emulator.decode_inst(code, architecture)
-        correction = correction_of(emulator._op_name(decoded), code, memory)
-        if correction is None:
+        name = emulator._op_name(decoded)
+        correction = correction_of(name, code, memory)
+        if correction is None and not name.startswith(("DS_", "BUFFER_")):
             return decode(address, architecture)
         original = functools.cache(lambda: decode(address, architecture)[0])
+        lds_address = lds.ctypes.data
 
         def execute(*buffers: ctypes.c_uint64) -> None:
-            wave = wave_at(*(buffers[number].value for number in (SGPRS, VGPRS, AGPRS)))
-            if correction(wave):
-                wave.sgprs[PC:].view(np.uint64)[0] += 8
-            else:
-                program, runtime = original()
-                runtime.fxn(*(buffers[number] for number in program.arg.globals))
+            buffers[LDS].value = lds_address
+            if correction:
+                wave = wave_at(buffers[SGPRS].value, buffers[VGPRS].value, buffers[AGPRS].value)
+                if correction(wave):
+                    wave.sgprs[PC:].view(np.uint64)[0] += 8
+                    return
+            program, runtime = original()
+            runtime.fxn(*[buffers[number] for number in program.arg.globals])
 
         program = SimpleNamespace(arg=SimpleNamespace(globals=range(BUFFER_COUNT)))
         return (program, SimpleNamespace(fxn=execute)), decoded

@@ -88,8 +88,8 @@ class Emulator:
         with self.log:
             self.log.seek(0)
             lines = self.log.read().decode(errors="replace").splitlines()
-        cause = signal.strsignal(-status) if status < 0 else "".join(lines[-1:])
-        raise Error(f"the emulator has failed: {cause}")
+        causes = [*lines[-1:], *([str(signal.strsignal(-status))] if status < 0 else [])]
+        raise Error(f"the emulator has failed: {': '.join(causes)}")
 
 
 def build_stand_in(folder: Path) -> Path:

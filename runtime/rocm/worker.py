@@ -42,6 +42,7 @@ def main(checkout: str, file: int, parent_address: int) -> None:
     while request := parent.recv(REQUEST.size, socket.MSG_WAITALL):
         module, name_address, *sizes = REQUEST.unpack(request)
         code, name = load(module + shift), ctypes.string_at(name_address + shift).decode()
+        print(name, file=sys.stderr, flush=True)  # for the report of a crash
         try:
             launch = code.prepare(name, sizes[:3], sizes[3:], next_argument)
             state = ctypes.addressof(launch.arguments), launch.resources, launch.scratch_bytes
