@@ -24,7 +24,9 @@ def parser(
 ) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(prog=name, description=description)
     result.add_argument("model", metavar="MODEL", nargs=model_count, help=model_help)
-    result.add_argument("--target", metavar="T", help="cpu (the default), cuda, rocm, snitch or ascend")
+    result.add_argument(
+        "--target", metavar="T", help="cpu (the default), cuda, rocm, snitch or ascend"
+    )
     add_files(result, "--input", "the inputs, in order; they fix any size that MODEL leaves open")
     result.add_argument(
         "--cpu",

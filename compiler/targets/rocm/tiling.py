@@ -62,6 +62,7 @@ def most_accumulators(chip: Cdna, kernel: Kernel) -> int:
     is_plain = (
         kernel.constant_filter
         and image.itemsize == 2
+        and not image.padding.mode.reads_source
         and image.stride("c") == kernel.output.stride("k") == 1
         and kernel.extent("c") * image.itemsize % CHUNK == 0
     )
