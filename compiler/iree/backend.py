@@ -71,6 +71,21 @@ def compile_weightless(
     program: Program, target: str, dump_to: str | os.PathLike[str] | None, declared: Declared
 ) -> bytes:
     """A `.vmfb` that has a mark in place of each weight."""
+    on_cpu = targets.of(program.module.operation, target).cpu
+    module, flags = translate_all(program, target, dump_to, declared)
+    with reporting(module.context):
+        # Once the kernels are translated, the size of every launch is known.
+        has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
+        if has_main_into and command_list.record(module) and on_cpu:
+            add_walk(module)
+        vmfb.mark_weights(module)
+    return run_iree(module, *flags, "--compile-from=executable-targets", UNVERIFIED)
+
+
+def translate_all(
+    program: Program, target: str, dump_to: str | os.PathLike[str] | None, declared: Declared
+) -> tuple[ir.Module, list[str]]:
+    """A new module after IREE's phase `executable-targets`, and the flags for the later phases."""
     chosen = targets.of(program.module.operation, target)
     flags = [*FLAGS, *chosen.iree_flags]
     if dump_to is not None:  # The kernels are then linked, so their assembly is one file.
@@ -86,12 +101,7 @@ def compile_weightless(
         if chosen.after_translation:
             chosen.after_translation(module.operation)
         executables.define(module, declared.code())
-        # Once the kernels are translated, the size of every launch is known.
-        has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
-        if has_main_into and command_list.record(module) and chosen.cpu:
-            add_walk(module)
-        vmfb.mark_weights(module)
-    return run_iree(module, *flags, "--compile-from=executable-targets", UNVERIFIED)
+    return module, flags
 
 
 def prepare(
