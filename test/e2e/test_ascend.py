@@ -2,11 +2,13 @@
 
 import random
 import re
-from functools import cache, partial
+from functools import cache, partial, reduce
 
 import pytest
 import torch
 from layers import BF16, F16, F32, Call, channels_last
+from programs import Program
+from test_mlir_gradients import unpads
 from torch.nn import functional as F
 
 import padc
@@ -113,6 +115,44 @@ def test_other_ops_run_on_the_host():
     ]
     model = check(cases)
     assert [kernel.name for kernel in model.kernels if kernel.by == "padc"] == ["padc_map_0"]
+
+
+@needs_tools
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, torch.int32, torch.int64])
+def test_pads_and_fills_of_integers(dtype):
+    torch.manual_seed(0)
+    x = (randn(200, 30, 200) * 3).int().to(dtype)
+    cases = [(pad((1, 2), value=1), x), (pad((1, 2), "circular"), x), (torch.ones_like, x)]
+    assert makers(check(cases)) == {"padc"}
+    for function, _ in cases:
+        assert_accepted(Call(function), [x])
+
+
+@needs_tools
+@pytest.mark.slow
+def test_masks_integers_and_a_long_chain():
+    torch.manual_seed(0)
+    mask, x = randn(40, 1, 200) > 0, randn(40, 30, 200)
+    whole = [(randn(*shape) * 9).int() for shape in ((20, 30, 200), (30, 1))]
+    cases = [
+        (lambda mask, x: x.masked_fill(mask, -3.0), mask, x),
+        (lambda mask, x: (x > 0) & mask, mask, x),
+        (lambda a, b: (a * b - 3 + a) & b, *whole),
+        # Canonicalization makes this a comparison of integers.
+        (lambda a, b: (a.float() > 0.5) ^ (a == b), *whole),
+        (lambda x: reduce(lambda y, _: F.gelu(y) / 2 + x, range(4), x), x),
+    ]
+    assert makers(check(cases)) == {"padc"}
+    for function, *inputs in cases:
+        assert_accepted(Call(function), inputs)
+
+
+@needs_tools
+@pytest.mark.slow
+def test_the_backward_of_each_mode_with_crops(tmp_path):
+    unpads(program := Program())
+    assert program.check(program.write(tmp_path), "ascend") == ["unpad"] * len(program.results)
 
 
 MODEL = """

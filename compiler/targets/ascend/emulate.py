@@ -62,6 +62,7 @@ class Emulation:
             binding.set_type(argument.type)
         for argument, value in zip(function.arguments, [*bindings, worker.cast(64)]):
             argument.replace_all_uses_with(value)
+        share_buffers(function)
         for op in edit.find(function, memref.AllocOp):
             if str(op.result.type.element_type) == "i1":
                 keep_in_bytes(op)
@@ -69,6 +70,30 @@ class Emulation:
                 edit.replace(op, local_buffer(op.result.type))
         for op in list(function.entry_block)[:-1]:
             ir.InsertionPoint.current.block.append(op)
+
+
+def share_buffers(function: func.FuncOp) -> None:
+    """The conversion broadcasts each scalar operand to a new buffer. Take a dead one instead."""
+    ops = edit.find(function, (memref.AllocOp, memref.LoadOp, memref.StoreOp))
+    place = {op.operation: number for number, op in enumerate(ops)}
+    busy_until: dict[ir.Value, int] = {}
+    for op in edit.find(function, memref.AllocOp):
+        uses = [place.get(user.operation) for user in edit.users(op.result)]
+        if None in uses:  # It has a view.
+            continue
+        dead = (
+            buffer
+            for buffer, end in busy_until.items()
+            if end < place[op.operation]
+            and (buffer.type, buffer.owner.operation.block) == (op.result.type, op.operation.block)
+        )
+        buffer = next(dead, op.result)
+        busy_until[buffer] = max(filter(None, uses), default=0)
+        if buffer != op.result:
+            op.result.replace_all_uses_with(buffer)
+    for op in edit.find(function, memref.AllocOp):
+        if not edit.is_used(op):
+            edit.erase(op)
 
 
 def local_buffer(kind: ir.MemRefType) -> ir.Value:

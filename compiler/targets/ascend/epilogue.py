@@ -5,8 +5,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
+from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit
 from padc.targets.ascend import arithmetic, hivm
 
@@ -36,7 +36,7 @@ class Schedule:
     def of(body: ir.Block, tiles: Container[ir.Value]) -> "Schedule":
         """`tiles` are the arguments of `body` that are no scalars."""
         schedule, free = Schedule(), list[int]()
-        ops = [op for op in list(body.operations)[:-1] if not isinstance(op, arith.ConstantOp)]
+        ops = arithmetic.computing_ops(body)
         uses_left = Counter(value for op in ops for value in op.operands)
         held: dict[ir.Value, int | None] = {}
 
@@ -49,7 +49,8 @@ class Schedule:
             return len(schedule.temporaries) - 1
 
         for op in ops:
-            name = arithmetic.INSTRUCTIONS[op.name][0]
+            if (name := arithmetic.instruction(op)) is None:
+                raise IRError(op, "is no instruction of ascend: run --legalize-for-ascend first")
             operands = list(op.operands)[: 1 if name == "vnot" else None]
             splats = {
                 position: take(value.type)
@@ -100,7 +101,7 @@ def emit(
             output if step.result is None else temporaries[step.result]
         )
         if step.name == "vcmp":
-            hivm.compare(arithmetic.COMPARISONS[arithmetic.predicate_of(step.op)], operands, result)
+            hivm.compare(str(arithmetic.comparison(step.op)), operands, result)
         else:
             hivm.elementwise(step.name, operands, result)
     if (yielded := lowered(edit.yielded(body))) != output:

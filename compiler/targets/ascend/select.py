@@ -10,6 +10,7 @@ from padc.passes.support.kernel import Kernel, Operand, is_tiled, kernels
 from padc.targets.ascend import arithmetic, tiling
 
 ELEMENTS = (*arithmetic.FLOATS, "i8", "i16", "i32", "i64")  # the types that a copy can move
+NO_REDUCTIONS = "ascend has no kernel for a convolution, a product or a reduction"
 
 
 def select_for_ascend(module: ir.Operation) -> None:
@@ -34,7 +35,7 @@ def legalize_for_ascend(module: ir.Operation) -> None:
 def legalize(function: func.FuncOp, calls: list[flow.DispatchOp]) -> None:
     kernel = Kernel.read(function)
     if not (reason := refusal_of_kernel(kernel)):
-        return arithmetic.expand(kernel.epilogue.op)
+        return arithmetic.Rewritten(kernel.epilogue.body).replace(kernel.epilogue.body)
     kernel_form.inline_stages(function)
     for call in calls:
         remark(call, reason)
@@ -57,12 +58,16 @@ def inline(function: func.FuncOp, call: flow.DispatchOp) -> None:
 
 def refusal_of_op(op: maps.Structured) -> str | None:
     if len(set(maps.loops_in(op.output[1]))) < len(op.loops):
-        return "ascend has no kernel for a convolution, a product or a reduction"
-    for each in list(op.body.operations)[:-1]:
-        if len(each.results) != 1 or arithmetic.lacks(each):
-            kinds = dict.fromkeys(str(value.type) for value in [*each.operands, *each.results])
-            return f"ascend has no kernel for '{each.name}' on {' and '.join(kinds)}"
-    return None
+        return NO_REDUCTIONS
+    if not edit.is_scalar_code(op.body):
+        return (
+            "ascend has no kernel for an op that indexes, or that divides by a tensor of integers"
+        )
+    rewritten = arithmetic.Rewritten(op.body)
+    if (lacking := rewritten.lacking) is None:
+        return None
+    name, *kinds = arithmetic.signature(lacking)
+    return f"ascend has no kernel for '{name}' on {' and '.join(dict.fromkeys(kinds))}"
 
 
 def refusal_of_kernel(kernel: Kernel) -> str | None:
@@ -70,7 +75,7 @@ def refusal_of_kernel(kernel: Kernel) -> str | None:
         edit.yielded(kernel.reduction.body), kernel.reduction.body.arguments[0]
     )
     if kernel.reduced or kernel.is_recurrent or kernel.image.prologue or not is_copy:
-        return "ascend has no kernel for a convolution, a product or a reduction"
+        return NO_REDUCTIONS
     if len(kernel.outputs) > 1:
         return "ascend has no kernel with several results"
     if not kernel.extents:

@@ -76,8 +76,9 @@ class Room:
         # The engine puts each element of a strided row in a block of its own. The vendor's compiler
         # then lays out every other buffer of the kernel in the same way.
         self.is_spread = any(operand.stride(self.lanes) > 1 for operand in self.inputs)
-        is_computed = edit.yielded(body) not in tiles
-        whole = Schedule.of(body, tiles).temporaries + [kernel.output.element] * DEPTH * is_computed
+        # An input that is stored as it is needs no tile for the output, but `plan-l1` counts one.
+        outputs = 1 if edit.yielded(body) in tiles else DEPTH
+        whole = Schedule.of(body, tiles).temporaries + [kernel.output.element] * outputs
         self.bytes_per_element = sum(map(self.width, whole))
 
     def width(self, element: ir.Type) -> int:
