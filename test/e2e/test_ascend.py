@@ -1,8 +1,7 @@
 """Kernels in HIVM: accepted by Huawei's compiler, and run through its lowering against torch."""
 
 import random
-import re
-from functools import cache, partial, reduce
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -125,8 +124,6 @@ def test_pads_and_fills_of_integers(dtype):
     x = (randn(200, 30, 200) * 3).int().to(dtype)
     cases = [(pad((1, 2), value=1), x), (pad((1, 2), "circular"), x), (torch.ones_like, x)]
     assert makers(check(cases)) == {"padc"}
-    for function, _ in cases:
-        assert_accepted(Call(function), [x])
 
 
 @needs_tools
@@ -139,13 +136,12 @@ def test_masks_integers_and_a_long_chain():
         (lambda mask, x: x.masked_fill(mask, -3.0), mask, x),
         (lambda mask, x: (x > 0) & mask, mask, x),
         (lambda a, b: (a * b - 3 + a) & b, *whole),
+        (lambda a: a.float() / 2 + (a.int() + 1), (x * 40).to(torch.int8)),
         # Canonicalization makes this a comparison of integers.
         (lambda a, b: (a.float() > 0.5) ^ (a == b), *whole),
         (lambda x: reduce(lambda y, _: F.gelu(y) / 2 + x, range(4), x), x),
     ]
     assert makers(check(cases)) == {"padc"}
-    for function, *inputs in cases:
-        assert_accepted(Call(function), inputs)
 
 
 @needs_tools
@@ -182,21 +178,32 @@ def test_the_commands(tmp_path, capsys):
     assert "2 by padc, 0 by iree" in capsys.readouterr().out
     assert padc_compile.main([model, "--target", "ascend", "-o", str(file)]) == 0
     assert vendor.compile("both", file.read_text()).count("hacc.entry") == 2
-    # The vendor's verdict is a real one.
-    larger = file.read_text().replace("func.return", "return").replace(" return", TOO_LARGE, 1)
-    with pytest.raises(padc.Error, match="bishengir-compile refuses the kernel both: ub overflow"):
-        vendor.compile("both", larger)
 
 
-TOO_LARGE = """
-%large = memref.alloc() : memref<50000xf32, #hivm.address_space<ub>>
-%one = arith.constant 1.0 : f32
-"hivm.hir.vbrc"(%one, %large) : (f32, memref<50000xf32, #hivm.address_space<ub>>) -> ()
-%far = memref.reinterpret_cast %arg0 to offset: [0], sizes: [50000], strides: [1]
-    : memref<31200xf32, #hivm.address_space<gm>> to memref<50000xf32, #hivm.address_space<gm>>
-"hivm.hir.store"(%large, %far)
-    : (memref<50000xf32, #hivm.address_space<ub>>, memref<50000xf32, #hivm.address_space<gm>>) -> ()
-return"""
+def kernel_that_casts(size, source, result):
+    narrow, wide, stored = (
+        f"memref<{size}x{element}, #hivm.address_space<{space}>>"
+        for element, space in ((source, "ub"), (result, "ub"), (result, "gm"))
+    )
+    return f"""
+    func.func @k(%y: {stored}, %value: {source})
+        attributes {{hacc.entry, hacc.function_kind = #hacc.function_kind<DEVICE>}} {{
+      %a = memref.alloc() : {narrow}
+      %b = memref.alloc() : {wide}
+      hivm.hir.vbrc ins(%value : {source}) outs(%a : {narrow})
+      hivm.hir.vcast ins(%a : {narrow}) outs(%b : {wide})
+      hivm.hir.store ins(%b : {wide}) outs(%y : {stored})
+      return
+    }}"""
+
+
+@needs_tools
+def test_a_kernel_that_the_device_could_not_run_is_refused():
+    assert "call @vcast_half_to_float" in vendor.compile("k", kernel_that_casts(64, "f16", "f32"))
+    with pytest.raises(padc.Error, match="bishengir-compile refuses the kernel k: ub overflow"):
+        vendor.compile("k", kernel_that_casts(50_000, "f16", "f32"))
+    with pytest.raises(padc.Error, match="vcast_int8_t_to_int32_t.*library lacks"):
+        vendor.compile("k", kernel_that_casts(64, "i8", "i32"))
 
 
 def test_without_the_tools_hivm_is_written_but_nothing_runs(tmp_path, capsys, monkeypatch):
@@ -218,18 +225,10 @@ def test_an_op_that_stays_on_the_host_is_named(tmp_path, capsys):
     assert "no kernel for ascend" in printed.err
 
 
-@cache
-def library():
-    return (vendor.folder() / "lib" / "meta_op.aiv.c220.bc").read_bytes()
-
-
-def assert_accepted(function, inputs):
-    """Each kernel compiles to calls that the vendor's library defines. Gives the cores of each."""
-    module = Build(function, inputs, Options("ascend")).lower("lower-to-ascend").module
-    compiled = vendor.compile("all", hivm.export(module).decode())
-    calls = set(re.findall(r"call @(\w+)", compiled))
-    assert calls and [name for name in calls if name.encode() not in library()] == []
-    return [kernel.attributes[hivm.BLOCK_DIM].value for kernel in hivm.entries(module.operation)]
+def cores_of_accepted_kernels(module, inputs):
+    lowered = Build(module, inputs, Options("ascend")).lower("lower-to-ascend").module
+    assert "hivm.hir.set_flag" in vendor.compile("all", hivm.export(lowered).decode())
+    return [kernel.attributes[hivm.BLOCK_DIM].value for kernel in hivm.entries(lowered.operation)]
 
 
 ROWS = workloads.PAD_BACKWARD | workloads.FILLS
@@ -243,7 +242,9 @@ def test_a_row_of_the_benchmarks(row):
     with torch.device("meta"):
         module, inputs = ROWS[row]("cuda")
     # Memory that is never touched costs nothing.
-    (cores,) = assert_accepted(module, [torch.empty(x.shape, dtype=x.dtype) for x in inputs])
+    (cores,) = cores_of_accepted_kernels(
+        module, [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
+    )
     assert cores >= (chip.VECTOR_CORES * 2) // 3
     if inputs[0].dim() == 4 and inputs[1].numel() > MOST_RUN:
         inputs = [x[:1, :8] for x in inputs]
@@ -301,6 +302,4 @@ def drawn(first, dtype, epilogue, x, y):
 @pytest.mark.parametrize("seed", range(200))
 def test_a_drawn_case(seed):
     torch.manual_seed(seed)
-    function, *inputs = case = drawn_case(random.Random(seed))
-    if "padc" in makers(check([case])):
-        assert_accepted(Call(function), inputs)
+    check([drawn_case(random.Random(seed))])

@@ -36,9 +36,10 @@ INSTRUCTIONS = {
     ("arith.extf", "bf16", "f32"): "vcast",
     ("arith.truncf", "f32", "f16"): "vcast",
     ("arith.truncf", "f32", "bf16"): "vcast",
-    ("arith.extsi", "i8", "i32"): "vcast",
+    ("arith.sitofp", "i8", "f16"): "vcast",
     ("arith.sitofp", "i32", "f32"): "vcast",
     ("arith.fptosi", "f16", "i8"): "vcast",
+    ("arith.fptosi", "f32", "i32"): "vcast",
 }
 # The vector unit's comparisons, by the names of their predicates. Those of floats are ordered.
 COMPARISONS = {
@@ -73,7 +74,7 @@ def instruction(op: ir.OpView) -> str | None:
         case arith.TruncFOp():
             fits = "roundingmode" not in op.attributes
         case arith.FPToSIOp():  # `vcast` rounds to nearest, which is right for whole numbers.
-            fits = is_mask_as_float(op.in_)
+            fits = holds_a_byte(op.in_)
         case _:
             fits = not has_constant_mask
     return INSTRUCTIONS.get(signature(op)) if fits else None
@@ -88,9 +89,12 @@ def is_number(value: ir.Value, wanted: int) -> bool:
     return isinstance(value.owner, arith.ConstantOp) and value.owner.value.value == wanted
 
 
-def is_mask_as_float(value: ir.Value) -> bool:
-    if isinstance(op := value.owner, arith.TruncFOp):
-        return is_mask_as_float(op.in_)
+def holds_a_byte(value: ir.Value) -> bool:
+    """Whether the float `value` is known to be a whole number that fits an i8."""
+    if isinstance(op := value.owner, arith.TruncFOp | arith.ExtFOp):
+        return holds_a_byte(op.in_)
+    if isinstance(op, arith.SIToFPOp):
+        return str(op.in_.type) == "i8"
     is_select = isinstance(op, arith.SelectOp)
     return is_select and all(is_number(x, 0) or is_number(x, 1) for x in op.operands[1:])
 
@@ -112,7 +116,7 @@ class Rewritten:
         self.body = function.entry_block
         edit.run_upstream(function, "canonicalize")
         for op in computing_ops(self.body):
-            if is_known_in_f32(op):
+            if is_known_in_f32(op) and not instruction(op):
                 compute_in_f32(op)
         while found := list(filter(can_expand, computing_ops(self.body))):  # One may use another.
             for op in found:
@@ -207,6 +211,11 @@ def mask_to_float(op: ir.OpView) -> ir.Value:
     return arith.select(op.in_, number(1.0), number(0.0))
 
 
+def byte_to_float(op: ir.OpView) -> ir.Value:
+    """The vendor's library widens an i8 only to f16."""
+    return arith.extf(ir.F32Type.get(), arith.sitofp(ir.F16Type.get(), op.in_))
+
+
 def byte_to_mask(op: arith.TruncIOp) -> ir.Value:
     """A bool is a byte in global memory, and a bit in the unified buffer."""
     one = arith.constant(ir.IntegerType.get_signless(32), 1)
@@ -223,6 +232,8 @@ EXPANSIONS: dict[tuple[str, str, str], Callable[[ir.OpView], ir.Value]] = {
     ("arith.uitofp", "i1", "f32"): mask_to_float,
     ("arith.extui", "i1", "i8"): mask_to_byte,
     ("arith.trunci", "i8", "i1"): byte_to_mask,
+    ("arith.sitofp", "i8", "f32"): byte_to_float,
+    ("arith.extsi", "i8", "i32"): lambda op: arith.fptosi(op.result.type, byte_to_float(op)),
     ("arith.negf", "f32", "f32"): lambda op: arith.mulf(op.operand, number(-1.0)),
     ("math.fma", "f32", "f32"): lambda op: arith.addf(arith.mulf(op.a, op.b), op.c),
     # HIVM's `vrsqrt` is an estimate.

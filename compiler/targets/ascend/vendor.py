@@ -1,5 +1,6 @@
 """Huawei's tools, which the package `ascendnpu-ir` holds."""
 
+import functools
 import importlib.util
 import re
 import subprocess
@@ -30,10 +31,14 @@ def folder() -> Path | None:
     return Path(package.origin).parent if package and package.origin else None
 
 
-def run(tool: str, *flags: str, text: str) -> subprocess.CompletedProcess[str]:
+def require_folder() -> Path:
     if (package := folder()) is None:
-        raise Error("to run a model for ascend needs Huawei's tools: pip install 'padc[ascend]'")
-    command = [str(package / "bin" / tool), "-", *flags]
+        raise Error("the target ascend needs Huawei's tools: pip install 'padc[ascend]'")
+    return package
+
+
+def run(tool: str, *flags: str, text: str) -> subprocess.CompletedProcess[str]:
+    command = [str(require_folder() / "bin" / tool), "-", *flags]
     try:
         return subprocess.run(command, input=text, capture_output=True, text=True)
     except OSError as error:
@@ -56,7 +61,17 @@ def compile(name: str, text: str) -> str:
         only_lacks_toolkit = all(words in done.stderr for words in NO_TOOLKIT)
         if not handed_over or (done.returncode and not only_lacks_toolkit):
             raise refusal("bishengir-compile", name, done)
-        return handed_over[0].read_text()
+        compiled = handed_over[0].read_text()
+    for function in sorted(set(re.findall(r"call @(\w+)", compiled))):
+        if function.encode() not in library():
+            raise Error(f"the kernel {name} calls {function}, which the vendor's library lacks")
+    return compiled
+
+
+@functools.cache
+def library() -> bytes:
+    """The bitcode that `hivmc` links a kernel with. The names of its functions are plain text."""
+    return (require_folder() / "lib" / chip.LIBRARY).read_bytes()
 
 
 def to_loops(name: str, text: str) -> str:
