@@ -12,11 +12,18 @@ from padc.support import fingerprint  # noqa: F401 (it notes when padc's source 
 
 if TYPE_CHECKING:
     from padc.api import compile
+    from padc.library import compile_library
     from padc.runtime import Kernel, Model, load
 
-__all__ = ["Error", "Kernel", "Model", "compile", "load"]
+__all__ = ["Error", "Kernel", "Model", "compile", "compile_library", "load"]
 
-_HOMES = {"compile": "api", "Kernel": "runtime", "Model": "runtime", "load": "runtime"}
+_HOMES = {
+    "compile": "api",
+    "compile_library": "library",
+    "Kernel": "runtime",
+    "Model": "runtime",
+    "load": "runtime",
+}
 
 if not TYPE_CHECKING:  # or else a checker would accept any name
 

@@ -1,4 +1,4 @@
-"""padc-compile: compile a model to a .vmfb or an ELF file, print its IR, or explain it."""
+"""padc-compile: compile a model to a .vmfb, a library or a program, print its IR, or explain it."""
 
 import argparse
 import sys
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from padc import cache
+from padc import cache, library
 from padc.errors import Error
+from padc.options import Options
 from padc.runtime import artifact, files
 from padc.runtime.snitch import elf
 from padc.tools import cli
@@ -45,7 +46,10 @@ def compile_model(flags: argparse.Namespace) -> int:
     from padc.driver.build import Build  # A wrong flag need not wait for the compiler to load.
 
     options = replace(cli.options(flags), dump_to=flags.dump_to)
-    build = Build(flags.model, cli.load_arrays(flags.input), options)
+    inputs = cli.load_arrays(flags.input)
+    if (flags.output or "").lower().endswith(library.SUFFIX) and not flags.compile_to:
+        return write_library(flags, inputs, options)
+    build = Build(flags.model, inputs, options)
     if flags.compile_to:
         write(flags.output or STDOUT, str(build.lower(flags.compile_to).module).encode())
         return 0
@@ -60,6 +64,16 @@ def compile_model(flags: argparse.Namespace) -> int:
             write_program(cli.programs().link(module), inputs, flags.output)
         elif flags.output:
             write(flags.output, module, artifact.trailer(module))
+    return 0
+
+
+def write_library(flags: argparse.Namespace, inputs: Sequence[Any] | None, options: Options) -> int:
+    from padc.library.build import LibraryBuild
+
+    build = LibraryBuild(flags.model, inputs, options, flags.output)
+    if flags.explain:
+        print(build.explain())
+    build.write()
     return 0
 
 
@@ -99,14 +113,14 @@ def print_iree_flags(flags: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.parser("padc-compile", "Compile a model to a .vmfb.", model_count="?")
+    parser = cli.parser("padc-compile", "Compile a model to a .vmfb or a library.", model_count="?")
     add = parser.add_argument
     add(
         "-o",
         dest="output",
         metavar="FILE",
-        help="where to write the result; for snitch, NAME.elf is a bare-metal program, and for "
-        f"ascend, NAME{HIVM} holds the kernels",
+        help="where to write the result; for cpu, NAME.so is a library, with NAME.h beside it; for "
+        f"snitch, NAME.elf is a bare-metal program, and for ascend, NAME{HIVM} holds the kernels",
     )
     add("--compile-to", metavar="STEP", help="print MLIR after 'input' or a step of the pipeline")
     add("--explain", action="store_true", help="print what each kernel is, and who compiled it")
