@@ -16,7 +16,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import func, linalg, memref, scf
 
 from padc.codegen.lowering import Lowering, trip_count
-from padc.codegen.memory import Buffer
+from padc.codegen.memory import Buffer, Coordinates
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, maps, stages
@@ -101,6 +101,8 @@ class AscendLowering(Lowering):
                 return transfers.copy_in(source, target, self.allocate)
             case dma.RingOp() | dma.PublishOp() | dma.ReleaseOp() | dma.WaitForTransferOp():
                 return None
+            case memref.LoadOp():
+                return load_scalar(self.values[op.memref], self.indices(op.indices))
             case memref.AllocOp() | linalg.FillOp():
                 return None  # The product and the epilogue say what their results stand for.
         return super().lower(op)
@@ -130,12 +132,17 @@ class AscendLowering(Lowering):
     def whole(self, operand: Tile | Buffer) -> ir.Value:
         """An input as a buffer of the output's shape, or as a scalar if it has no axes."""
         if isinstance(operand, Buffer):
-            return memref.load(operand.memory, [operand.offset.value])
+            return load_scalar(operand, [])
         if operand.buffer.type.shape == self.shape:
             return operand.buffer
         spread = self.allocate(self.shape, operand.buffer.type.element_type)
         hivm.broadcast(operand.buffer, spread)
         return spread
+
+
+def load_scalar(buffer: Buffer, at: Coordinates) -> ir.Value:
+    """`Buffer.load` states an alignment, which the vendor's older MLIR cannot parse."""
+    return memref.load(buffer.memory, [buffer.address(at).value])
 
 
 def flat(value: ir.Value) -> ir.Value:
