@@ -120,6 +120,18 @@ def test_the_options_of_an_lstm(target):
     check(target, projected)
 
 
+def test_last_states_that_torch_traces_with_an_axis_too_many(monkeypatch):
+    """As torch 2.11 does, where the batch is not one."""
+    right = torch._decomp.decompositions.one_layer_lstm
+
+    def wrong(*arguments, **options):
+        states, lasts = right(*arguments, **options)
+        return states, tuple(last.unsqueeze(0) for last in lasts)
+
+    monkeypatch.setattr(torch._decomp.decompositions, "one_layer_lstm", wrong)
+    check("cpu", case(3, 2, 6, nn.LSTM, state=False, proj_size=4))
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_an_lstm_is_a_product_and_a_loop(target):
     layer, inputs = case(100, 1, 32, nn.LSTM, state=False)

@@ -118,9 +118,15 @@ class AsLoops(TorchFunctionMode):
     ) -> Any:
         op = FUNCTIONS.get(function, function)
         # A packed sequence has a tensor where the parameters are.
-        if op in CELLS and len(args) == 9 and isinstance(args[2], Sequence) and is_loop(*args):
-            return layers(op, *args)
-        return function(*args, **(kwargs or {}))
+        if not (op in CELLS and len(args) == 9 and isinstance(args[2], Sequence)):
+            return function(*args, **(kwargs or {}))
+        return layers(op, *args) if is_loop(*args) else shaped_as(args[1], *function(*args))
+
+
+def shaped_as(initial: Any, states: torch.Tensor, *lasts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Torch 2.11 traces an LSTM's last states with an axis too many."""
+    starts = initial if isinstance(initial, Sequence) else [initial]
+    return states, *(last.reshape(start.shape) for last, start in zip(lasts, starts))
 
 
 def is_loop(x: torch.Tensor, initial: Any, *options: Any) -> bool:
@@ -133,11 +139,9 @@ def is_loop(x: torch.Tensor, initial: Any, *options: Any) -> bool:
 
 def layers(op: Any, x: torch.Tensor, initial: Any, *options: Any) -> Any:
     """An LSTM's `initial` is a pair, of its states and its memories."""
-    starts = initial if isinstance(initial, Sequence) else [initial]
     if not is_loop(x, initial, *options):
-        # Torch's own decomposition may leave an axis too many on an LSTM's last states.
-        states, *lasts = UNROLLED[op](x, initial, *options)
-        return states, *(last.reshape(start.shape) for last, start in zip(lasts, starts))
+        return shaped_as(initial, *UNROLLED[op](x, initial, *options))
+    starts = initial if isinstance(initial, Sequence) else [initial]
     parameters, biased, count, _, _, bidirectional, batch_first = options
     x, size = x.transpose(0, 1) if batch_first else x, 4 if biased else 2
     finals: list[list[torch.Tensor]] = []
