@@ -61,6 +61,8 @@ class KernelCompiler:
         self.sources: dict[str, bytes] = {}  # of the kernels that the model now only declares
         self.translation: Future[dict[str, bytes]] | None = None
         self.failure: Exception | None = None
+        # A target remembers its first answer, and only this thread has the user's current device.
+        targets.get(target).environment()
 
     def before(self, step: str, module: ir.Operation) -> None:
         if step == TILING_STEP:
