@@ -124,11 +124,14 @@ class Build:
 
     def finish(self, program: Program, declared: backend.Declared | None) -> memoryview:
         try:
-            return backend.compile(program, self.options.target, self.options.dump_to, declared)
+            return self.emit(program, declared)
         except IreeError as error:
             command = ["iree-compile", *error.flags, "-o", os.devnull]
             replay = reproducer.write(error.source, command, self.options.dump_to)
             raise InternalError(f"{error}; {replay}") from error
+
+    def emit(self, program: Program, declared: backend.Declared | None) -> memoryview:
+        return backend.compile(program, self.options.target, self.options.dump_to, declared)
 
     def explain(self) -> str:
         explanation = Explanation(self.program.module, self.options.target)

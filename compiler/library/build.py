@@ -66,12 +66,14 @@ class LibraryBuild(Build):
         require_static(program.signature)
         return program
 
-    def finish(self, program: Program, declared: backend.Declared | None) -> memoryview:
+    def emit(self, program: Program, declared: backend.Declared | None) -> memoryview:
         options, signature = self.options, program.signature
         with reporting(program.module.context), constants.outside(program.weights):
             constants.move_outside(program.module.operation)
         declared = declared or backend.Declared()
-        module, flags = backend.translate_all(program, "cpu", options.dump_to, declared)
+        # The linker's tools run in a folder of their own.
+        dump_to = None if options.dump_to is None else Path(options.dump_to).absolute()
+        module, flags = backend.translate_all(program, "cpu", dump_to, declared)
         needs = machine.needs(options.cpu)
         with reporting(module.context):
             require_straight_line(module)

@@ -14,6 +14,7 @@ from padc.errors import Error
 from padc.iree import command_list, vmfb
 from padc.iree.command_list import NotStatic, number
 from padc.iree.iree_compile import run_iree
+from padc.passes.support import edit
 from padc.passes.support.constants import Weight
 from padc.runtime import arrays, devices
 from padc.runtime.commands import Command, Place
@@ -58,6 +59,8 @@ def read(module: ir.Module, weights: list[Weight]) -> Plan:
     for op in module.body:
         if isinstance(op, util.InitializerOp):
             plan.setup += tracer.trace(op.regions[0].blocks[0])
+    if edit.find(function, util.GlobalStoreOp):
+        raise refusal("it writes to a global variable of MLIR")
     plan.call = tracer.trace(tracer.body)
     plan.stored = dict(zip(tracer.literals, contents(list(tracer.literals.values()), weights)))
     return plan

@@ -203,6 +203,20 @@ def test_a_model_that_cannot_be_a_library(signature, body, cause, tmp_path, caps
     assert list(tmp_path.iterdir()) == [source]
 
 
+def test_a_global_variable_is_refused_and_not_left_unwritten(tmp_path):
+    body = """
+      %old = util.global.load @total : tensor<4xf32>
+      %new = arith.addf %old, %x : tensor<4xf32>
+      util.global.store %new, @total : tensor<4xf32>
+      %y = arith.mulf %new, %new : tensor<4xf32>
+      return %y : tensor<4xf32>"""
+    source = mlir(tmp_path, "(%x: tensor<4xf32>) -> tensor<4xf32>", body)
+    declaration = "util.global private mutable @total = dense<1.0> : tensor<4xf32>"
+    source.write_text(f"{declaration}\n{source.read_text()}")
+    with pytest.raises(padc.Error, match="it writes to a global variable"):
+        padc.compile_library(source, path=tmp_path / "model.so")
+
+
 def test_arguments_that_are_refused_before_the_compile(tmp_path, capsys):
     source, output = str(small_conv.write(tmp_path)), str(tmp_path / "model.so")
     with pytest.raises(padc.Error, match="must end in .so"):
