@@ -88,12 +88,12 @@ class Build:
             constants.outside(None if dumps else self.weights),
             Workers(kernels.__name__, self.target.environment) as workers,
         ):
+            if self.is_large() and not dumps:
+                workers.start_processes()  # They import the passes while the model is exported.
             with bar.step(INPUT):
                 key = compiler and fingerprint.digest([compiler, *self.identity()])
                 if key and not dumps and (module := self.cached(key)):
                     return module
-                if self.is_large() and not dumps:
-                    workers.start_processes()
                 program = self.program
             salt = compiler and fingerprint.digest([compiler, *self.device()])
             ahead = None if dumps else KernelCompiler(self.options.target, workers, salt)

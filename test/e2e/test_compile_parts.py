@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from layers import assert_matches, channels_last
+from layers import Call, assert_matches, channels_last
 from torch import nn
 
 import padc
-from padc import cache
+from padc import cache, frontends
 from padc.driver import kernels
+from padc.frontends.torch import TorchSource
+from padc.frontends.torch.export import by_call
 from padc.iree import backend, executables, vmfb
 from padc.runtime.session import code_files
 from padc.support import jobs
@@ -138,6 +140,67 @@ def test_weights_never_reach_iree_and_the_file_stands_alone(tmp_path, monkeypatc
     tool = Path(sys.executable).with_name("iree-run-module")
     subprocess.run([tool, f"--module={path}", *flags], cwd=tmp_path, check=True)
     assert_matches(torch.from_numpy(np.load(tmp_path / "y.npy")), module, [x])
+
+
+class Mixed(nn.Module):
+    """Has repeated calls, calls that differ only in a number, and writes that nothing else sees."""
+
+    def __init__(self):
+        super().__init__()
+        layers = [(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(inplace=True)) for _ in range(2)]
+        self.first, self.second = (nn.Sequential(*block) for block in layers)
+        self.linear, self.norm = nn.Linear(6, 6), nn.LayerNorm(6)
+
+    def forward(self, x):
+        y = self.second(self.first(x))
+        before = y * 0.0 + y * y + y * x
+        y += x
+        left, right = self.norm(self.linear(y)).chunk(2, -1)
+        return left - right, right - left, before * -0.0
+
+
+def test_decomposing_by_call_gives_what_torch_does(monkeypatch):
+    module, inputs, texts = Mixed().eval(), [torch.randn(1, 4, 6, 6)], []
+    whole = lambda program: program.run_decompositions(by_call.DECOMPOSITIONS)  # noqa: E731
+    for decompose in (by_call.decompose_by_call, whole):
+        monkeypatch.setattr(by_call, "decompose", decompose)
+        texts.append(str(frontends.import_model(module, inputs).module))
+    assert texts[0] == texts[1]
+
+
+def seen_through(alias):
+    def function(x):
+        y = x + 1
+        other = alias(y)
+        return y.relu_() + 1, other * 2
+
+    return function
+
+
+def written_through(alias):
+    def function(x):
+        y = x + 1
+        return alias(y).relu_() + 1, y * 2
+
+    return function
+
+
+ALIASES = (torch.t, lambda y: y.chunk(2)[0], lambda y: torch.einsum("ij->ji", y))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *map(seen_through, ALIASES),
+        *map(written_through, ALIASES),
+        lambda x: x.relu_() + 1,
+        lambda x: torch.batch_norm(x, None, None, x[0] + 1, x[1] + 1, True, 0.1, 1e-5, False),
+    ],
+)
+def test_a_write_that_others_could_see_is_left_to_torch(function):
+    exported = TorchSource(Call(function)).export([torch.randn(4, 4)])
+    with pytest.raises(by_call.NotLocal):
+        by_call.decompose_by_call(exported.program)
 
 
 def adding(constant, element, digits, folder):

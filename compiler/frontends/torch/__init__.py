@@ -19,8 +19,7 @@ from padc.errors import Error
 from padc.frontends.program import Program, blaming, reporting
 from padc.frontends.torch import export as torch_export
 from padc.frontends.torch.aten.importer import import_graph
-from padc.frontends.torch.decompositions import DECOMPOSITIONS
-from padc.frontends.torch.export import attributes, checks
+from padc.frontends.torch.export import attributes, by_call, checks
 from padc.frontends.torch.export.layouts import as_in_eager
 from padc.frontends.torch.export.nesting import (
     Arguments,
@@ -97,7 +96,7 @@ class TorchSource:
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
         exported = self.export(inputs)
         with blaming("torch cannot export the model"), quietly(), as_in_eager(), torch.no_grad():
-            functional = exported.program.run_decompositions(DECOMPOSITIONS)
+            functional = by_call.decompose(exported.program)
             for program in (exported.program, functional):
                 checks.require_valid(program.graph)
             signature = exported.signature(functional)

@@ -9,10 +9,8 @@ from torch.export import ExportedProgram
 
 from padc.frontends.torch import TorchSource, tf32_kinds
 from padc.frontends.torch.export import Exported
+from padc.frontends.torch.export.by_call import OWN_NAMESPACES
 from padc.support import fingerprint
-
-# A custom op is only a name in the graph, and its owner may change what it decomposes into.
-OWN_NAMESPACES = ("aten", "prims", "padc")
 
 
 def identity(source: TorchSource, inputs: Sequence[Any] | None) -> str | None:

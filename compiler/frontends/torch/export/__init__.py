@@ -41,7 +41,7 @@ class Exported:
     tree: Tree
     state: tuple[Kept, ...]
 
-    def signature(self, functional: ExportedProgram) -> Signature:
+    def signature(self, functional: boundary.Functional) -> Signature:
         """`functional` is the decomposed `program`. The new state is laid out as the old one is."""
         flat = boundary.signature_of(self.program, functional, self.inputs)
         results, end = list(flat.results), len(flat.results) - len(flat.mutated)

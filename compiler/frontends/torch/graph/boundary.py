@@ -1,11 +1,12 @@
 """The boundary of an exported graph: its layouts and its mutated inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import OutputKind
 
 from padc.errors import Error
@@ -16,8 +17,25 @@ aten = torch.ops.aten
 ROOT = "model"  # the name of the user's module in what is exported
 
 
+@dataclass(frozen=True)
+class Decomposed:
+    """What padc reads of the program that `run_decompositions` would give."""
+
+    graph_module: fx.GraphModule
+    graph_signature: ExportGraphSignature
+    state_dict: Mapping[str, Any]
+    constants: Mapping[str, Any]
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.graph_module.graph
+
+
+Functional = ExportedProgram | Decomposed
+
+
 def signature_of(
-    exported: ExportedProgram, functional: ExportedProgram, inputs: Sequence[torch.Tensor]
+    exported: ExportedProgram, functional: Functional, inputs: Sequence[torch.Tensor]
 ) -> Signature:
     """Results take the layouts that they have before any op is decomposed, as in eager torch."""
     leaves = [node.meta["val"] for node in outputs(exported, OutputKind.USER_OUTPUT)]
@@ -37,7 +55,7 @@ def training_error(statistic: str) -> Error:
     return Error(f"the model changes its own {statistic!r} as it runs: call .eval() first")
 
 
-def outputs(program: ExportedProgram, kind: OutputKind) -> list[Any]:
+def outputs(program: Functional, kind: OutputKind) -> list[Any]:
     nodes: Any = program.graph.output_node().args[0]
     return [n for n, spec in zip(nodes, program.graph_signature.output_specs) if spec.kind == kind]
 
@@ -54,7 +72,7 @@ def value_of(tensor: torch.Tensor) -> Value:
     return Value(str(tensor.dtype).removeprefix("torch."), shape, tuple(order))
 
 
-def use_physical_order(graph: fx.Graph, program: ExportedProgram, signature: Signature) -> None:
+def use_physical_order(graph: fx.Graph, program: Functional, signature: Signature) -> None:
     """Take and return tensors with their axes in memory order, and return mutated inputs last.
 
     f(x: NCHW) = g(x)    becomes    f(x: NHWC) = to_nhwc(g(to_nchw(x)))

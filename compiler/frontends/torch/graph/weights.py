@@ -5,20 +5,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from padc.frontends.torch.graph import scales
+from padc.frontends.torch.graph.boundary import Functional
 from padc.runtime import tensors
 
 aten = torch.ops.aten
+
+VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 # The value of each node that is known at compile time.
 Known = dict[fx.Node, Any]
 
 
-def freeze(program: ExportedProgram) -> fx.GraphModule:
+def freeze(program: Functional) -> fx.GraphModule:
     """Edit the graph of `program`, so that it takes only the user's inputs."""
     module = program.graph_module
     graph, state = module.graph, {**program.state_dict, **program.constants}
@@ -72,7 +74,8 @@ def fold_constants(graph: fx.Graph, known: Known) -> None:
         first = seen.setdefault(repr((target, node.args, node.kwargs)), node)
         if first is node:
             args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-            known[node] = target(*args, **kwargs)
+            # A decomposed operand may have other strides than the view was traced with.
+            known[node] = (aten.reshape.default if target in VIEWS else target)(*args, **kwargs)
         else:
             node.replace_all_uses_with(first)
             graph.erase_node(node)
