@@ -23,8 +23,7 @@ def test_fills(target, tmp_path):
     filled = program.fill((4, 6), program.constant(2))
     program.expect("view", program.reshape(program.transpose(filled, (1, 0)), (2, 12)))
     program.expect("splat", program.emit("arith.constant dense<4.0> : $T", np.full(9, 4), "f16"))
-    # The bytes of true are those of 1, so the first two are one fill and a copy.
-    assert program.check(program.write(tmp_path), target) == ["fill"] * (len(program.results) - 1)
+    assert program.check(program.write(tmp_path), target) == ["fill"] * len(program.results)
 
 
 @pytest.mark.parametrize("target", TARGETS)
