@@ -272,7 +272,7 @@ EPILOGUES = [
 
 
 def drawn_case(draw):
-    """A pad or its backward, of any mode, rank, layout and type, with elementwise ops after it."""
+    """A pad or its backward with elementwise ops after it, and whether any amount is not zero."""
     axes, dtype = draw.randint(1, 3), draw.choice([F32, F16, BF16])
     sizes = [[2, 5, 64, 1000, 30_011], [2, 3, 17, 64, 300], [2, 3, 9, 33]][axes - 1]
     shape = [draw.choice([1, 2, 5]), draw.choice([1, 3, 16]), *draw.choices(sizes, k=axes)]
@@ -290,7 +290,7 @@ def drawn_case(draw):
     other = [size if draw.random() < 0.6 else 1 for size in first(x).shape]
     number = draw.randrange(len(EPILOGUES))
     # The reference rounds the pad's result as the kernel does, or a comparison might differ.
-    return partial(drawn, first, dtype, number), x, randn(*other, dtype=dtype)
+    return (partial(drawn, first, dtype, number), x, randn(*other, dtype=dtype)), any(amounts)
 
 
 def drawn(first, dtype, epilogue, x, y):
@@ -302,4 +302,5 @@ def drawn(first, dtype, epilogue, x, y):
 @pytest.mark.parametrize("seed", range(200))
 def test_a_drawn_case(seed):
     torch.manual_seed(seed)
-    check([drawn_case(random.Random(seed))])
+    case, pads = drawn_case(random.Random(seed))
+    assert any("pad_" in kernel.name for kernel in check([case]).kernels) or not pads
