@@ -114,7 +114,7 @@ def outcomes(
 def call_in_place(model: Model, *inputs: np.ndarray) -> Any:
     """Call `model` so that a write to an input shows. On a GPU, that takes torch's tensors."""
     torch = sys.modules.get("torch")
-    device = torch and torch.accelerator.current_accelerator(check_available=True)
+    device = torch.accelerator.current_accelerator(check_available=True) if torch else None
     if torch is None or device is None or device.type != model.target:
         return model.call_flat(inputs)
     from padc.runtime import tensors

@@ -190,7 +190,8 @@ def run(call: fx.Node, operands: Sequence[torch.Tensor]) -> Any:
     for node, x in wrapped.items():
         if torch._functionalize_has_metadata_mutation(x.elem):
             raise NotLocal
-        if node is not may_write and torch._functionalize_has_data_mutation(x.elem):
+        is_written = torch._functionalize_has_data_mutation(x.elem)  # type: ignore[attr-defined]
+        if is_written and node is not may_write:
             raise NotLocal
     return pytree.tree_map_only(FunctionalTensor, FunctionalTensor.from_functional, result)
 
