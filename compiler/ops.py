@@ -17,9 +17,9 @@ def circular_pad_backward(
     for number, (low, high) in enumerate(zip(padding[::2], padding[1::2])):
         axis = x.ndim - 1 - number
         first, kept = max(-low, 0), x.shape[axis] + min(low, 0) + min(high, 0)
-        cells = torch.arange(total.shape[axis], device=x.device)
+        elements = torch.arange(total.shape[axis], device=x.device)
         shape = [*total.shape[:axis], x.shape[axis], *total.shape[axis + 1 :]]
-        total = total.new_zeros(shape).index_add_(axis, first + (cells - max(low, 0)) % kept, total)
+        total = total.new_zeros(shape).index_add_(axis, first + (elements - max(low, 0)) % kept, total)
     return result.copy_(total)
 
 
