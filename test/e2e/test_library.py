@@ -33,7 +33,7 @@ def mlir(folder, signature, body):
     return folder / "source.mlir"
 
 
-@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("machine", HOST_THEN_SLOW_ARM)
 def test_the_example_streams_nsnet2_and_allocates_only_at_the_start(machine, tmp_path):
     machine.require_tools()
     model, library = f"{EXAMPLES}/nsnet2.py:build", tmp_path / "nsnet2.so"
@@ -101,10 +101,11 @@ class Mixed(nn.Module):
         return self.last * 2, (self.last > 0).any()
 
 
-def test_the_header_gives_the_layouts_and_any_alignment_will_do(tmp_path):
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_header_gives_the_layouts_and_any_alignment_will_do(machine, tmp_path):
     module, calls = Mixed(), torch.arange(3)
     images = list(torch.randn(3, 8, 9, 11).to(memory_format=torch.channels_last).split(1))
-    library = Driven(HOST, module, [images[0], calls], tmp_path)
+    library = Driven(machine, module, [images[0], calls], tmp_path)
     assert library.empty("input")[0].is_contiguous(memory_format=torch.channels_last)
     with torch.no_grad():
         expected = [[*module(x, calls.clone()), calls + 1] for x in images]
