@@ -46,10 +46,10 @@ def compile_model(flags: argparse.Namespace) -> int:
     from padc.driver.build import Build  # A wrong flag need not wait for the compiler to load.
 
     options = replace(cli.options(flags), dump_to=flags.dump_to)
-    inputs = cli.load_arrays(flags.input)
+    given = cli.load_arrays(flags.input)
     if (flags.output or "").lower().endswith(library.SUFFIX) and not flags.compile_to:
-        return write_library(flags, inputs, options)
-    build = Build(flags.model, inputs, options)
+        return write_library(flags, given, options)
+    build = Build(flags.model, given, options)
     if flags.compile_to:
         write(flags.output or STDOUT, str(build.lower(flags.compile_to).module).encode())
         return 0

@@ -50,8 +50,8 @@ def link(
         lld = "iree-lld", "-flavor", "gnu", "-shared", "-m", EMULATIONS[needs.architecture]
         for needed in NEEDED:  # These stand in for libc, which the compiling machine may lack.
             run(folder, *lld, "-soname", needed, "-o", needed, "-b", "binary", "empty")
-        options = "--version-script=exports", "--script=script", "--gc-sections", "--strip-debug"
-        options += "-znow", "-znoexecstack", "--hash-style=both"
+        options = ["--version-script=exports", "--script=script", "--gc-sections", "--strip-debug"]
+        options += ["-znow", "-znoexecstack", "--hash-style=both"]
         run(folder, *lld, *options, "-o", "library", *objects, *NEEDED, "-b", "binary", "data")
         return (folder / "library").read_bytes()
 
