@@ -1,10 +1,11 @@
 """Corrections to tinygrad's emulator, for the cases in which it departs from CDNA.
 
 - Its buffer accesses and global stores move only whole, aligned words.
-- Its MFMA permutes the results of 32x32 blocks, reads no factor from an accumulation register, and
-  takes an f16 that is subnormal, infinite or NaN for another number.
+- Its MFMA takes an f16 that is subnormal, infinite or NaN for another number.
 - In a short instruction on 16 bits, it takes a register from v128 on for the upper half of another,
   as RDNA does.
+- It ignores the clamp and the signs of an instruction on parts of words (SDWA).
+- Its `v_maximum3` and `v_minimum3` drop a NaN.
 - It flushes subnormal results, and reads LDS for idle threads too.
 
 Every other case is left to the emulator, or refused if it is known to go wrong.
@@ -16,75 +17,35 @@ import functools
 import mmap
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-WAVE = 64
-# The emulator keeps inline constants among the scalar registers, as they are numbered, then the PC.
-EXEC, PC, NO_REGISTER, FIRST_VGPR = 126, 256, 127, 256
-SGPRS, VGPRS, LDS, AGPRS, BUFFER_COUNT = 0, 1, 3, 5, 6  # the buffers that an instruction is given
+from padc.runtime.rocm.waves import (
+    BUFFER_COUNT,
+    FIRST_VGPR,
+    LDS,
+    NO_REGISTER,
+    VCC,
+    WAVE,
+    Instruction,
+    Substitute,
+    Wave,
+)
+
 LDS_BYTES = 160 * 1024  # the most that a chip has
 ACCESS = re.compile(r"(BUFFER|GLOBAL)_(LOAD|STORE)_([US]?)(BYTE|SHORT|DWORD)(?:X(\d))?(_D16_HI)?")
 ACCESS_BYTES = {"BYTE": 1, "SHORT": 2, "DWORD": 4}
-MFMA = re.compile(r"V_MFMA_F32_(16|32)X\d+X(\d+)_(F16|BF16|F32)")
-FACTORS = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32}
+F16_MFMA = re.compile(r"V_MFMA_F32_16X16X(\d+)_F16")
+ONE_BLOCK_MFMA = re.compile(r"V_MFMA_[FI]32_16X16X\d+_[A-Z]")  # It permutes 32x32 results.
 # The first bit of each register's number in the short encodings: the sources, then any result.
 REGISTER_FIELDS = {"VOP1": (0, 17), "VOP2": (0, 9, 17), "VOPC": (0, 9)}
-LANES = np.arange(WAVE, dtype=np.uint64)
-
-
-class Wave:
-    """The registers of a wave, from the `buffers` that the emulator gives each instruction."""
-
-    def __init__(self, buffers: Sequence[ctypes.c_uint64]) -> None:
-        self.buffers, self.sgprs = buffers, words_at(buffers[SGPRS].value, 1, PC + 2)[0]
-        self.vgprs = words_at(buffers[VGPRS].value, 256, WAVE)
-        self.agprs = words_at(buffers[AGPRS].value, 256, WAVE)
-
-    def active(self) -> np.ndarray:
-        return (np.uint64(self.pair(EXEC)) >> LANES & 1).astype(bool)
-
-    def pair(self, register: int) -> int:
-        return int(self.sgprs[register]) | int(self.sgprs[register + 1]) << 32
-
-    def registers(self, first: int, count: int, accumulation: int) -> np.ndarray:
-        return (self.agprs if accumulation else self.vgprs)[first : first + count]
-
-    def jump(self, address: int) -> None:
-        self.sgprs[PC + 1], self.sgprs[PC] = divmod(address, 2**32)
-
-
-@functools.lru_cache(maxsize=256)
-def words_at(address: int, rows: int, columns: int) -> np.ndarray:
-    words = (ctypes.c_uint32 * (rows * columns)).from_address(address)
-    return np.frombuffer(words, np.uint32).reshape(rows, columns)
-
-
-@dataclass
-class Instruction:
-    """An instruction in memory, as the emulator would run it."""
-
-    address: int
-    decode: Callable[[int, str], Any]
-
-    @functools.cached_property
-    def bits(self) -> int:
-        return int.from_bytes(ctypes.string_at(self.address, 8), "little")
-
-    def field(self, low: int, width: int) -> int:
-        return self.bits >> low & (1 << width) - 1
-
-    @functools.cached_property
-    def compiled(self) -> Any:
-        return self.decode(self.address, "cdna")[0]
-
-    def run(self, buffers: Sequence[ctypes.c_uint64]) -> None:
-        program, runtime = self.compiled
-        runtime.fxn(*[buffers[number] for number in program.arg.globals])
+EXTREME = re.compile(r"V_(PK_)?M(AX|IN)IMUM3_F(16|32)")
+# For each selector of SDWA: the first bit and the width of the part of a word.
+PARTS = [(0, 8), (8, 8), (16, 8), (24, 8), (0, 16), (16, 16), (0, 32)]
+PRESERVE = 2  # what becomes of the rest of an SDWA result's word, if it is not zero
+INLINE_FLOATS = range(240, 249)
 
 
 # Executes an instruction, or gives False if the emulator does this case right.
@@ -123,18 +84,24 @@ def correction_of(
     name: str, decoded: Any, instruction: Instruction, memory: np.ndarray
 ) -> Correction | None:
     encoding, field = type(decoded).__name__.removesuffix("_LIT"), instruction.field
+    if name.startswith("V_SUBREV_U") and getattr(decoded, "clmp", 0):
+        raise NotImplementedError(f"it would not clamp {name.lower()}")
     if (access := ACCESS.fullmatch(name)) and not name.startswith("GLOBAL_LOAD"):
         is_direct = access[1] == "BUFFER" and field(16, 1)
         return None if is_direct else functools.partial(move, access, field, memory)
-    if shape := MFMA.fullmatch(name):
-        return functools.partial(multiply, shape, field)
+    is_plain_mfma = ONE_BLOCK_MFMA.match(name) and not field(59, 2)  # Its factors are in VGPRs.
+    if is_plain_mfma and (shape := F16_MFMA.fullmatch(name)):
+        return functools.partial(multiply, int(shape[1]), field)
     if encoding in REGISTER_FIELDS and re.search("[FIU]16", name):
         return with_low_registers(instruction, REGISTER_FIELDS[encoding])
-    is_plain_mfma = re.match(r"V_MFMA_[FI]32_16X16X\d+_[A-Z]", name) and not field(59, 2)
+    if EXTREME.fullmatch(name):
+        return functools.partial(keep_nans, instruction, name.startswith("V_PK_"))
+    has_signs = "SDWA" in encoding and (field(52, 2) or field(60, 2))
+    if encoding in ("VOP1_SDWA", "VOP2_SDWA") and (has_signs or field(45, 1)):
+        return with_whole_words(instruction, encoding == "VOP2_SDWA")
     is_unknown = name.startswith(("BUFFER_", "V_MFMA", "V_SMFMAC")) and not is_plain_mfma
-    negates_part = "SDWA" in encoding and (field(52, 2) or field(60, 2))
     clamps_pair = name.startswith("V_PK_") and field(15, 1)
-    if is_unknown or negates_part or clamps_pair:
+    if is_unknown or has_signs or clamps_pair:
         raise NotImplementedError(f"it would get this form of {name.lower()} wrong")
     return None
 
@@ -147,19 +114,55 @@ def with_low_registers(instruction: Instruction, fields: Sequence[int]) -> Corre
         return None
     for number, low in enumerate(fields):
         bits += number - named[number] << low
-    code = ctypes.create_string_buffer(bits.to_bytes(8, "little"), 16)
-    renamed = Instruction(ctypes.addressof(code), instruction.decode)
+    renamed = Substitute(bits, instruction)
 
     def correction(wave: Wave) -> bool:
-        low = wave.vgprs[: len(named)]
-        saved, low[:] = low.copy(), wave.vgprs[named]
-        wave.jump(ctypes.addressof(code))
-        renamed.run(wave.buffers)
-        last, low[:] = low[-1].copy(), saved
-        wave.vgprs[named[-1]] = last  # the result, or a comparison's unchanged operand
+        wave.vgprs[named[-1]] = renamed.run(wave, wave.vgprs[named])  # A comparison leaves it.
         return True
 
     return correction
+
+
+def with_whole_words(instruction: Instruction, is_binary: bool) -> Correction:
+    """Run an SDWA instruction in its long encoding, VOP3, on the parts that it selects."""
+    field = instruction.field
+    opcode = 0x100 + field(25, 6) if is_binary else 0x140 + field(9, 8)
+    absolute, negate = (field(low, 1) | field(low + 8, 1) << 1 for low in (53, 52))
+    first_word = 0b110100 << 26 | opcode << 16 | field(45, 1) << 15 | absolute << 8 | 2
+    second_word = negate << 29 | VCC << 18 | FIRST_VGPR + 1 << 9 | FIRST_VGPR
+    long = Substitute(second_word << 32 | first_word, instruction)
+
+    def part(wave: Wave, register: int, options: int) -> np.ndarray:
+        (low, width), is_scalar = PARTS[field(options, 3)], field(options + 7, 1)
+        at_top = (
+            wave.source(register if is_scalar else FIRST_VGPR + register)[0] << 32 - low - width
+        )
+        extended = at_top.view(np.int32 if field(options + 3, 1) else np.uint32) >> 32 - width
+        return extended.view(np.uint32)
+
+    def correction(wave: Wave) -> bool:
+        target, (low, width) = wave.vgprs[field(17, 8)], PARTS[field(40, 3)]
+        sources = part(wave, field(32, 8), 48), part(wave, field(9, 8) * is_binary, 56)
+        result, mask = long.run(wave, np.array([*sources, target])), np.uint32(2**width - 1 << low)
+        kept = target & ~mask if field(43, 2) == PRESERVE else 0
+        np.copyto(target, result << low & mask | kept, where=wave.active())
+        return True
+
+    return correction
+
+
+def keep_nans(instruction: Instruction, is_packed: bool, wave: Wave) -> bool:
+    """A maximum or minimum of three f32, or of three pairs of f16."""
+    field, kind = instruction.field, np.float16 if is_packed else np.float32
+    is_nan = np.zeros((WAVE, 1 + is_packed), bool)
+    for number, selects_high in enumerate((59, 60, 14)):
+        operand = field(32 + 9 * number, 9)
+        halves = [field(11 + number, 1), field(selects_high, 1)] if is_packed else [0]
+        if operand not in INLINE_FLOATS:
+            is_nan |= np.isnan(wave.source(operand).T.view(kind))[:, halves]
+    instruction.run(wave.buffers)
+    wave.vgprs[field(0, 8)].view(kind).reshape(WAVE, -1)[is_nan & wave.active()[:, None]] = np.nan
+    return True
 
 
 def move(
@@ -199,32 +202,20 @@ def move(
     return True
 
 
-def multiply(shape: re.Match[str], field: Callable[[int, int], int], wave: Wave) -> bool:
-    """An MFMA on one block of floats."""
-    edge, depth, element = int(shape[1]), int(shape[2]), np.dtype(FACTORS[shape[3]])
-    groups = WAVE // edge
+def multiply(depth: int, field: Callable[[int, int], int], wave: Wave) -> bool:
+    """An MFMA of f16 on a block of 16x16, for which each quarter of the wave has some terms."""
 
-    def source(number: int, count: int, accumulation: int) -> np.ndarray:
-        operand = field(32 + 9 * number, 9)
-        if operand < FIRST_VGPR:
-            return np.full((count, WAVE), wave.sgprs[operand])
-        return wave.registers(operand - FIRST_VGPR, count, accumulation)
-
-    words = depth // groups * element.itemsize // 4
-    factors = np.stack([source(n, words, field(59 + n, 1)).T for n in (0, 1)])
-    factors = np.ascontiguousarray(factors).view(element)
-    is_misread = False
-    if element == np.float16:
-        sizes = factors.view(np.uint16) & 0x7FFF
-        is_misread = sizes.max() >= 0x7C00 or (sizes - np.uint16(1)).min() < 0x3FF
-    if edge == 16 and not field(59, 2) and not is_misread:
+    factors = [wave.source(field(low, 9), depth // 8).T for low in (32, 41)]
+    words = np.ascontiguousarray(factors)
+    sizes = words.view(np.uint16) & 0x7FFF
+    all_are_normal_or_zero = sizes.max() < 0x7C00 and (sizes - np.uint16(1)).min() >= 0x3FF
+    if all_are_normal_or_zero:
         return False
-    left, right = factors.astype(np.float64).reshape(2, groups, edge, -1)
-    count = edge * edge // WAVE
     with np.errstate(all="ignore"):
-        # A thread holds four adjacent rows of a column, in each band of four times `groups` rows.
-        block = np.einsum("gmk,gnk->mn", left, right).reshape(-1, groups, 4, edge)
-        totals = block.transpose(0, 2, 1, 3).reshape(count, WAVE)
-        totals += source(2, count, field(15, 1)).view(np.float32)
-        wave.registers(field(0, 8), count, field(15, 1)).view(np.float32)[:] = totals
+        left, right = words.view(np.float16).astype(np.float64).reshape(2, 4, 16, -1)
+        # Each quarter gets four adjacent rows, one in each register.
+        block = np.einsum("qmk,qnk->mn", left, right).reshape(4, 4, 16)
+        totals = block.swapaxes(0, 1).reshape(4, WAVE)
+        totals += wave.source(field(50, 9), 4, field(15, 1)).view(np.float32)
+        wave.registers(field(0, 8), 4, field(15, 1)).view(np.float32)[:] = totals
     return True

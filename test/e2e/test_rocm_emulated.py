@@ -21,9 +21,10 @@ from torch.utils._pytree import tree_leaves
 import padc
 from padc import api
 from padc.benchmarks.workloads import CONVS
+from padc.runtime import artifact
 from padc.runtime.rocm.emulator import VARIABLE
-from padc.targets import rocm
 from padc.targets.rocm import cdna
+from padc.targets.rocm.device import BufferResource
 from padc.tools import run as padc_run
 
 pytestmark = [
@@ -66,7 +67,6 @@ def small_chip(chip, monkeypatch):
     """Two compute units, so that a small layer gets large tiles, and a worker several of them."""
     monkeypatch.setenv("PADC_JOBS", "1")
     monkeypatch.setitem(cdna.CHIPS, chip, replace(cdna.CHIPS[chip], multiprocessors=2))
-    assert rocm.for_processor(chip).choose_tiling.args[0].multiprocessors == 2
     return chip
 
 
@@ -109,6 +109,24 @@ def test_nsnet2(chip, tmp_path):
     torch.testing.assert_close(actual, module(*inputs), rtol=2e-4, atol=2e-4)
 
 
+def test_a_tensor_too_large_for_buffer_loads_is_gathered(small_chip, monkeypatch):
+    monkeypatch.setattr(BufferResource, "is_addressable", False)
+    check_layer(REDUCED["resnet_3x3"], small_chip)
+
+
+def test_a_failure_is_an_error_and_the_next_call_works(tmp_path):
+    if not os.environ.get(VARIABLE):
+        pytest.skip("needs the emulator")
+    module, inputs = build(LAYERS["pad_value"])
+    model = padc.compile(module, inputs, "rocm")
+    model.save(tmp_path / "model.vmfb")
+    code = (tmp_path / "model.vmfb").read_bytes()[: -len(artifact.trailer(b""))]
+    end_of_program, no_instruction = bytes.fromhex("000081bf"), b"\xff" * 4
+    with pytest.raises(padc.Error, match="the emulator has failed: padc_pad_0: "):
+        padc.Model(code.replace(end_of_program, no_instruction))(*inputs)
+    assert_matches(model(*inputs), module, inputs)
+
+
 def test_a_loop_on_the_host(chip):
     module, inputs = nn.GRU(8, 16).eval(), [torch.randn(5, 2, 8)]
     actual = padc.compile(module, inputs, "rocm", cpu=chip)(*inputs)
@@ -145,7 +163,7 @@ def test_fills_maps_and_reductions(chip):
 
 
 def test_kernels_of_iree():
-    """They use buffer accesses of less than a word, and MFMAs of 32x32, which need corrections."""
+    """They load and store less than a word of a buffer, which the emulator needs correcting for."""
     x, w = torch.randn(128, 64).half(), torch.randn(64, 128).half() / 8
     functions = {(lambda x, w: x @ w): [x, w], (lambda x: x[:, ::3] * 2): [x[:7, :13].clone()]}
     for function, inputs in functions.items():

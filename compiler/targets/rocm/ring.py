@@ -99,7 +99,7 @@ class Ring:
         """The source of this thread's chunk in the run from `first`. A swizzle undoes itself."""
         number = first + self.thread % WAVE
         element = self.swizzle.place(number * self.width, self.itemsize)
-        in_tile = first.offset + THREADS <= self.chunks or number < self.chunks
+        in_tile = first.offset + THREADS <= self.chunks or element < self.chunks * self.width
         source = gather.window.simplified()
         if isinstance(source, Buffer) and is_dense(source):  # as a packed filter's tile is
             return source.offset + element, in_tile
