@@ -46,17 +46,28 @@ def test_assembly(name, chip):
 
 
 def assert_waits_for_direct_loads(kernel):
-    """No path leads from a load to LDS to a barrier without a wait. The emulator cannot tell."""
+    """On no path is LDS read after a barrier that a direct load has outlasted.
+
+    The emulator cannot tell, since it finishes each load at once.
+    """
     blocks, edges = cdna_assembly.control_flow(kernel.lines)
-    pending, seen = [(0, False)], set()
+    pending, seen = [(0, False, False)], set()
     while pending:
-        number, in_flight = pending.pop()
+        number, in_flight, outlasted = pending.pop()
         for line in blocks[number]:
-            assert not (in_flight and line == "s_barrier")
+            assert not (outlasted and line.startswith("ds_read"))
+            outlasted = in_flight if line == "s_barrier" else outlasted
             in_flight = line.endswith(" lds") or (in_flight and "vmcnt(0)" not in line)
-        following = {(successor, in_flight) for successor in edges[number]}
+        following = {(successor, in_flight, outlasted) for successor in edges[number]}
         pending += following - seen
         seen |= following
+
+
+def test_a_missing_wait_is_found():
+    load, wait, read = "buffer_load_dwordx4 v0 lds", "s_waitcnt vmcnt(0)", "ds_read_b128 v0"
+    assert_waits_for_direct_loads(Assembly([load, wait, "s_barrier", load, read], {}))
+    with pytest.raises(AssertionError):
+        assert_waits_for_direct_loads(Assembly([load, "s_barrier", wait, read], {}))
 
 
 def test_the_reader_finds_the_innermost_loop():
