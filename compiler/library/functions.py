@@ -11,7 +11,7 @@ from iree.compiler.dialects import llvm
 from padc.library.header import Interface, Status
 from padc.library.layout import MAX_THREADS, PAGE, Base, Control, Layout, Table
 from padc.library.native import DATA, INT, WORD, Unit, count, each, equal, select, store, unequal
-from padc.library.pool import Pool
+from padc.library.pool import Pool, add
 from padc.library.processor import Probe
 from padc.passes.support import index
 from padc.passes.support.index import Condition, Int
@@ -20,7 +20,8 @@ from padc.runtime.cpu.queue import LIBRARY_VERSION, LINE, Job, Library
 from padc.targets.cpu.walk import int_type, load, pointer
 
 READ_WRITE, PRIVATE_ANONYMOUS, HUGE_PAGES = 0x3, 0x22, 14  # for `mmap` and `madvise`
-LEAST_FOR_HUGE_PAGES = 4 << 20
+MOVE_TO = 0x3  # for `mremap`
+HUGE_PAGE, LEAST_FOR_HUGE_PAGES = 2 << 20, 4 << 20
 
 
 class Functions:
@@ -97,6 +98,7 @@ class Functions:
             return select(self.pool.start(context, threads - 1), finish, give_up)
 
         def finish() -> Int:
+            self.move_weights()
             self.initialize(context)
             store(result, context)
             return Int.of(Status.OK)
@@ -106,6 +108,27 @@ class Functions:
             return Int.of(Status.NO_THREAD)
 
         return provided([(unequal(context, -1), Status.NO_MEMORY)], start)
+
+    def move_weights(self) -> None:
+        """Once, replace the file's pages of the data by huge ones, which miss the TLB less often.
+
+        The addresses and the bytes stay the same, so other threads may read them meanwhile.
+        """
+        call, data_bytes = self.unit.call, self.layout.data.arena.size
+        if data_bytes < LEAST_FOR_HUGE_PAGES:
+            return
+        with index.when(equal(add(self.data(self.layout.creations), 1), 0)):
+            start = (self.data(0) // HUGE_PAGE + 1) * HUGE_PAGE
+            size = self.data(data_bytes) // HUGE_PAGE * HUGE_PAGE - start
+            room = call("mmap", 0, size + HUGE_PAGE, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0)
+            with index.when(unequal(room, -1)):
+                copy = room // HUGE_PAGE * HUGE_PAGE + HUGE_PAGE
+                call("munmap", room, copy - room)
+                call("munmap", copy + size, room + HUGE_PAGE - copy)
+                call("madvise", copy, size, HUGE_PAGES)
+                call("mempcpy", copy, start, size)
+                with index.when(equal(call("mremap", copy, size, size, MOVE_TO, start), -1)):
+                    call("munmap", copy, size)
 
     def initialize(self, context: Int) -> None:
         layout = self.layout

@@ -96,6 +96,7 @@ class Data:
 class Layout:
     def __init__(self, plan: Plan, signature: Signature) -> None:
         self.data, self.patterns = Data(), dict[bytes, int]()
+        self.creations = self.data.add(bytes(WORD))  # the one word of the data that is written
         outer = signature.without_state()
         self.input_count, tensors = len(outer.inputs), outer.inputs + outer.results
         self.first_kernel = Base.TENSORS + len(tensors)

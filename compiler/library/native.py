@@ -22,6 +22,7 @@ IMPORTS = {
     "madvise": (INT, 3),
     "mempcpy": (WORD, 3),
     "mmap": (WORD, 6),
+    "mremap": (WORD, 5),
     "munmap": (INT, 2),
     "pthread_create": (INT, 4),
     "pthread_join": (INT, 2),
