@@ -19,7 +19,8 @@ def circular_pad_backward(
         first, kept = max(-low, 0), x.shape[axis] + min(low, 0) + min(high, 0)
         elements = torch.arange(total.shape[axis], device=x.device)
         shape = [*total.shape[:axis], x.shape[axis], *total.shape[axis + 1 :]]
-        total = total.new_zeros(shape).index_add_(axis, first + (elements - max(low, 0)) % kept, total)
+        sources = first + (elements - max(low, 0)) % kept
+        total = total.new_zeros(shape).index_add_(axis, sources, total)
     return result.copy_(total)
 
 
