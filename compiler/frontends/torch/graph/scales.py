@@ -96,8 +96,11 @@ def times(product: fx.Node, operand: Any, factor: Any) -> Scaled | None:
         return None
     ones = [1] * value(product).ndim
     if not isinstance(factor, fx.Node):
-        options = {"dtype": torch.float32, "pin_memory": False}
-        return replace(source, scale=call(aten.new_full.default, operand, ones, factor, **options))
+        filled = value(operand).new_full(ones, factor, dtype=torch.float32)
+        options = {"dtype": filled.dtype, "device": filled.device}
+        scale = operand.graph.call_function(aten.full.default, (ones, factor), options)
+        scale.meta["val"] = filled
+        return replace(source, scale=scale)
     shape = [*ones[value(factor).ndim :], *value(factor).shape]
     return replace(source, scale=call(aten.view.default, factor, shape))
 
