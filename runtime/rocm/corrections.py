@@ -84,7 +84,7 @@ def correction_of(
     name: str, decoded: Any, instruction: Instruction, memory: np.ndarray
 ) -> Correction | None:
     encoding, field = type(decoded).__name__.removesuffix("_LIT"), instruction.field
-    if name.startswith("V_SUBREV_U") and getattr(decoded, "clmp", 0):
+    if name.startswith("V_SUBREV_U") and getattr(decoded, "clmp", False):
         raise NotImplementedError(f"it would not clamp {name.lower()}")
     if (access := ACCESS.fullmatch(name)) and not name.startswith("GLOBAL_LOAD"):
         is_direct = access[1] == "BUFFER" and field(16, 1)

@@ -74,7 +74,10 @@ class Emulator:
         command = [sys.executable, "-P", "-m", WORKER, self.checkout, self.file, self.address]
         with theirs:
             self.worker = subprocess.Popen(
-                list(map(str, command)), stdin=theirs, stderr=self.log, pass_fds=[self.file]
+                list(map(str, command)),
+                stdin=theirs.fileno(),
+                stderr=self.log,
+                pass_fds=[self.file],
             )
         ctypes.c_int.in_dll(self.library, "padc_socket").value = self.socket.fileno()
         self.failed.value = 0

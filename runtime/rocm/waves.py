@@ -45,7 +45,7 @@ class Wave:
 @functools.lru_cache(maxsize=256)
 def words_at(address: int, rows: int, columns: int) -> np.ndarray:
     words = (ctypes.c_uint32 * (rows * columns)).from_address(address)
-    return np.frombuffer(words, np.uint32).reshape(rows, columns)
+    return np.ctypeslib.as_array(words).reshape(rows, columns)
 
 
 @dataclass
