@@ -49,7 +49,7 @@ def read(model: Any) -> Source:
         case ".pt2":
             return front_end("torch").from_archive(existing(name))
         case ".onnx":
-            return front_end("onnx").OnnxSource(existing(name))
+            return front_end("onnx.source").OnnxSource(existing(name))
     raise Error(f"cannot tell what {name} is: a model is {KINDS}")
 
 
@@ -79,9 +79,10 @@ def existing(name: str) -> Path:
     return Path(name)
 
 
-def front_end(extra: str) -> ModuleType:
-    """Import the front end that needs the optional dependency `extra`."""
+def front_end(module: str) -> ModuleType:
+    """Import a front end. Its folder has the name of the optional dependency that it needs."""
+    extra = module.partition(".")[0]
     try:
-        return importlib.import_module(f"padc.frontends.{extra}")
+        return importlib.import_module(f"padc.frontends.{module}")
     except ModuleNotFoundError as error:
         raise Error(f"this model needs {error.name}: install padc[{extra}]") from error

@@ -58,7 +58,7 @@ def test_the_wheel_holds_every_module(wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         packed = {Path(name) for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == modules | {Path("padc/py.typed")}
+    assert packed == modules | {Path("padc/py.typed"), Path("padc/runtime/rocm/hip_stand_in.c")}
 
 
 def test_the_wheel_alone_takes_mlir_and_names_the_missing_extras(wheel, run, tmp_path):

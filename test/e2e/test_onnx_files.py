@@ -163,5 +163,5 @@ def test_onnx_ops_in_an_mlir_file_have_the_same_lowerings(tmp_path):
 
 
 def test_the_importer_needs_no_torch():
-    script = "import sys, padc.frontends.onnx; assert 'torch' not in sys.modules"
+    script = "import sys, padc.frontends.onnx.source; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
