@@ -4,6 +4,7 @@ It needs nothing but Python 3.11 or later.
 """
 
 import argparse
+import os
 import shlex
 import subprocess
 import sys
@@ -27,7 +28,10 @@ def run(environment: Path, command: str) -> None:
     """Run one of the environment's programs in the repository. Exit if it fails."""
     print(f"$ {command}", flush=True)
     program, *arguments = shlex.split(command)
-    if status := subprocess.call([str(environment / "bin" / program), *arguments], cwd=ROOT):
+    # The tests start padc hundreds of times, and without bytecode each start compiles its source.
+    variables = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    path = environment / "bin" / program
+    if status := subprocess.call([str(path), *arguments], cwd=ROOT, env=variables):
         sys.exit(status)
 
 
