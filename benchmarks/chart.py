@@ -5,11 +5,12 @@ import math
 import statistics
 import sys
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from padc.benchmarks import results
-from padc.benchmarks.report import FASTEST, PADC, Report
+from padc.benchmarks.report import FASTEST, PADC, Report, missing
 from padc.errors import Error
 from padc.runtime import files
 from padc.tools import cli
@@ -42,10 +43,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 def points(report: Report) -> list[tuple[str, float, float]]:
     """Each case's name, its speed-up, and the speed-up of a kernel that ran at the floor."""
+    clock = attrgetter("wall_us" if report.by_wall_time else "us")
     found = [
-        (row.name, speedup, speedup * row.timings[PADC].us / row.floor_us(report.ceilings))
+        (row.name, speedup, speedup * clock(row.timings[PADC]) / row.floor_us(report.ceilings))
         for row in report.rows
-        if (speedup := row.speedup(FASTEST))
+        if (speedup := report.speedup(row, FASTEST))
     ]
     return found if len(found) <= MOST_NAMED else sorted(found, key=lambda point: -point[1])
 
@@ -131,7 +133,7 @@ def chart(flags: argparse.Namespace) -> int:
     try:
         from matplotlib import style
     except ModuleNotFoundError as error:
-        raise Error(f"{error.name} is missing: install padc with its 'bench' extra") from error
+        raise Error(missing(error)) from error
     unstamped = {"Date": None, "Creator": None}
     with files.writing(flags.output), style.context(["default", STYLE]):
         draw(reports).savefig(flags.output, transparent=True, metadata=unstamped)

@@ -14,7 +14,7 @@ import padc
 from padc import cache
 from padc.benchmarks import workloads
 from padc.benchmarks.networks import Case
-from padc.benchmarks.reference import Reference
+from padc.benchmarks.reference import ModelReference, Reference
 from padc.benchmarks.zoo import ZOO
 
 WIDTH = 2048  # of each layer of the model whose peak memory is measured
@@ -64,20 +64,9 @@ def first_result_s(name: str, by_inductor: bool, folder: str) -> float:
             result = padc.compile(module, inputs, target="cuda")(*inputs)
         torch.cuda.synchronize()
         seconds = time.perf_counter() - start
-        require_as_close_as_eager(result, module, inputs)
-    return seconds
-
-
-def require_as_close_as_eager(
-    result: torch.Tensor, module: torch.nn.Module, inputs: list[torch.Tensor]
-) -> None:
-    """A whole model in 16 bits may be five times as far from f32 as eager torch is."""
-    eager = module(*inputs)
     torch.backends.cudnn.allow_tf32 = False
-    exact = module.float()(*(x.float() for x in inputs))
-    error, allowed = (result - exact).abs().max(), 5 * (eager - exact).abs().max()
-    if not error <= allowed:
-        raise padc.Error(f"the result is {error:.3g} from f32's, but {allowed:.3g} is allowed")
+    ModelReference(module, inputs).require_match(result)
+    return seconds
 
 
 def peak_over_weights(weight_bytes: int, threads: int, folder: str) -> float:

@@ -1,7 +1,5 @@
-"""Measuring on the cpu: padc beside torch eager, ONNX Runtime and stock IREE."""
+"""Measuring on the cpu: padc beside torch eager, ONNX Runtime, OpenVINO and stock IREE."""
 
-import logging
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -9,7 +7,7 @@ import torch
 
 import padc
 from padc.api import compile_stock
-from padc.benchmarks import machine, reference, wall_time, workloads
+from padc.benchmarks import machine, onnx_peers, wall_time, workloads
 from padc.benchmarks.report import PADC, TORCH, Ceilings, Report, Row, Timing
 from padc.benchmarks.suites import SUITES, Suite
 from padc.benchmarks.wall_time import Call
@@ -25,35 +23,23 @@ def torch_eager(module: torch.nn.Module, inputs: Inputs, threads: int) -> Call:
     return partial(module, *inputs)
 
 
-def onnx_runtime(module: torch.nn.Module, inputs: Inputs, threads: int) -> Call:
-    """ONNX has one layout, so the inputs are put in it beforehand, outside the timing."""
-    import onnxruntime
-
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        exported = torch.onnx.export(module, tuple(inputs), dynamo=True, verbose=False)
-    assert exported is not None
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(
-        exported.model_proto.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    feed = {slot.name: x.contiguous().numpy() for slot, x in zip(session.get_inputs(), inputs)}
-    return partial(session.run, None, feed)
-
-
 def stock_iree(module: torch.nn.Module, inputs: Inputs, threads: int) -> Call:
     return partial(compile_stock(module, inputs, "cpu", threads=threads), *inputs)
 
 
-PEERS = {TORCH: torch_eager, "onnxruntime": onnx_runtime, "iree": stock_iree}
+PEERS = {
+    TORCH: torch_eager,
+    "onnxruntime": onnx_peers.onnx_runtime,
+    "openvino": onnx_peers.openvino,
+    "iree": stock_iree,
+}
 
 
 def start(suite: str, peers: Sequence[str] | None, threads: int | None) -> Report:
     """Set the thread count and measure the ceilings, for a report that has no rows yet."""
     threads = thread_count(threads)
     torch.set_num_threads(threads)
-    peers = (SUITES[suite].peers or list(PEERS)) if peers is None else peers
+    peers = SUITES[suite].default_peers(PEERS) if peers is None else peers
     return Report(
         suite, "cpu", threads, list(peers), machine.hardware(), machine.versions(), ceilings()
     )
@@ -89,7 +75,7 @@ def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
 def measure(row: Row, suite: Suite, peers: Sequence[str], threads: int) -> None:
     module, inputs = workloads.build(suite.cases[row.name], "cpu")
     row.flops, row.bytes = suite.work(module, inputs)
-    expected = reference.Reference(module, inputs)
+    expected = suite.reference(module, inputs)
     calls: dict[str, Call] = {}
     for runtime in (PADC,) if row.name in suite.twins else (PADC, *peers):
         with row.attempt(runtime):

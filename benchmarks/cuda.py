@@ -1,34 +1,53 @@
-"""Measuring on a GPU: padc beside torch eager and torch.compile."""
+"""Measuring on a GPU: padc beside torch eager, torch.compile and cuDNN's convolution alone."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from functools import partial
 
 import torch
+from torch._inductor import config as inductor_config
+from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import padc
-from padc.benchmarks import cuda_artifacts, kernel_time, machine, reference, workloads
+from padc.benchmarks import cuda_artifacts, kernel_time, machine, workloads
 from padc.benchmarks.cuda_artifacts import Artifact
 from padc.benchmarks.kernel_time import Call
-from padc.benchmarks.report import PADC, TORCH, Ceilings, Report, Row
+from padc.benchmarks.report import COMPILE, CUDNN, PADC, TORCH, Ceilings, Report, Row
 from padc.benchmarks.suites import SUITES, Suite
 
 DEVICE = "cuda"
 PRODUCT_SIZE = 8192
 COPY_BYTES = 1 << 30
-COMPILE = "torch.compile"
 # Rows share a profiler session, which is slow to start, until they reach either of these.
 SESSION_ROWS, SESSION_BYTES = 12, 4 << 30
 
 Runner = Callable[..., object]
 Ready = tuple[Row, dict[str, Call]]
 
-PEERS: dict[str, Callable[[torch.nn.Module], Runner]] = {
-    TORCH: lambda module: module,
-    COMPILE: lambda module: torch.compile(module, dynamic=False),
+
+def inductor(module: torch.nn.Module, suite: Suite) -> Runner:
+    """A whole model gets CUDA graphs here, and frozen weights from `rows`."""
+    mode = "reduce-overhead" if suite.whole_models else None
+    return torch.compile(module, dynamic=False, mode=mode)
+
+
+def convolution_alone(block: torch.nn.Module, suite: Suite) -> Runner:
+    """The block's convolution with zero padding, and with no bias, activation or residual."""
+    layer = block.get_submodule("conv")
+    assert isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d)
+    convolve: Runner = (F.conv1d, F.conv2d, F.conv3d)[len(layer.stride) - 1]
+    options = layer.stride, layer.padding, layer.dilation, layer.groups
+    return lambda x, *residual: convolve(x, layer.weight, None, *options)
+
+
+PEERS: dict[str, Callable[[torch.nn.Module, Suite], Runner]] = {
+    TORCH: lambda module, suite: module,
+    COMPILE: inductor,
+    CUDNN: convolution_alone,
 }
 
 
@@ -36,13 +55,16 @@ def start(suite: str, peers: Sequence[str] | None, threads: int | None) -> Repor
     """Set torch's modes and measure the ceilings, for a report that has no rows yet."""
     if threads is not None:
         raise padc.Error("a thread count applies only to the cpu target")
+    peers = SUITES[suite].default_peers(PEERS) if peers is None else list(peers)
+    if CUDNN in peers and not SUITES[suite].conv_blocks:
+        raise padc.Error(f"the peer {CUDNN} is one convolution, and the cases of {suite} are not")
     if not torch.cuda.is_available():
         raise padc.Error(f"the cuda target needs a GPU, and torch {torch.__version__} sees none")
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     hardware = machine.hardware() | {"gpu": torch.cuda.get_device_name()}
     libraries = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-    peers = list((SUITES[suite].peers or PEERS) if peers is None else peers)
-    return Report(suite, "cuda", None, peers, hardware, machine.versions() | libraries, ceilings())
+    versions, by_wall_time = machine.versions() | libraries, SUITES[suite].whole_models
+    return Report(suite, "cuda", None, peers, hardware, versions, ceilings(), [], by_wall_time)
 
 
 def ceilings() -> Ceilings:
@@ -61,7 +83,9 @@ def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
     suite = SUITES[report.suite]
     most_rows = 1 if COMPILE in report.peers else SESSION_ROWS  # `prepare` resets the compiler
     session: list[Ready] = []
-    with cuda_artifacts.compiling(report.suite, names, DEVICE) as artifacts:
+    # Dynamo reads this setting too, and would not see it among the options of `torch.compile`.
+    freezing = inductor_config.patch(freezing=True) if suite.whole_models else nullcontext()
+    with freezing, cuda_artifacts.compiling(report.suite, names, DEVICE) as artifacts:
         for name in names:
             session.append(prepare(name, suite, report.peers, artifacts[name]))
             held = sum(row.bytes for row, _ in session)
@@ -85,44 +109,65 @@ def prepare(name: str, suite: Suite, peers: Sequence[str], compiled: Future[Arti
         inputs = [x if x._base is None else x.clone() for x in inputs]
         row.flops, row.bytes = suite.work(module, inputs)
 
-        runners = warm_peers(row, () if name in suite.twins else peers, module, inputs)
-        with row.attempt(PADC):
-            artifact = compiled.result()
-            module.load_state_dict(torch.load(artifact.weights))
-            model = padc.load(artifact.model)
-            row.kernels = model.kernels
-            runners = {PADC: model, **runners}
-        passed = checked(row, runners, module, inputs)
+        peers = () if name in suite.twins else peers
+        if suite.whole_models:  # The weights that Inductor freezes must be those of the artifact.
+            runners = load_artifact(row, compiled, module)
+            runners |= warm_peers(row, suite, peers, module, inputs)
+        else:  # The peers search and compile while a worker does the same for padc.
+            warm = warm_peers(row, suite, peers, module, inputs)
+            runners = load_artifact(row, compiled, module) | warm
+        passed = checked(row, suite, runners, module, inputs)
         sets = rotation(inputs, suite.unread_input, kernel_time.most_calls(len(passed)))
         return row, {runtime: partial(call_with_next, runners[runtime], sets) for runtime in passed}
     return row, {}
 
 
-def warm_peers(
-    row: Row, peers: Sequence[str], module: torch.nn.Module, inputs: Sequence[torch.Tensor]
+def load_artifact(
+    row: Row, compiled: Future[Artifact], module: torch.nn.Module
 ) -> dict[str, Runner]:
-    """Let the peers search and compile, while a worker does the same for padc."""
+    """padc's model, unless it failed. `module` gets the weights that it was compiled with."""
+    with row.attempt(PADC):
+        artifact = compiled.result()
+        module.load_state_dict(torch.load(artifact.weights))
+        model = padc.load(artifact.model)
+        row.kernels = model.kernels
+        return {PADC: model}
+    return {}
+
+
+def warm_peers(
+    row: Row,
+    suite: Suite,
+    peers: Sequence[str],
+    module: torch.nn.Module,
+    inputs: Sequence[torch.Tensor],
+) -> dict[str, Runner]:
+    """Let the peers search and compile."""
     if COMPILE in peers:
         torch.compiler.reset()  # cases share a `forward`, whose recompilations are limited
     torch.backends.cudnn.benchmark = True
     runners = {}
     for peer in peers:
         with row.attempt(peer):
-            runner = PEERS[peer](module)
+            runner = PEERS[peer](module, suite)
             runner(*inputs)
             runners[peer] = runner
     return runners
 
 
 def checked(
-    row: Row, runners: Mapping[str, Runner], module: torch.nn.Module, inputs: Sequence[torch.Tensor]
+    row: Row,
+    suite: Suite,
+    runners: Mapping[str, Runner],
+    module: torch.nn.Module,
+    inputs: Sequence[torch.Tensor],
 ) -> list[str]:
     """The runtimes that are right."""
     torch.backends.cudnn.benchmark = False
-    expected = reference.Reference(module, inputs)
+    expected = suite.reference(module, inputs)
     torch.backends.cudnn.benchmark = True
     for runtime, runner in runners.items():
-        if runtime != TORCH:
+        if runtime not in (TORCH, CUDNN):
             with row.attempt(runtime):
                 poison(runner(*inputs))
                 results = runner(*inputs)

@@ -5,7 +5,7 @@ import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +38,9 @@ def compiling(
             stack.callback(pool.shutdown, cancel_futures=True)
 
         def submit(name: str) -> Future[Artifact]:
-            _, inputs = on_meta(SUITES[suite].cases[name])
+            inputs: list[torch.Tensor] = []
+            with suppress(ModuleNotFoundError):  # The case's row will name the package.
+                _, inputs = on_meta(SUITES[suite].cases[name])
             pool = one if sum(x.nbytes for x in inputs) > LARGE_BYTES else many
             return pool.submit(workers.run, compile_case, suite, name, Path(folder), device)
 
@@ -67,6 +69,8 @@ def without_data(factory: Factory, device: str = "cpu") -> Case:
     """The GPU-sized case on `device`, with the cpu case's weights and inputs that are not set."""
     module, inputs = on_meta(factory)
     if module.state_dict():
-        weights = workloads.build(factory, "cpu")[0].state_dict()
-        module.to_empty(device=device).load_state_dict(weights)
+        small, _ = workloads.build(factory, "cpu")
+        module.to_empty(device=device).load_state_dict(small.state_dict())
+        for name, buffer in small.named_buffers():  # A state dict leaves some of them out.
+            module.get_buffer(name).copy_(buffer)
     return module, [torch.empty_like(x, device=device) for x in inputs]

@@ -6,7 +6,17 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = ("padc", "iree-base-compiler", "iree-base-runtime", "torch", "triton", "onnxruntime")
+PACKAGES = (
+    "padc",
+    "iree-base-compiler",
+    "iree-base-runtime",
+    "torch",
+    "triton",
+    "onnxruntime",
+    "openvino",
+    "transformers",
+    "diffusers",
+)
 
 
 def hardware() -> dict[str, str]:

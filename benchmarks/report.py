@@ -11,6 +11,12 @@ from padc.runtime import Kernel
 
 FORMAT_VERSION = 1
 PADC, TORCH, FASTEST, TWIN = "padc", "torch", "fastest", "twin"
+COMPILE = "torch.compile"
+CUDNN = "cudnn"  # A case's convolution alone. It does less work, so it is never `FASTEST`.
+
+
+def missing(error: ModuleNotFoundError) -> str:
+    return f"{error.name} is missing: install padc with its 'bench' extra"
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class Ceilings:
 
 @dataclass(frozen=True)
 class Timing:
-    """Medians for one call: the time that is compared, and the wall time."""
+    """Medians for one call: on a GPU the kernels' time, or else the wall time; and the latter."""
 
     us: float
     wall_us: float
@@ -51,6 +57,8 @@ class Row:
         """Record a failure of `runtime`, so that the others and the later cases still run."""
         try:
             yield
+        except ModuleNotFoundError as error:
+            self.errors[runtime] = missing(error)
         except Exception as error:
             self.errors[runtime] = f"{type(error).__name__}: {error}".strip()
 
@@ -68,7 +76,7 @@ class Row:
     def speedup(self, peer: str, wall: bool = False) -> float | None:
         """How many times faster padc is than `peer`, which may be `FASTEST` or `TWIN`."""
         times = {name: t.wall_us if wall else t.us for name, t in self.timings.items()}
-        peers = times.keys() - {PADC, TWIN} if peer == FASTEST else times.keys() & {peer}
+        peers = times.keys() - {PADC, TWIN, CUDNN} if peer == FASTEST else times.keys() & {peer}
         return min(times[p] for p in peers) / times[PADC] if peers and not self.failed else None
 
     @staticmethod
@@ -89,6 +97,7 @@ class Report:
     versions: dict[str, str]
     ceilings: Ceilings
     rows: list[Row] = field(default_factory=list)
+    by_wall_time: bool = False  # on a GPU, whether wall times are compared, and not kernel times
 
     def add(self, row: Row, twin: str | None = None) -> None:
         """Append `row`. Its peer is padc's time for the earlier row `twin`, if it has one."""
@@ -97,17 +106,21 @@ class Report:
                 row.timings[TWIN] = earlier.timings[PADC]
         self.rows.append(row)
 
+    def speedup(self, row: Row, peer: str) -> float | None:
+        return row.speedup(peer, self.by_wall_time)
+
     def speedups(self, peer: str) -> dict[str, float]:
-        return {row.name: speedup for row in self.rows if (speedup := row.speedup(peer))}
+        return {row.name: speedup for row in self.rows if (speedup := self.speedup(row, peer))}
 
     def to_json(self) -> str:
         fields = asdict(self)
+        peers = [TORCH, FASTEST, CUDNN] if CUDNN in self.peers else [TORCH, FASTEST]
         for row, stored in zip(self.rows, fields["rows"]):
             stored["floor_us"] = row.floor_us(self.ceilings)
-            stored["speedup"] = {peer: row.speedup(peer) for peer in (TORCH, FASTEST)}
+            stored["speedup"] = {peer: self.speedup(row, peer) for peer in peers}
         fields["geomean_speedup"] = {
             peer: statistics.geometric_mean(speedups.values())
-            for peer in (TORCH, FASTEST)
+            for peer in peers
             if (speedups := self.speedups(peer))
         }
         return json.dumps({"format": FORMAT_VERSION, **fields}, indent=1) + "\n"
@@ -119,4 +132,5 @@ class Report:
             **{key: stored[key] for key in keys},
             ceilings=Ceilings(**stored["ceilings"]),
             rows=[Row.from_fields(row) for row in stored["rows"]],
+            by_wall_time=stored.get("by_wall_time", False),
         )

@@ -1,7 +1,7 @@
 """The suites by name, and the least work that a case needs."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,15 +13,28 @@ from padc.benchmarks import workloads
 from padc.benchmarks.networks import NETWORKS
 from padc.benchmarks.other_convs import OTHER_CONVS, TWINS
 from padc.benchmarks.recurrent import RECURRENT
+from padc.benchmarks.reference import ModelReference, Reference
+from padc.benchmarks.report import COMPILE, CUDNN, TORCH
+from padc.benchmarks.zoo import ZOO
 
 
 @dataclass(frozen=True)
 class Suite:
     cases: Mapping[str, Callable[[str], Any]]
-    peers: tuple[str, ...] | None = None  # by default; None is all that the target has
+    peers: tuple[str, ...] | None = None  # by default, of the target's; None is all of them
     unread_input: int | None = None  # gives only a shape, so its bytes are no part of the floor
     most_cpu_bytes: int | None = None  # on cpu, a case with more input runs only when named
     twins: Mapping[str, str] = field(default_factory=dict)  # likewise; padc's own case is the peer
+    conv_blocks: bool = False  # each case without a twin is a `workloads.ConvBlock`
+    whole_models: bool = False  # checked and, on cuda, compiled and compared as whole models are
+
+    def default_peers(self, offered: Iterable[str]) -> list[str]:
+        """Those of a target's peers that run unless others are named."""
+        fitting = [peer for peer in offered if peer != CUDNN or self.conv_blocks]
+        return [peer for peer in fitting if self.peers is None or peer in self.peers]
+
+    def reference(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Reference:
+        return (ModelReference if self.whole_models else Reference)(module, inputs)
 
     def names(self, target: str) -> list[str]:
         """The cases that run on `target` by default."""
@@ -42,20 +55,25 @@ class Suite:
 
     def work(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> tuple[int, int]:
         """The FLOPs of the products, and the bytes of moving each operand and result once."""
+        # A model may work out its sizes from the values of its scalar buffers.
+        scalars = {name: x.cpu() for name, x in module.named_buffers() if x.dim() == 0}
+        on_meta = copy.deepcopy(module).to("meta")
+        arguments = tuple(x.to("meta") for x in inputs)
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            outputs = copy.deepcopy(module).to("meta")(*(x.to("meta") for x in inputs))
+            outputs = torch.func.functional_call(on_meta, scalars, arguments)
         read = [x for number, x in enumerate(inputs) if number != self.unread_input]
         moved = [*read, *module.state_dict().values(), *tree_leaves(outputs)]
         return counter.get_total_flops(), sum(x.nbytes for x in moved)
 
 
 SUITES = {
-    "convs": Suite(workloads.CONVS),
-    "other-convs": Suite(OTHER_CONVS, twins=TWINS),
+    "convs": Suite(workloads.CONVS, conv_blocks=True),
+    "other-convs": Suite(OTHER_CONVS, twins=TWINS, conv_blocks=True),
     "pad-backward": Suite(
         workloads.PAD_BACKWARD, peers=("torch",), unread_input=1, most_cpu_bytes=256_000_000
     ),
     "fills": Suite(workloads.FILLS, peers=("torch",), unread_input=0),
     "models": Suite(NETWORKS | workloads.MODELS),
     "recurrent": Suite(RECURRENT),
+    "zoo": Suite(ZOO, peers=(TORCH, "onnxruntime", "openvino", COMPILE), whole_models=True),
 }

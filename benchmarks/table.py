@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from padc.benchmarks.report import FASTEST, PADC, TORCH, TWIN, Report, Row
+from padc.benchmarks.report import CUDNN, FASTEST, PADC, TORCH, TWIN, Report, Row
 
 LARGE_BYTES = 32_000_000  # a row that moves this much is held to the copy rate
+PEER_TITLES = {FASTEST: "the fastest peer", CUDNN: "cuDNN's convolution alone"}
 
 Column = Callable[[Row], str]
 
@@ -26,7 +27,8 @@ class Table:
     def caption(self) -> list[str]:
         report, ceilings = self.report, self.report.ceilings
         if self.on_gpu:
-            where = f"{report.hardware['gpu']}: median GPU kernel time of a call, in us"
+            clock = "wall" if report.by_wall_time else "GPU kernel"
+            where = f"{report.hardware['gpu']}: median {clock} time of a call, in us"
             product = f"cuBLAS {ceilings.flops_per_s / 1e12:.0f} TFLOP/s"
         else:
             threads = f"{report.threads} thread(s)"
@@ -48,7 +50,7 @@ class Table:
         report, lines = self.report, []
         for peer in compared(report.peers):
             if speedups := report.speedups(peer):
-                title = "the fastest peer" if peer == FASTEST else peer
+                title = PEER_TITLES.get(peer, peer)
                 count = f"over {len(speedups)} of {len(report.rows)} cases"
                 lines.append(f"against {title}: {spread(speedups, '{:.2f}x')}, {count}")
         lines += [f"{name} against its twin: {x:.2f}x" for name, x in report.speedups(TWIN).items()]
@@ -84,11 +86,12 @@ def columns_of(report: Report) -> dict[str, Column]:
             return f"{getattr(row.timings[runtime], kind):.1f}"
         return "failed" if row.errors.keys() & {runtime, "case"} else "-"
 
-    def speedup(peer: str, row: Row, wall: bool = False) -> str:
+    def speedup(peer: str, row: Row, wall: bool = report.by_wall_time) -> str:
         return number(row.speedup(peer, wall), digits=2)
 
     runtimes = (PADC, *report.peers)
-    columns: dict[str, Column] = {runtime: partial(time, runtime, "us") for runtime in runtimes}
+    clock = "wall_us" if report.by_wall_time else "us"
+    columns: dict[str, Column] = {runtime: partial(time, runtime, clock) for runtime in runtimes}
     columns["floor"] = lambda row: number(row.floor_us(ceilings))
     columns |= {f"x {peer}": partial(speedup, peer) for peer in compared(report.peers)}
     if report.target == "cuda":
@@ -99,6 +102,9 @@ def columns_of(report: Report) -> dict[str, Column]:
     columns["% copy"] = lambda row: number(row.rate(row.bytes), ceilings.bytes_per_s / 100)
     if report.target == "cuda":
         columns["padc beyond"] = partial(time, PADC, "beyond_us")
+    if report.by_wall_time:
+        columns |= {f"{runtime} kernels": partial(time, runtime, "us") for runtime in runtimes}
+    elif report.target == "cuda":
         columns |= {f"{runtime} wall": partial(time, runtime, "wall_us") for runtime in runtimes}
         if TORCH in report.peers:
             columns["x torch wall"] = partial(speedup, TORCH, wall=True)
@@ -106,7 +112,10 @@ def columns_of(report: Report) -> dict[str, Column]:
 
 
 def compared(peers: Sequence[str]) -> list[str]:
-    return [*peers, FASTEST] if len(peers) > 1 else list(peers)
+    """What padc is compared with: each peer, the fastest of them, then the convolution alone."""
+    whole = [peer for peer in peers if peer != CUDNN]
+    fastest = [FASTEST] if len(whole) > 1 else []
+    return [*whole, *fastest, *(peer for peer in peers if peer == CUDNN)]
 
 
 def kernels_of(row: Row) -> str:

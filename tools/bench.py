@@ -8,7 +8,7 @@ from pathlib import Path
 
 from padc.benchmarks import cost_report, workers
 from padc.benchmarks.cost_report import COSTS, TITLES, CostReport
-from padc.benchmarks.report import Report
+from padc.benchmarks.report import Report, missing
 from padc.benchmarks.table import Table
 from padc.errors import Error
 from padc.runtime import files
@@ -24,7 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "suite",
         metavar="SUITE",
-        help="convs, other-convs, pad-backward, fills, models, recurrent or costs",
+        help="convs, other-convs, pad-backward, fills, models, zoo, recurrent or costs",
     )
     add("--target", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after each row")
@@ -34,7 +34,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--peers",
         nargs="*",
         metavar="PEER",
-        help="any of torch, onnxruntime and iree on cpu; torch and torch.compile on cuda",
+        help="any of torch, onnxruntime, openvino and iree on cpu; "
+        "torch, torch.compile and cudnn on cuda",
     )
     return parser
 
@@ -46,7 +47,7 @@ def bench(flags: argparse.Namespace) -> int:
         from padc.benchmarks import cpu, cuda
         from padc.benchmarks.suites import SUITES
     except ModuleNotFoundError as error:
-        raise Error(f"{error.name} is missing: install padc with its 'bench' extra") from error
+        raise Error(missing(error)) from error
 
     if chosen("suite", [flags.suite], [*SUITES, COSTS]) == [COSTS]:
         return measure_costs(flags)

@@ -1,8 +1,13 @@
 """padc-bench: what it reports and refuses. No test depends on how long anything takes."""
 
 import contextlib
+import copy
 import json
+import os
+import sys
 from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -19,6 +24,7 @@ from padc.benchmarks import (
     cuda_artifacts,
     kernel_time,
     markdown,
+    onnx_peers,
     reference,
     wall_time,
     workloads,
@@ -29,10 +35,27 @@ from padc.benchmarks.other_convs import in_fp8
 from padc.benchmarks.report import Ceilings, Report, Row, Timing
 from padc.benchmarks.suites import SUITES, Suite
 from padc.benchmarks.table import Table
+from padc.benchmarks.zoo import ZOO
 from padc.runtime import Kernel
-from padc.tools import bench
+from padc.tools import bench, dev
 
 SMALL = workloads.conv(1, 4, 6, (5, 7), 3, workloads.F16, padding=1, groups=2, residual=True)
+
+
+class PadsByItsBuffer(torch.nn.Module):
+    """Branches on a buffer that is in no state dict, as EnCodec does."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv1d(2, 3, 3)
+        self.amount = torch.nn.Buffer(torch.tensor(2), persistent=False)
+
+    def forward(self, x):
+        return self.conv(torch.nn.functional.pad(x, (2, 0)) if self.amount == 2 else x)
+
+
+def pads_by_its_buffer(device):
+    return PadsByItsBuffer(), [torch.randn(1, 2, 8)]
 
 
 def cannot_be_built(device):
@@ -61,13 +84,54 @@ def test_every_peer_is_checked_and_timed(run):
     status, text, report = run("small", "--only", "conv", "--threads", "1")
     (row,) = report["rows"]
     assert (status, row["errors"]) == (0, {})
-    assert list(row["timings"]) == ["padc", "torch", "onnxruntime", "iree"]
+    assert list(row["timings"]) == ["padc", "torch", "onnxruntime", "openvino", "iree"]
     assert row["flops"] == 2 * (6 * 5 * 7) * (2 * 3 * 3)
     assert row["bytes"] == 4 * ((4 + 6 + 6) * 5 * 7 + 6 * 2 * 3 * 3 + 6)
     assert row["kernels"] and all(kernel["by"] in ("padc", "iree") for kernel in row["kernels"])
     assert (report["format"], report["threads"]) == (1, 1)
     assert report["versions"]["torch"] == torch.__version__
     assert "over 1 of 1 cases" in text
+
+
+def test_a_model_that_branches_on_a_buffer_has_every_peer_of_the_zoo(run, monkeypatch):
+    monkeypatch.setitem(SUITES, "zoo", replace(SUITES["zoo"], cases={"a": pads_by_its_buffer}))
+    status, _, report = run("zoo", "--threads", "1")
+    (row,) = report["rows"]
+    assert (status, row["errors"], row["flops"]) == (0, {}, 2 * (3 * 8) * (2 * 3))
+    assert list(row["timings"]) == ["padc", "torch", "onnxruntime", "openvino"]
+
+
+@pytest.mark.slow
+def test_a_model_of_the_zoo(run):
+    status, _, report = run("zoo", "--only", "mobilenet_v2_batch_1")
+    assert (status, report["rows"][0]["errors"]) == (0, {})
+    assert SUITES["zoo"].names("cpu") == list(ZOO)
+
+
+def test_openvino_computes_in_f32_on_the_threads_that_it_is_given():
+    openvino = onnx_peers.import_openvino()
+    x = openvino.opset13.parameter([4], openvino.Type.f32)
+    model = openvino.Model([openvino.opset13.relu(x)], [x])
+    for threads in {1, min(2, len(os.sched_getaffinity(0)))}:
+        settings = onnx_peers.openvino_settings(threads)
+        compiled = openvino.Core().compile_model(model, "CPU", settings)
+        assert compiled.get_property("INFERENCE_NUM_THREADS") == threads
+        assert compiled.get_property("NUM_STREAMS") == 1
+        assert compiled.get_property("INFERENCE_PRECISION_HINT") == openvino.Type.f32
+
+
+def test_openvino_has_only_the_stub_of_its_telemetry():
+    telemetry = onnx_peers.import_openvino().tools.ovc.telemetry
+    assert type(telemetry).__module__ == "openvino.tools.ovc.telemetry_stub"
+
+
+def test_a_peer_that_is_not_installed_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    monkeypatch.setattr(workloads.ConvBlock, "kernels", [], raising=False)
+    monkeypatch.setattr(padc, "compile", lambda module, inputs, **options: module)
+    status, text, report = run("small", "--only", "conv", "--peers", "torch", "openvino")
+    assert (status, list(report["rows"][0]["timings"])) == (0, ["padc", "torch"])
+    assert "openvino: openvino is missing: install padc with its 'bench' extra" in text
 
 
 def test_a_failed_case_or_a_wrong_peer_does_not_stop_the_run(run, monkeypatch):
@@ -98,6 +162,7 @@ def test_a_wrong_result_of_padc_is_not_timed(run, monkeypatch):
         (["convs", "--peers", "torch.compile"], "unknown peer 'torch.compile'"),
         (["convs", "--threads", "0"], "threads must be a number from 1"),
         (["convs", "--target", "cuda", "--threads", "2"], "applies only to the cpu target"),
+        (["zoo", "--target", "cuda", "--peers", "cudnn"], "the cases of zoo are not"),
         (["costs", "--peers", "torch"], "the suite costs has no peers"),
         (["costs", "--only", "x"], "unknown case 'x': choose from compile_layer,"),
         (["convs", "--json", "."], "cannot write ."),
@@ -152,6 +217,67 @@ def test_derived_figures():
         "the fastest peer: geometric mean 1.41x, lowest 1.00x (a), over 2 of 3" in table.summary()
     )
     assert Report.from_fields(stored) == report
+
+
+def test_whole_models_on_a_gpu_are_compared_by_wall_time():
+    row = Row("a", 8 * 10**9, 0, [], {"padc": Timing(10, 40), "torch": Timing(30, 80)})
+    report = Report("s", "cuda", None, ["torch"], {"gpu": "G"}, {}, Ceilings(8e14, 1), [row], True)
+    table = Table(report, "a")
+    cells = {title: column(row) for title, column in table.columns.items()}
+    assert cells.items() >= {"padc": "40.0", "x torch": "2.00", "torch kernels": "30.0"}.items()
+    assert "median wall time" in table.heading()
+    assert chart.points(report) == [("a", 2, 8)]
+    stored = json.loads(report.to_json())
+    assert stored["geomean_speedup"] == pytest.approx({"torch": 2, "fastest": 2})
+    assert Report.from_fields(stored) == report
+    del stored["by_wall_time"]  # as in the first files of format 1
+    assert Report.from_fields(stored).speedups("torch") == {"a": 3}
+
+
+def test_the_convolution_alone_is_never_the_fastest_peer():
+    times = {"padc": 10, "torch": 40, "torch.compile": 30, "cudnn": 15}
+    row = Row("a", 1, 1, [], {runtime: Timing(us, us) for runtime, us in times.items()})
+    report = Report("s", "cuda", None, list(times)[1:], {}, {}, Ceilings(1, 1), [row])
+    speedups = json.loads(report.to_json())["geomean_speedup"]
+    assert speedups == pytest.approx({"torch": 4, "fastest": 3, "cudnn": 1.5})
+    table = Table(report, "a")
+    assert (table.columns["x fastest"](row), table.columns["x cudnn"](row)) == ("3.00", "1.50")
+    assert "against cuDNN's convolution alone: geometric mean 1.50x" in table.summary()
+
+
+def test_a_model_in_16_bits_may_have_five_times_the_error_of_eager_torch():
+    torch.manual_seed(0)
+    module, x = torch.nn.Linear(64, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+    exact = copy.deepcopy(module).float()(x.float()).detach()
+    error = module(x).detach() - exact
+    expected = reference.ModelReference(module, [x])
+    expected.require_match(exact + 4.9 * error)
+    in_one_element = torch.zeros_like(error)
+    in_one_element[3, 3] = 5.1 * error.abs().max()
+    for wrong, message in [
+        (in_one_element, "its largest error is"),
+        (4.9 * error.abs().max(), "its error's norm is"),
+        (torch.nan, "its largest error is nan"),
+    ]:
+        with pytest.raises(padc.Error, match=message):
+            expected.require_match(exact + wrong)
+
+
+def test_an_f32_model_is_held_to_the_tolerance_wherever_eager_torch_keeps_it():
+    x = torch.linspace(0, 1, 100)
+    steady = reference.ModelReference(torch.nn.Identity(), [x])
+    steady.require_match(x + 1e-4)
+    with pytest.raises(padc.Error, match="100 of 100 elements differ"):
+        steady.require_match(x + 1e-3)
+
+    class Cancels(torch.nn.Module):
+        def forward(self, x):
+            return x + 1e5 - 1e5  # within 0.004 of `x`
+
+    rounding = reference.ModelReference(Cancels(), [x])
+    rounding.require_match(x + 1e-3)
+    with pytest.raises(padc.Error, match="its largest error is 0.03"):
+        rounding.require_match(x + 0.03)
 
 
 def test_only_large_rows_are_held_to_the_copy_rate():
@@ -310,6 +436,56 @@ def test_the_peer_of_an_fp8_row_is_its_twin(run, sessions, monkeypatch):
     assert suite.names("cpu") == ["wide"]
 
 
+def test_the_convolution_alone_is_a_peer_of_convs(run, sessions, monkeypatch):
+    assert SUITES["convs"].default_peers(cuda.PEERS) == ["torch", "torch.compile", "cudnn"]
+    assert SUITES["models"].default_peers(cuda.PEERS) == ["torch", "torch.compile"]
+    monkeypatch.setitem(SUITES, "small", Suite({"conv": SMALL}, conv_blocks=True))
+    status, text, report = run("small", "--target", "cuda", "--peers", "torch", "cudnn")
+    assert (status, list(report["rows"][0]["timings"])) == (0, ["padc", "torch", "cudnn"])
+    assert "x cudnn" in text and "x fastest" not in text
+
+
+@pytest.mark.parametrize("size", [(9,), (5, 7), (5, 5, 5)])
+def test_the_convolution_alone_has_no_bias_activation_residual_or_padding_mode(size):
+    options = {"padding": "same", "dilation": 2, "groups": 2}
+    case = workloads.conv(1, 4, 6, size, 3, None, padding_mode="reflect", residual=True, **options)
+    block, inputs = workloads.build(case, "cpu")
+    plain = type(block.conv)(4, 6, 3, bias=False, **options)
+    plain.weight = block.conv.weight
+    alone = cuda.convolution_alone(block, SUITES["convs"])
+    torch.testing.assert_close(alone(*inputs), plain(inputs[0]), rtol=0, atol=0)
+
+
+def test_inductor_freezes_the_weights_that_padc_compiled(run, sessions, monkeypatch):
+    settings = []
+
+    def freeze(module, dynamic, mode):
+        settings.append((mode, cuda.inductor_config.freezing))
+        return copy.deepcopy(module)
+
+    def drawn_anew(device):
+        """As on a GPU, where this process and the worker draw from different generators."""
+        torch.manual_seed(len(device))
+        return SMALL(device)
+
+    monkeypatch.setattr(torch, "compile", freeze)
+    monkeypatch.setitem(SUITES, "zoo", replace(SUITES["zoo"], cases={"a": drawn_anew}))
+    status, _, report = run("zoo", "--target", "cuda")
+    (row,) = report["rows"]
+    assert (status, row["errors"], report["by_wall_time"]) == (0, {}, True)
+    assert list(row["timings"]) == ["padc", "torch", "torch.compile"]
+    assert settings == [("reduce-overhead", True)] and not cuda.inductor_config.freezing
+
+
+def test_a_worker_gets_the_buffers_that_no_state_dict_holds():
+    def case(device):
+        module, inputs = pads_by_its_buffer(device)
+        module.amount.fill_(123456789)
+        return module, inputs
+
+    assert cuda_artifacts.without_data(case)[0].amount == 123456789
+
+
 def test_only_inputs_that_are_read_rotate(sessions):
     inputs = [torch.randn(200), torch.empty(10**4)]
     sets = cuda.rotation(inputs, unread=1, calls=100)
@@ -428,10 +604,28 @@ def test_bad_results(results, tmp_path, monkeypatch, capsys, tool, arguments, me
     assert message in capsys.readouterr().err
 
 
+def test_the_commands_of_dev_write_bytecode(monkeypatch, tmp_path):
+    (tmp_path / "imported.py").write_text("")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.delenv("PYTHONPYCACHEPREFIX", raising=False)
+    monkeypatch.setattr(dev, "ROOT", tmp_path)
+    python = Path(sys.executable)
+    dev.run(python.parents[1], f"{python.name} -c 'import imported'")
+    assert list(tmp_path.glob("__pycache__/imported.*.pyc"))
+
+
+@pytest.mark.gpu
+def test_the_zoo_on_cuda(run):
+    status, _, report = run("zoo", "--target", "cuda", "--only", "mobilenet_v2_batch_1")
+    (row,) = report["rows"]
+    assert (status, row["errors"]) == (0, {})
+    assert list(row["timings"]) == ["padc", "torch", "torch.compile"]
+
+
 @pytest.mark.gpu
 def test_cuda(run):
     status, _, report = run("convs", "--target", "cuda", "--only", "resnet_3x3")
     (row,) = report["rows"]
     assert (status, row["errors"]) == (0, {})
-    assert list(row["timings"]) == ["padc", "torch", "torch.compile"]
+    assert list(row["timings"]) == ["padc", "torch", "torch.compile", "cudnn"]
     assert all(timing["kernels_us"] for timing in row["timings"].values())
