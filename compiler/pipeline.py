@@ -15,6 +15,7 @@ from padc.passes.graph.conv_to_implicit_gemm import conv_to_implicit_gemm
 from padc.passes.graph.expand_f64_math import expand_f64_math
 from padc.passes.graph.expand_pads import expand_pads
 from padc.passes.graph.refine_pads import refine_pads
+from padc.passes.graph.resolve_sizes import resolve_sizes
 from padc.passes.graph.split_long_sums import split_long_sums
 from padc.passes.graph.split_phases import split_phases
 from padc.passes.memory.assign_ring_slots import assign_ring_slots
@@ -66,6 +67,7 @@ def lower_recurrences(module: ir.Operation, *, target: str = "cpu") -> None:
 PASSES: dict[str, Pass] = {
     "expand-f64-math": expand_f64_math,
     "form-recurrences": form_recurrences,
+    "resolve-sizes": resolve_sizes,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
     "split-phases": split_phases,
     "select-for-snitch": select_for_snitch,
@@ -113,6 +115,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({} if offload else {"expand-f64-math": {}}),
         # Host code: each recurrence, convolution, product, pooling and pad becomes a dispatch.
         **({"form-recurrences": {"f64": loops.f64, "step_rows": loops.step_rows}} if loops else {}),
+        **({"resolve-sizes": {}} if target.fusion.open_sizes else {}),
         "conv-to-implicit-gemm": {},
         **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),

@@ -7,10 +7,11 @@ from typing import Protocol
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func, hal
 
+from padc.codegen import open_sizes
 from padc.codegen.lowering import Lowering
 from padc.codegen.memory import BASE_ALIGNMENT
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import dispatch, edit, index
+from padc.passes.support import dispatch, edit
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, kernels, result_count
 
@@ -47,8 +48,11 @@ def lower_kernels(
         with ir.InsertionPoint(holder), kernel.location:
             lowered = lowering(kernel)
             executable = build_executable(name, lowered)
-        for call in calls.get(name, []) if lowered.scratch_bytes or lowered.flag_words else ():
-            add_private_buffers(call, lowered)
+        for call in calls.get(name, []):
+            if lowered.scratch_bytes or lowered.flag_words:
+                add_private_buffers(call, lowered)
+            elif lowered.sizes:
+                open_sizes.pass_as_constants(call, len(lowered.sizes))
         edit.erase(holder)
         edit.run_upstream(executable, "cse")
         executables.append(executable)
@@ -57,13 +61,16 @@ def lower_kernels(
 
 def build_executable(name: str, lowering: Lowering) -> ir.OpView:
     """IREE binds the inputs, then the flags, which are tied, then the results and the scratch."""
-    shaped = [argument.type for argument in lowering.kernel.arguments] + private_buffers(lowering)
-    read_only = len(lowering.kernel.arguments) - result_count(lowering.kernel)
+    shaped = [argument.type for argument in lowering.buffers] + private_buffers(lowering)
+    read_only = len(lowering.buffers) - result_count(lowering.kernel)
     if lowering.flag_words:
-        shaped.insert(read_only, shaped.pop(len(lowering.kernel.arguments)))
-    kinds = [(prod(kind.shape), kind.element_type) for kind in shaped]
+        shaped.insert(read_only, shaped.pop(len(lowering.buffers)))
+    kinds = [
+        (prod(kind.shape) if kind.has_static_shape else open_sizes.ANY_LENGTH, kind.element_type)
+        for kind in shaped
+    ]
     roles = [READ_ONLY] * read_only + [WRITTEN] * (len(kinds) - read_only)
-    return build_source(name, lowering, kinds, roles)
+    return build_source(name, lowering, kinds, roles, lowering if lowering.sizes else None)
 
 
 def private_buffers(lowering: Lowering) -> list[ir.RankedTensorType]:
@@ -77,19 +84,25 @@ def private_buffers(lowering: Lowering) -> list[ir.RankedTensorType]:
 
 
 def build_source(
-    name: str, lowering: Emitter, kinds: Sequence[tuple[int, ir.Type]], roles: Sequence[str]
+    name: str,
+    lowering: Emitter,
+    kinds: Sequence[tuple[int, ir.Type]],
+    roles: Sequence[str],
+    sized: Lowering | None = None,
 ) -> ir.OpView:
     """An executable with a flat binding for each of `kinds`: so many elements of such a type."""
-    layout = ir.Attribute.parse(
-        f"#hal.pipeline.layout<bindings = [{', '.join(roles)}], flags = Indirect>"
-    )
+    count = len(sized.sizes) if sized else 0
+    fields = f"constants = {open_sizes.WORDS * count}, bindings = [{', '.join(roles)}]"
+    layout = ir.Attribute.parse(f"#hal.pipeline.layout<{fields}, flags = Indirect>")
     executable = hal.ExecutableSourceOp(name, sym_visibility="private")
     with ir.InsertionPoint(executable.body.blocks.append()):
         export = hal.ExecutableExportOp(
             name, layout, ordinal=ir.IntegerAttr.get(ir.IndexType.get(), 0)
         )
-        with ir.InsertionPoint(export.workgroup_count.blocks.append(ir.Type.parse("!hal.device"))):
-            hal.return_([index.constant(count) for count in (lowering.workers, 1, 1)])
+        workload = [ir.Type.parse("!hal.device"), *[ir.IndexType.get()] * count]
+        with ir.InsertionPoint(block := export.workgroup_count.blocks.append(*workload)):
+            workers = sized.count_workers(list(block.arguments)[1:]) if sized else lowering.workers
+            hal.return_([Int.of(n).value for n in (workers, 1, 1)])
         inner = ir.Operation.create("builtin.module", regions=1)
         hal.ExecutableSourceEndOp()
     function = func.FuncOp(name, ([], []), ip=ir.InsertionPoint(inner.regions[0].blocks.append()))
@@ -99,7 +112,9 @@ def build_source(
         bindings = [
             binding(layout, n, *kind, role) for n, (kind, role) in enumerate(zip(kinds, roles))
         ]
-        worker = hal.InterfaceWorkgroupIDOp(0, upper_bound=lowering.workers).result
+        worker = hal.InterfaceWorkgroupIDOp(0, upper_bound=lowering.workers or None).result
+        if sized:
+            sized.take_sizes(open_sizes.load(layout, count))
         lowering.build(bindings, Int.of(worker))
         func.return_([])
     return executable

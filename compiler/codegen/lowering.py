@@ -23,10 +23,11 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import PreviousOp, Role
 from padc.passes.memory.plan_l1 import SLOT_BYTES
-from padc.passes.support import edit, index, maps, pads, stages
+from padc.passes.support import edit, index, maps, pads, shapes, stages
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import L1_BYTES, OFFSET, STEPS, WORKERS, result_count
+from padc.passes.support.kernel import L1_BYTES, OFFSET, STEPS, WORKERS, result_count, size_count
 from padc.passes.support.stages import Stage
+from padc.passes.support.symbolic import Size
 from padc.passes.support.tiling import Tiling
 
 # Index arithmetic with a constant on the right, which `Int` follows to learn alignments.
@@ -43,12 +44,15 @@ class Lowering(ABC):
     PROLOGUES: ClassVar[bool] = False  # It reads the image only through `load`.
     SEVERAL_RESULTS: ClassVar[bool] = False  # It stores by `blocks.finish`.
     SEVERAL_STAGES: ClassVar[bool] = False  # It takes transforms, gates and several products.
+    OPEN_SIZES: ClassVar[bool] = False  # It takes buffers and borders with `Symbolic` sizes.
 
     def __init__(self, kernel: func.FuncOp) -> None:
         self.kernel, self.tiling = kernel, Tiling.read(kernel)
         self.check_stages()
         require_plan(kernel)
         self.values: dict[ir.Value, Any] = {}  # what each value of the kernel has become
+        self.sizes = list(kernel.arguments)[: size_count(kernel)]
+        self.buffers = list(kernel.arguments)[len(self.sizes) :]
         self.grid = worker_grid(kernel)
         self.worker: dict[int, Int] = {}
 
@@ -65,12 +69,22 @@ class Lowering(ABC):
             raise IRError(self.kernel, "has gates, which this target cannot lower")
         if counts[Stage.PROLOGUE] and not self.PROLOGUES:
             raise IRError(self.kernel, "has a prologue, which this target cannot lower")
+        if size_count(self.kernel) and not self.OPEN_SIZES:
+            raise IRError(self.kernel, "has an open size, which this target cannot lower")
         if result_count(self.kernel) > 1 and not self.SEVERAL_RESULTS:
             raise IRError(self.kernel, "has several results, which this target cannot lower")
 
     @property
     def workers(self) -> int:
+        """0 if each of an open number of tiles has its own."""
         return prod(self.grid)
+
+    def count_workers(self, sizes: Sequence[ir.Value]) -> Size:
+        """How many workers a launch with these open `sizes` has."""
+        if self.workers:
+            return self.workers
+        (tiles,) = (op for op in edit.find(self.kernel, scf.ForOp) if WORKERS in op.attributes)
+        return shapes.read(tiles.upperBound, dict(zip(self.sizes, map(shapes.read, sizes))))
 
     @property
     def scratch_bytes(self) -> int:
@@ -90,15 +104,25 @@ class Lowering(ABC):
     def start(self, scratch: ir.Value | None) -> None:
         """Set up L1 and whatever else comes before the first op."""
 
+    def take_sizes(self, sizes: Sequence[ir.Value]) -> None:
+        """Learn the values of the open sizes, which `build` needs."""
+        self.values |= {own: Int.of(size) for own, size in zip(self.sizes, sizes)}
+
+    def shape_of(self, buffer: ir.Value) -> list[Size]:
+        """The shape of an argument of the kernel, in the function that is being built."""
+        given = {own: shapes.read(self.values[own].value) for own in self.sizes}
+        return shapes.argument_shape(buffer, given) or buffer.type.shape
+
     def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
         """Emit the kernel's work at the insertion point. Each binding is a flat buffer."""
-        buffers, inputs = list(bindings), len(self.kernel.arguments) - result_count(self.kernel)
+        buffers, inputs = list(bindings), len(self.buffers) - result_count(self.kernel)
         self.flags = buffers.pop(inputs) if self.flag_words else None
-        for argument, binding in zip(self.kernel.arguments, buffers):
-            self.values[argument] = Buffer.dense(binding, argument.type.shape)
+        for argument, binding in zip(self.buffers, buffers):
+            self.values[argument] = Buffer.dense(binding, self.shape_of(argument))
         self.worker_number = worker
         # Neighbouring workers differ in the outer loop, so that they share their pixels.
-        self.worker = index.unravel(worker, dict(reversed(list(enumerate(self.grid)))))
+        grid = dict(reversed(list(enumerate(self.grid))))
+        self.worker = index.unravel(worker, grid) if self.workers else {0: worker}
         self.start(bindings[-1] if self.scratch_bytes else None)
         self.block(self.kernel.entry_block)
         fp8.expand(ir.InsertionPoint.current.block.owner)
@@ -124,6 +148,8 @@ class Lowering(ABC):
                 return self.values[op.lhs] - self.values[op.rhs]
             case arith.MulIOp() | arith.DivUIOp() | arith.RemUIOp() if edit.is_constant(op.rhs):
                 return ARITHMETIC[type(op)](self.values[op.lhs], self.values[op.rhs].offset)
+            case arith.MulIOp() | arith.DivUIOp() | arith.RemUIOp() | arith.FloorDivSIOp():
+                return Int.of(edit.copy_op(op, [self.values[x].value for x in op.operands]).result)
             case arith.CmpIOp() | arith.AndIOp():
                 known = [self.values[operand] for operand in op.operands]
                 return edit.copy_op(
@@ -190,7 +216,8 @@ class Lowering(ABC):
         return [Int.of(i) if isinstance(i, int) else self.values[i] for i in mixed]
 
     def loop(self, op: scf.ForOp) -> None:
-        if op.results or not all(map(edit.is_constant, op.operands)):
+        constants = [op.lowerBound, op.step] if self.sizes else op.operands
+        if op.results or not all(map(edit.is_constant, constants)):
             raise IRError(op, "must have constant bounds and carry nothing in a kernel")
         start, stop, step = (self.values[bound] for bound in op.operands)
         if WORKERS in op.attributes:
@@ -201,7 +228,8 @@ class Lowering(ABC):
             self.block(op.body)
             return carried
 
-        if step.offset >= stop.offset:
+        has_own_worker = step.offset == 0
+        if has_own_worker or (stop.variable is None and step.offset >= stop.offset):
             body(start, [])
         else:
             index.loop(start, stop, step.offset, [], body)
@@ -269,6 +297,7 @@ def worker_grid(kernel: func.FuncOp) -> list[int]:
     shared = [loop for loop in edit.find(kernel, scf.ForOp) if WORKERS in loop.attributes]
     for loop in shared:
         count = loop.attributes[WORKERS]
-        if not isinstance(count, ir.IntegerAttr) or count.value < 1:
+        may_be_open = len(shared) == 1 and not edit.is_constant(loop.upperBound)
+        if not isinstance(count, ir.IntegerAttr) or count.value < (0 if may_be_open else 1):
             raise IRError(loop, f"needs '{WORKERS}' to be a positive integer")
     return list({worker_level(loop): loop.attributes[WORKERS].value for loop in shared}.values())

@@ -7,6 +7,7 @@ layout is therefore a matter of speed alone.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import gcd, prod
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import memref, vector
@@ -48,7 +49,7 @@ SCALAR = Lanes()
 
 @dataclass(frozen=True)
 class Buffer:
-    """A strided view of the one-dimensional `memory`."""
+    """A strided view of the one-dimensional `memory`. Sizes in main memory may be `Symbolic`."""
 
     memory: ir.Value
     shape: Sequence[int]
@@ -56,7 +57,7 @@ class Buffer:
     offset: Int = Int()
 
     @staticmethod
-    def dense(memory: ir.Value, shape: Sequence[int], offset: Int | int = 0) -> "Buffer":
+    def dense(memory: ir.Value, shape: Sequence[Any], offset: Int | int = 0) -> "Buffer":
         strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return Buffer(memory, list(shape), strides, Int.of(offset))
 

@@ -45,6 +45,7 @@ class PhaseOptions:
 
     least_cells: int
     least_saved: int
+    open_sizes: bool = False
 
 
 @dataclass(frozen=True)

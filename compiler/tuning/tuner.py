@@ -134,7 +134,9 @@ class Tuner:
 
 
 def can_time(function: func.FuncOp, kernel: Kernel) -> bool:
-    return dispatch.executable_of(function) is not None and not kernel.is_recurrent
+    return dispatch.executable_of(function) is not None and not (
+        kernel.is_recurrent or kernel.open_extents
+    )
 
 
 def parse_tiling(text: str, function: func.FuncOp) -> Tiling | None:

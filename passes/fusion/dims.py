@@ -14,16 +14,18 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import tensor
 
-from padc.passes.support import maps, views
+from padc.passes.support import maps, shapes, views
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Size
 
 
 @dataclass(eq=False)
 class Dim:
-    extent: int
+    extent: Size
     parts: Sequence["Dim"] = ()  # the outer and the inner dim, once it is split
     splittable: bool = True
 
-    def split(self, outer_extent: int) -> Sequence["Dim"]:
+    def split(self, outer_extent: Size) -> Sequence["Dim"]:
         self.parts = Dim(outer_extent), Dim(self.extent // outer_extent)
         return self.parts
 
@@ -33,16 +35,18 @@ def flat(dims: Iterable[Dim]) -> list[Dim]:
     return [part for dim in dims for part in (flat(dim.parts) or [dim]) if part.extent > 1]
 
 
-def volume(dims: Iterable[Dim]) -> int:
+def volume(dims: Iterable[Dim]) -> Size:
     return prod(dim.extent for dim in dims)
 
 
-def by_axis(dims: Sequence[Dim], shape: Sequence[int]) -> list[list[Dim]] | None:
+def by_axis(dims: Sequence[Dim], shape: Sequence[Size]) -> list[list[Dim]] | None:
     """The dims of each axis of `shape`, if its axes end between dims or splitting makes them."""
     pending, axes = flat(dims), []
     for size in shape:
         axis: list[Dim] = []
         while (missing := size // volume(axis)) > 1:
+            if not pending:
+                return None
             dim = pending.pop(0)
             if missing % dim.extent == 0:
                 axis.append(dim)
@@ -51,13 +55,13 @@ def by_axis(dims: Sequence[Dim], shape: Sequence[int]) -> list[list[Dim]] | None
             else:
                 return None
         axes.append(axis)
-    return axes
+    return None if pending else axes
 
 
 def operand_dims(access: maps.Access, loops: Mapping[Any, Sequence[Dim]]) -> list[Dim] | None:
     """The dims that index an operand, if `loops` reach each of its elements exactly once."""
     (operand, axes), dims = access, []
-    for terms, size in zip(axes, getattr(operand.type, "shape", [])):
+    for terms, size in zip(axes, shape_of(operand)):
         axis: list[Dim] = []
         for loop in sorted(terms, key=terms.__getitem__):
             if flat(loops[loop]) and terms[loop] != volume(axis):
@@ -81,5 +85,5 @@ def build_in_order(stored: ir.Value, order: Sequence[Dim], axes: list[list[Dim]]
     if len(logical) == len(shape):
         return value
     # Collapse in one step, because the next kernel could not see through a flat tensor.
-    kind = ir.RankedTensorType.get(shape, value.type.element_type)
+    kind = shapes.tensor_type(shape, value.type.element_type)
     return tensor.collapse_shape(kind, value, [list(map(logical.index, g)) for g in groups])

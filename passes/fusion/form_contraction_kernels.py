@@ -7,6 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects.diagnostics import IRError, remark
+from padc.dialects.kernel import Role
 from padc.passes.fusion.dims import Dim
 from padc.passes.fusion.expression import operands_of
 from padc.passes.fusion.form_pad_kernels import fuse_pad
@@ -17,9 +18,10 @@ from padc.passes.fusion.layout import FEW_CHANNELS, Argument, argument
 from padc.passes.fusion.materialize import Layout, Materializer
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.reductions import fuse_reduction
-from padc.passes.support import dispatch, edit, maps, pads, views
-from padc.passes.support.kernel import ceil_div, is_contraction, is_reduction
+from padc.passes.support import dispatch, edit, maps, pads, shapes, views
+from padc.passes.support.kernel import ceil_div, fused_factors, is_contraction, is_reduction
 from padc.passes.support.maps import Structured
+from padc.passes.support.symbolic import is_open
 from padc.passes.support.views import View
 
 
@@ -42,9 +44,9 @@ def form_contraction_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) 
                 fuse_pad(op, materializer)
         elif fuse_reduction(op, materializer) or maps.LOOPS not in op.attributes:
             continue
-        elif root := contraction_root(Structured.read(op)):
+        elif root := contraction_root(Structured.read(op), policy):
             if materialize_inputs(Structured.read(op), materializer):
-                root = contraction_root(Structured.read(op)) or root
+                root = contraction_root(Structured.read(op), policy) or root
             fuse(root, outliner, second_result=policy.second_results)
     edit.erase_unused(outliner.module)
 
@@ -57,12 +59,12 @@ def decides_layout(op: ir.OpView) -> bool:
     return is_named or is_reducing_generic(op) or isinstance(op, linalg.ReduceOp)
 
 
-def contraction_root(op: Structured) -> Root | None:
+def contraction_root(op: Structured, policy: FusionPolicy) -> Root | None:
     if not is_contraction(op):
         raise IRError(op.op, f"has '{maps.LOOPS}', but is not the contraction that they describe")
     (image, image_axes), (weights, filter_axes) = op.inputs
     is_pooling = not edit.has_uses(op.body.arguments[1])
-    if reason := reason_to_decline(op, [image] if is_pooling else [image, weights]):
+    if reason := reason_to_decline(op, [image] if is_pooling else [image, weights], policy):
         remark(op.op, f"left to IREE: {reason}")
         return None
     return Root(
@@ -76,9 +78,20 @@ def contraction_root(op: Structured) -> Root | None:
     )
 
 
-def reason_to_decline(op: Structured, inputs: Sequence[ir.Value]) -> str | None:
-    if not all(views.is_static(value) for value in op.op.operands):
-        return "a kernel needs static sizes, none of them zero"
+def reason_to_decline(
+    op: Structured, inputs: Sequence[ir.Value], policy: FusionPolicy
+) -> str | None:
+    if not all(map(policy.takes, op.op.operands)):
+        return (
+            f"a kernel needs {'known' if policy.open_sizes else 'static'} sizes, none of them zero"
+        )
+    if any(is_open(op.extents[loop]) for loop in exact_loops(op)):
+        return "a kernel needs a static number of taps"
+    if (
+        not views.is_static(inputs[0])
+        and views.views_of(inputs[0], padded=True)[0].mode.is_backward
+    ):
+        return "the backward of a pad needs static sizes"
     if HOST in op.op.attributes:
         return "the target lacks its arithmetic"
     kinds = [value.type.element_type for value in [*inputs, op.op.result]]
@@ -87,6 +100,12 @@ def reason_to_decline(op: Structured, inputs: Sequence[ir.Value]) -> str | None:
     if not edit.is_scalar_code(op.body) or edit.constant_fill(op.output[0]) is None:
         return "its body or its initial value is not constant"
     return None
+
+
+def exact_loops(op: Structured) -> list[str]:
+    """The loops that cannot be rounded up to whole tiles, since zeros would change the result."""
+    is_product = fused_factors(op) is not None
+    return Role.TAP.among(op.loops) if is_product else list(filter(is_reduction, op.loops))
 
 
 def deepest_view(value: ir.Value, axes: Sequence[maps.Terms], *, padded: bool) -> Argument:
@@ -134,7 +153,7 @@ def is_transposed_repeatedly(op: Structured, image: View, channels_per_copy: int
 
     With wider floats, or more taps that share a copy, the multiplications hide the transposing.
     """
-    axes, extents = op.inputs[0][1], op.extents
+    axes, extents = op.inputs[0][1], {n: shapes.likely(size) for n, size in op.extents.items()}
     is_narrow = edit.element_bytes(edit.element_of(image.base.type)) <= 2
     if not (channels_per_copy and is_narrow and {"c": 1} in axes):
         return False

@@ -10,7 +10,7 @@ from padc.passes.support import dispatch, edit, pads, views
 
 
 def form_pad_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) -> None:
-    """Outline each static pad, or backward of one, with the elementwise ops after it.
+    """Outline each pad by static amounts, or backward of one, with the ops after it.
 
     %p = pad(transpose(%x))    ->    %y = flow.dispatch @padc_pad_0(%x)
     %y = relu(%p)
@@ -26,17 +26,19 @@ def form_pad_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) -> None:
 
 
 def fuse_pad(op: ir.OpView, materializer: Materializer) -> None:
-    root = pad_root(op)
+    root = pad_root(op, materializer.policy)
     if root and materializer.materialize(root.image.base):
-        root = pad_root(op)
+        root = pad_root(op, materializer.policy)
     if root:
         fuse(root, materializer.outliner)
 
 
-def pad_root(op: ir.OpView) -> Root | None:
+def pad_root(op: ir.OpView, policy: FusionPolicy) -> Root | None:
     if views.viewed(op, padded=True) is None or not is_storable(op.result.type):
         return None
     view = views.views_of(op.result, padded=True)[0]
+    if not views.is_static(op.result) and (view.mode.is_backward or not policy.open_sizes):
+        return None
     adds_bools = view.mode.is_backward and str(op.result.type.element_type) == "i1"
     if not view.is_padded or adds_bools:
         return None

@@ -1,9 +1,13 @@
 """Which ops a kernel can absorb, and which values must be in memory."""
 
+from operator import sub
+
 from iree.compiler import ir
 from iree.compiler.dialects import arith, tensor
 
-from padc.passes.support import edit, maps, views
+from padc.passes.support import edit, maps, shapes, views
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import open_among
 
 HOST = "padc.host"  # on a linalg op: no kernel may take it
 MAX_OPS = 100  # the most ops that fuse into one kernel
@@ -16,20 +20,37 @@ def is_storable(kind: ir.Type) -> bool:
 
 
 def elementwise(op: ir.OpView | ir.Block) -> maps.Structured | None:
-    """`op`, if it is an elementwise op of static sizes whose body a kernel can compute."""
+    """`op`, if it is an elementwise op of known sizes whose body a kernel can compute."""
     structured = maps.Structured.match(op)
     if structured is None or not structured.is_elementwise or len(op.results) != 1:
         return None
     tensors = [value for value in op.operands if isinstance(value.type, ir.ShapedType)]
-    is_simple = edit.is_scalar_code(structured.body) and all(map(views.is_static, tensors))
+    is_simple = edit.is_scalar_code(structured.body) and all(map(shapes.is_known, tensors))
     return structured if is_simple and HOST not in op.attributes else None
 
 
 def is_fusible(op: ir.OpView | ir.Block) -> bool:
-    """Whether `op` is elementwise, or only moves the elements of static tensors."""
+    """Whether `op` is elementwise, or only moves the elements of tensors of known sizes."""
     if isinstance(op, tensor.ConcatOp | tensor.ExtractSliceOp):
-        return all(map(views.is_static, [*op.operands, op.result]))
+        return shifts_by_constants(op)
     return views.viewed(op) is not None or elementwise(op) is not None
+
+
+def shifts_by_constants(op: tensor.ConcatOp | tensor.ExtractSliceOp) -> bool:
+    """Whether the result is each source with a static amount added or cut off at either end."""
+    is_slice = isinstance(op, tensor.ExtractSliceOp)
+    sources = [op.source] if is_slice else list(op.inputs)
+    if not all(map(shapes.is_known, [*sources, op.result])):
+        return False
+    if is_slice and (len(op.offsets) or len(op.strides)):
+        return False
+    if all(map(views.is_static, [*sources, op.result])):
+        return True
+    shape = shape_of(op.result)
+    return all(
+        len(shape) == source.type.rank and not open_among(map(sub, shape_of(source), shape))
+        for source in sources
+    )
 
 
 def reads_only_parameters(op: maps.Structured) -> bool:

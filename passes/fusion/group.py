@@ -11,7 +11,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, linalg, tensor
+from iree.compiler.dialects import linalg, tensor
 
 from padc.passes.fusion.dims import Dim
 from padc.passes.fusion.expression import Accumulator, Expression, operands_of
@@ -26,9 +26,11 @@ from padc.passes.fusion.fusible import (
 from padc.passes.fusion.kernel_body import Blueprint, recast
 from padc.passes.fusion.layout import Argument, Problem, argument
 from padc.passes.fusion.producers import Shift, Trace
-from padc.passes.support import dispatch, edit, maps, views
+from padc.passes.support import dispatch, edit, maps, shapes, views
 from padc.passes.support.kernel import is_reduction
 from padc.passes.support.maps import Structured
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Size
 from padc.passes.support.views import View
 
 MAX_EPILOGUE_INPUTS = 8
@@ -41,7 +43,7 @@ class Root:
     kind: str
     result: ir.Value
     axes: Sequence[maps.Terms]  # the loop along each axis of `result`
-    extents: dict[str, int]
+    extents: dict[str, Size]
     image: Argument
     filter: Argument | None = None
     reduction: Structured | None = None
@@ -72,7 +74,7 @@ class Group:
 
     def in_root_shape(self, other: View) -> View | None:
         """`other`, which has the shape of `value`, in the shape and order of the root's result."""
-        return other.select(self.view.storage_order()).reshape(self.view.base.type.shape)
+        return other.select(self.view.storage_order()).reshape(shape_of(self.view.base))
 
 
 def fuse(root: Root, outliner: dispatch.Outliner, *, second_result: bool = False) -> None:
@@ -113,7 +115,12 @@ def build_dispatch(
     function = kernel.build_function(operands)
     results = function.type.results
     name = outliner.outline(function, f"padc_{root.kind}")
-    call = flow.DispatchOp(results, [], [[name, name]], operands, [], [])
+    call = dispatch.build_call(
+        name,
+        [*shapes.dynamic(kernel.sizes), *operands],
+        [x.shape for x in kernel.problem.outputs],
+        results,
+    )
     return [recast(value, element) for value in call.results]
 
 
@@ -130,7 +137,8 @@ def choose_layout(root: Root, group: Group) -> View:
 
 def in_loop_order(root: Root) -> View:
     """The layout of the root's result that follows its loops, and so has the channels last."""
-    stride, axes = 1, {}
+    stride: Size = 1
+    axes = {}
     for loop in reversed([loop for loop in root.extents if not is_reduction(loop)]):
         axes[loop] = views.Axis(root.extents[loop], stride)
         stride *= root.extents[loop]
@@ -141,7 +149,7 @@ def in_loop_order(root: Root) -> View:
 def build_value(group: Group, stored: ir.Value, layout: View) -> ir.Value:
     """The group's value, from what its kernel `stored` in `layout`."""
     if layout == group.in_root_shape(View.whole(group.value)):
-        return views.build_reshape(stored, group.value.type.shape)
+        return views.build_reshape(stored, shape_of(group.value))
     # Build one view where possible, so that the next kernel sees through it to what was stored.
     result, order = replace(layout, base=stored), group.view.storage_order()
     if direct := result.reshape(group.view.select(order).shape):
@@ -198,7 +206,7 @@ def is_stored_by(use: ir.OpOperand) -> bool:
 
 def with_consumer(group: Group, op: ir.OpView, members: Mapping[ir.Value, Group]) -> Group | None:
     """`group` with `op` added, if each element of its result needs one element of the root's."""
-    if len(op.results) != 1 or not views.is_static(value := op.results[0]):
+    if len(op.results) != 1 or not shapes.is_known(value := op.results[0]):
         return None
     if views.num_elements(value) != views.num_elements(group.value):
         return None
@@ -228,7 +236,7 @@ class EpilogueTrace(Trace):
     inlines_constants = False
 
     def __init__(self, group: Group, members: Mapping[ir.Value, Group]) -> None:
-        super().__init__(group.ops[0].operation.block, [Dim(n) for n in group.value.type.shape])
+        super().__init__(group.ops[0].operation.block, [Dim(n) for n in shape_of(group.value)])
         self.group, self.members = group, members
 
     def express(
@@ -244,7 +252,7 @@ class EpilogueTrace(Trace):
     def leaf(self, view: View) -> Expression | None:
         if view.base == self.group.value or not is_storable(view.base.type):
             return None
-        reshaped = view.reshape(self.group.value.type.shape)
+        reshaped = view.reshape(shape_of(self.group.value))
         return reshaped and self.group.in_root_shape(reshaped)
 
 

@@ -10,9 +10,11 @@ from padc.dialects import dma
 from padc.dialects.kernel import ComputeOp, Loop, Role, YieldOp
 from padc.passes.fusion.expression import Accumulator, Expression, evaluate, operands_of
 from padc.passes.fusion.layout import Argument, Problem
-from padc.passes.support import constants, edit, maps, pads, views
+from padc.passes.support import constants, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import CONSTANT, KERNEL, is_reduction
 from padc.passes.support.maps import Structured
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Size, Symbolic, is_open, open_among
 
 
 @dataclass(frozen=True)
@@ -32,30 +34,52 @@ class Blueprint:
         fill = self.problem.image.fill
         return fill is not None and not edit.is_constant(fill)
 
+    @property
+    def open_axes(self) -> list[Symbolic]:
+        """The size of each `?` in the kernel's type."""
+        arguments = [*self.problem.inputs, *self.problem.outputs]
+        return open_among(size for argument in arguments for size in argument.shape)
+
+    @property
+    def sizes(self) -> list[Symbolic]:
+        """The open sizes, which are the kernel's first arguments."""
+        return list(dict.fromkeys([*open_among(self.problem.extents.values()), *self.open_axes]))
+
     def build_operands(self) -> list[ir.Value]:
-        """The kernel's arguments, in host code."""
+        """The kernel's tensors, in host code."""
         operands = [(argument.base, argument.shape) for argument in self.problem.inputs]
         operands += [(self.problem.image.fill, [])] * self.takes_fill
         return [views.build_reshape(to_stored(value), shape) for value, shape in operands]
 
     def build_function(self, operands: Sequence[ir.Value]) -> func.FuncOp:
         problem, element = self.problem, stored_type(self.element)
-        results = [ir.RankedTensorType.get(output.shape, element) for output in problem.outputs]
-        function = func.FuncOp("kernel", ([value.type for value in operands], results), ip=False)
+        results = [shapes.tensor_type(output.shape, element) for output in problem.outputs]
+        inputs = [*[ir.IndexType.get()] * len(self.sizes), *(value.type for value in operands)]
+        function = func.FuncOp("kernel", (inputs, results), ip=False)
         function.attributes[KERNEL] = ir.StringAttr.get(self.kind)
         if problem.filter and constants.is_constant(problem.filter.base):
             function.attributes[CONSTANT] = ir.UnitAttr.get()
-        loops = [Loop(name, Role.of(name), n) for name, n in problem.extents.items()]
-        with ir.InsertionPoint(function.add_entry_block()):
-            compute = ComputeOp(results, loops)
+        if sizes := self.sizes:
+            numbers, likely = map(sizes.index, self.open_axes), map(shapes.likely, sizes)
+            function.attributes[shapes.SIZES] = ir.DenseI64ArrayAttr.get(list(numbers))
+            function.attributes[shapes.LIKELY] = ir.DenseI64ArrayAttr.get(list(likely))
+        arguments = list(function.add_entry_block().arguments)
+        own = dict(zip(sizes, map(shapes.read, arguments)))
+        extents = {loop: own.get(n, n) for loop, n in problem.extents.items()}
+        loops = [
+            Loop(loop, Role.of(loop), None if is_open(n) else n) for loop, n in extents.items()
+        ]
+        with ir.InsertionPoint(function.entry_block):
+            compute = ComputeOp(results, loops, shapes.dynamic(list(extents.values())))
             func.return_(list(compute.results))
         with ir.InsertionPoint(compute.body):
-            image, *rest = function.arguments
+            image, *rest = arguments[len(sizes) :]
             image = self.build_prologue(image, [rest.pop(0) for _ in problem.prologue_inputs])
             fill = tensor.extract(rest.pop(), []) if self.takes_fill else self.constant_fill(image)
             image = pads.build_pad(image, replace(problem.image.padding, fill=fill))
-            accumulator = self.build_reduction(image, rest.pop(0) if problem.filter else None)
-            YieldOp(self.build_epilogue(accumulator, rest))
+            weights = rest.pop(0) if problem.filter else None
+            accumulator = self.build_reduction(image, weights, extents)
+            YieldOp(self.build_epilogue(accumulator, rest, extents))
         return function
 
     def build_prologue(self, image: ir.Value, inputs: Sequence[ir.Value]) -> ir.Value:
@@ -78,8 +102,10 @@ class Blueprint:
             return arith.constant(image.type.element_type, 1)  # true, as it is stored
         return None if fill is None else fill.owner.clone().result
 
-    def build_reduction(self, image: ir.Value, weights: ir.Value | None) -> maps.Access:
-        problem, reduction, extents = self.problem, self.reduction, self.problem.extents
+    def build_reduction(
+        self, image: ir.Value, weights: ir.Value | None, extents: Mapping[str, Size]
+    ) -> maps.Access:
+        problem, reduction = self.problem, self.reduction
         kept = [loop for loop in extents if not is_reduction(loop)]
         if problem.filter:
             second = weights, problem.filter.axes
@@ -89,7 +115,7 @@ class Blueprint:
         initial = (
             edit.zero(image.type.element_type) if start is None else start.owner.clone().result
         )
-        empty = tensor.empty([extents[loop] for loop in kept], initial.type)
+        empty = shapes.empty([extents[loop] for loop in kept], initial.type)
         output = linalg.fill(initial, outs=[empty]), maps.identity(kept)
 
         def body(*elements: ir.Value) -> ir.Value:
@@ -101,7 +127,7 @@ class Blueprint:
         return op.result, output[1]
 
     def build_epilogue(
-        self, accumulator: maps.Access, inputs: Sequence[ir.Value]
+        self, accumulator: maps.Access, inputs: Sequence[ir.Value], extents: Mapping[str, Size]
     ) -> list[ir.Value]:
         problem, leaves = self.problem, operands_of(*self.epilogues)
 
@@ -121,7 +147,10 @@ class Blueprint:
 
         reads = [accumulator, *map(zero_padded, inputs, problem.epilogue_inputs)]
         element = stored_type(self.element)
-        outputs = [(tensor.empty(each.shape, element), each.axes) for each in problem.outputs]
+        outputs = [
+            (shapes.empty([maps.span(terms, extents) for terms in each.axes], element), each.axes)
+            for each in problem.outputs
+        ]
         loops = maps.loops_in(accumulator[1])
         return list(maps.generic_with_outputs(loops, reads, outputs, body).results)
 
@@ -176,5 +205,6 @@ def recast(value: ir.Value, element: ir.Type) -> ir.Value:
         return value
     if isinstance(value.type, ir.ShapedType):
         kind = ir.RankedTensorType.get(value.type.shape, element)
-        return flow.TensorBitCastOp(kind, value, [], []).result
+        sizes = shapes.dynamic(shape_of(value))
+        return flow.TensorBitCastOp(kind, value, sizes, sizes).result
     return (arith.extui if value.type.width < element.width else arith.trunci)(element, value)

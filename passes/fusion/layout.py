@@ -8,9 +8,10 @@ from math import prod
 from iree.compiler import ir
 
 from padc.dialects import dma
-from padc.passes.support import constants, maps
+from padc.passes.support import constants, maps, shapes
 from padc.passes.support.kernel import is_reduction, loop_order
 from padc.passes.support.maps import Terms
+from padc.passes.support.symbolic import Size
 from padc.passes.support.views import Axis, View
 
 FEW_CHANNELS = 16  # too few to fill a row of a tile product
@@ -27,7 +28,7 @@ class Argument:
     fill: ir.Value | None
 
     @property
-    def shape(self) -> list[int]:
+    def shape(self) -> list[Size]:
         return [axis.extent for axis in self.stored]
 
     @property
@@ -53,12 +54,12 @@ class Argument:
             return self
         order = [n for n, terms in enumerate(self.axes) if terms not in maps.identity(loops)]
         order += [n for loop in loops for n, terms in enumerate(self.axes) if loop in terms]
-        bits = constants.read_bits(self.base).reshape(self.shape).transpose(order)
+        bits = constants.read_bits(self.base).reshape(shapes.static(self.shape)).transpose(order)
         with ir.InsertionPoint(self.base.owner), self.base.owner.location:
             base = constants.build_constant(bits, self.base.type.element_type)
         return argument(View.whole(base), [self.axes[n] for n in order])
 
-    def joined(self, outer: str, inner: str, extents: dict[str, int]) -> "Argument | None":
+    def joined(self, outer: str, inner: str, extents: dict[str, Size]) -> "Argument | None":
         """This operand with `inner` along both loops' axes, if those are one run of memory."""
         if not {outer, inner} & set(maps.loops_in(self.axes)):
             return self
@@ -80,7 +81,7 @@ def argument(view: View, axes: Sequence[Terms]) -> Argument:
 
 @dataclass(frozen=True)
 class Problem:
-    extents: dict[str, int]
+    extents: dict[str, Size]
     image: Argument
     filter: Argument | None
     epilogue_inputs: Sequence[Argument]
@@ -93,7 +94,7 @@ class Problem:
         weights = [self.filter] if self.filter else []
         return [self.image, *self.prologue_inputs, *weights, *self.epilogue_inputs]
 
-    def mapped(self, extents: dict[str, int], change: Callable[[Argument], Argument]) -> "Problem":
+    def mapped(self, extents: dict[str, Size], change: Callable[[Argument], Argument]) -> "Problem":
         weights = self.filter and change(self.filter)
         lists = self.epilogue_inputs, self.outputs, self.prologue_inputs
         return Problem(extents, change(self.image), weights, *(list(map(change, x)) for x in lists))
@@ -140,7 +141,7 @@ class Problem:
         for axis, terms in zip(self.image.stored, self.image.axes):
             # To linalg, an axis that is one bare loop has that loop's extent, and no element more.
             rest = [loop for loop in terms if loop in loops]
-            if [terms[loop] for loop in rest] == [1] and self.extents[rest[0]] < axis.size:
+            if [terms[loop] for loop in rest] == [1] and self.extents[rest[0]] != axis.size:
                 loops += [loop for loop in terms if loop not in rest]
         names = {loop: loop for loop in loops}
         pixels = [loop for loop in loops if loop[0] == "p"]

@@ -23,8 +23,9 @@ from padc.passes.fusion.group import Root, build_dispatch
 from padc.passes.fusion.layout import argument
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import MAX_RECOMPUTATION, Trace
-from padc.passes.support import constants, dispatch, edit, maps, views
+from padc.passes.support import constants, dispatch, edit, maps, shapes, views
 from padc.passes.support.kernel import MAP
+from padc.passes.support.shapes import shape_of
 from padc.passes.support.views import Axis, View, num_elements
 
 MAX_OPERANDS = 14  # A dispatch has at most 16 buffers.
@@ -54,13 +55,13 @@ class Materializer:
 
     def materialize(self, value: ir.Value, layout: Layout | None = None) -> bool:
         """Compute `value` by a kernel, if that pays: in `layout`, or as its largest operand."""
-        if not (views.is_static(value) and is_storable(value.type)):
+        if not (self.policy.takes(value) and is_storable(value.type)):
             return False
         if not (self.policy.is_large(num_elements(value)) and is_fusible(value.owner)):
             return False
-        dims = layout.dims if layout else [Dim(size) for size in value.type.shape]
+        dims = layout.dims if layout else [Dim(size) for size in shape_of(value)]
         order = layout.order if layout else dims
-        if (axes := by_axis(dims, value.type.shape)) is None:
+        if (axes := by_axis(dims, shape_of(value))) is None:
             return self.materialize(value, Layout.row_major(value))
         trace = MapTrace(value.owner.operation.block, order)
         [expression] = trace.of((value, dims))
@@ -94,7 +95,7 @@ class Materializer:
         """Store in row-major order each operand that `op` needs in memory."""
         is_dispatch = isinstance(op, flow.DispatchOp)
         for number in range(len(op.operands)) if is_dispatch else stored_operands(op):
-            if views.is_static(value := op.operands[number]):
+            if shapes.is_known(value := op.operands[number]):
                 self.materialize(value, Layout.row_major(value))
 
     def materialize_producer(

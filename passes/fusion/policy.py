@@ -8,7 +8,8 @@ from functools import wraps
 from iree.compiler import ir
 
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import dispatch, edit
+from padc.passes.support import dispatch, edit, shapes
+from padc.passes.support.symbolic import Size
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,15 @@ class FusionPolicy:
     prologue_inputs: int = 0
     # Whether a contraction may store a second result, where that saves a map kernel.
     second_results: bool = False
+    # Whether a kernel may have sizes that are known only when it runs.
+    open_sizes: bool = False
 
-    def is_large(self, elements: int) -> bool:
-        return 0 < self.min_elements <= elements
+    def is_large(self, elements: Size) -> bool:
+        return 0 < self.min_elements <= shapes.likely(elements)
+
+    def takes(self, value: ir.Value) -> bool:
+        """Whether a kernel may read or write a tensor with the sizes of `value`."""
+        return shapes.is_known(value) and (self.open_sizes or value.type.has_static_shape)
 
 
 def options_from(*records: type) -> inspect.Signature:

@@ -12,6 +12,8 @@ from padc.passes.fusion.dims import Dim, by_axis, flat, operand_dims, volume
 from padc.passes.fusion.expression import Apply, Expression
 from padc.passes.fusion.fusible import MAX_OPS, elementwise, is_fusible, is_storable, splat_value
 from padc.passes.support import edit, maps, views
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Size
 from padc.passes.support.views import Axis, View
 
 # Under a wider broadcast, anything but a cast is cheaper to compute once and read.
@@ -27,7 +29,7 @@ class Shift:
     low: int
 
     @staticmethod
-    def of(outer: Dim, extent: int, low: int) -> "Shift":
+    def of(outer: Dim, extent: Size, low: int) -> "Shift":
         outer.splittable = False
         return Shift(outer, Dim(extent, splittable=False), low)
 
@@ -93,7 +95,7 @@ class Trace:
             return self.through_view(op, source, at, shifts)
         if isinstance(op, tensor.ConcatOp | tensor.ExtractSliceOp) and is_fusible(op):
             through = self.concatenation if isinstance(op, tensor.ConcatOp) else self.slice
-            axes = by_axis(at, value.type.shape) if self.sees_through_slices else None
+            axes = by_axis(at, shape_of(value)) if self.sees_through_slices else None
             return through(op, axes, shifts) if axes else None
         structured = elementwise(op)
         if structured is None or (reads := self.reads_of(structured, at)) is None:
@@ -124,7 +126,7 @@ class Trace:
     def reads_of(self, op: maps.Structured, at: Sequence[Dim]) -> list[list[Dim]] | None:
         """The dims that index each operand of an elementwise op."""
         result, result_axes = op.output
-        if (axes := by_axis(at, result.type.shape)) is None:
+        if (axes := by_axis(at, shape_of(result))) is None:
             return None
         loops = {loop: axis for terms, axis in zip(result_axes, axes) for loop in terms}
         reads = [operand_dims(access, loops) for access in [*op.inputs, op.output]]
@@ -139,7 +141,7 @@ class Trace:
         if len(axes[axis]) != 1 or is_shifted or op.operation.block != self.block:
             return None
         for piece in op.inputs:
-            shift = Shift.of(axes[axis][0], piece.type.shape[axis], low)
+            shift = Shift.of(axes[axis][0], shape_of(piece)[axis], low)
             at = [*axes[:axis], [shift.inner], *axes[axis + 1 :]]
             pieces.append(self.express(piece, sum(at, []), [*shifts, shift]))
             low += shift.inner.extent
@@ -149,7 +151,7 @@ class Trace:
         self, op: tensor.ExtractSliceOp, axes: list[list[Dim]], shifts: Sequence[Shift]
     ) -> Expression | None:
         """The source of a slice with unit strides, shifted along each axis that is cut."""
-        shape, shifts = op.source.type.shape, list(shifts)
+        shape, shifts = shape_of(op.source), list(shifts)
         if len(shape) != len(axes) or set(op.static_strides) != {1}:
             return None
         for axis, (size, offset) in enumerate(zip(shape, op.static_offsets)):

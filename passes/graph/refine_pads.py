@@ -6,13 +6,13 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, tensor
 
 from padc.dialects import dma
-from padc.passes.support import edit, pads
+from padc.passes.support import edit, pads, shapes, views
 
 FOLDING = "canonicalize,resolve-shaped-type-result-dims,canonicalize"
 
 
 def refine_pads(module: ir.Operation) -> None:
-    """Make each `dma` pad static whose source and amounts are known, and so the ops after it.
+    """Make the known amounts and sizes of each `dma` pad static, and so those of the ops after it.
 
     %p = dma.pad(cast(%x: 4 to ?), low = %one) : ?    ->    %p = dma.pad(%x, low = 1) : 5
     """
@@ -28,20 +28,25 @@ def refine(op: ir.OpView) -> bool:
     if pad is None or pad.window or (pad.padding.mode.is_backward and any(pad.padding.tail)):
         return False
     source, padding = pad.source, pad.padding
-    if isinstance(source.owner, tensor.CastOp) and not source.type.has_static_shape:
+    if (
+        isinstance(source.owner, tensor.CastOp)
+        and views.is_static(source.owner.source)
+        and not source.type.has_static_shape
+    ):
         source = source.owner.source
     known = replace(padding, low=list(map(fold, padding.low)), high=list(map(fold, padding.high)))
-    if not source.type.has_static_shape or dma.DYNAMIC in pads.static([*known.low, *known.high]):
+    if dma.DYNAMIC in pads.static([*known.low, *known.high]):
         return False
     amounts = pads.static([*padding.low, *padding.high])
-    if source == pad.source and op.result.type.has_static_shape and dma.DYNAMIC not in amounts:
+    is_refined = shapes.count_dynamic([op.result.type]) <= shapes.count_dynamic([source.type])
+    if source == pad.source and is_refined and dma.DYNAMIC not in amounts:
         return False
     with ir.InsertionPoint(op), op.location:
         static = pads.build_dma_pad(source, known)
         static.check()  # A reflection may turn out to be wider than its source.
         declared = zip(op.result.type.shape, static.result.type.shape)
         static.require(
-            all(size in (dma.DYNAMIC, found) for size, found in declared),
+            all(dma.DYNAMIC in (size, found) or size == found for size, found in declared),
             f"gives {static.result.type}, but is declared to give {op.result.type}",
         )
         edit.replace(op, edit.cast_to(static.result, op.result.type))

@@ -11,9 +11,11 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects import dma
-from padc.passes.support import constants, edit, maps, pads, views
+from padc.passes.support import constants, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import ceil_div, is_contraction, is_reduction
 from padc.passes.support.maps import Structured
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import is_open
 from padc.passes.support.views import Axis, View
 
 
@@ -41,7 +43,9 @@ class Phases:
     first: int
 
 
-def split_phases(module: ir.Operation, *, least_cells: int = 0, least_saved: int = 0) -> None:
+def split_phases(
+    module: ir.Operation, *, least_cells: int = 0, least_saved: int = 0, open_sizes: bool = False
+) -> None:
     """Rewrite a convolution of an image with interior zeros as one for each run of phases.
 
         y[o] = sum of spread(x)[o + r] * w[r]  ->  y0[q] = sum of x[q + j] * w[2j]
@@ -54,13 +58,19 @@ def split_phases(module: ir.Operation, *, least_cells: int = 0, least_saved: int
     for found in edit.find(module, linalg.GenericOp, host_only=True):
         if maps.LOOPS not in found.attributes or not is_contraction(op := Structured.read(found)):
             continue
-        if "k" not in op.loops or not all(map(views.is_static, found.operands)):
+        takes = shapes.is_known if open_sizes else views.is_static
+        if (
+            "k" not in op.loops
+            or not all(map(takes, found.operands))
+            or not views.is_static(op.inputs[1][0])
+        ):
             continue
         image = views.views_of(op.inputs[0][0], padded=True)[0]
         spreads = spreads_of(op, image)
         products = prod(extent for loop, extent in op.extents.items() if is_reduction(loop))
         saved = products - products / prod(spread.step for spread in spreads)
-        if spreads and saved >= least_saved and views.num_elements(found.result) >= least_cells:
+        is_large = shapes.likely(views.num_elements(found.result)) >= least_cells
+        if spreads and saved >= least_saved and is_large:
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, Splitter(op, image, spreads).build())
     edit.erase_unused(module)
@@ -79,6 +89,8 @@ def spreads_of(op: Structured, image: View) -> list[Spread]:
         slides = terms == {pixel: 1, tap: 1} and (pixel[0], tap[0]) == ("p", "r")
         if axis.interior and not (slides and op.extents[tap] >= step):
             return []
+        if axis.interior and is_open(op.extents[pixel] - axis.size):  # The pads would be dynamic.
+            return []
         if axis.interior:
             found.append(Spread(number, pixel, tap, step, axis.low))
     is_broadcast = any(axis.extent > 1 and not axis.stride for axis in image.axes)
@@ -88,7 +100,7 @@ def spreads_of(op: Structured, image: View) -> list[Spread]:
 class Splitter:
     def __init__(self, op: Structured, image: View, spreads: Sequence[Spread]) -> None:
         self.op, self.image, self.spreads, self.extents = op, image, spreads, op.extents
-        self.places = {s.pixel: ceil_div(self.extents[s.pixel], s.step) for s in spreads}
+        self.places = {s.pixel: (self.extents[s.pixel] + s.step - 1) // s.step for s in spreads}
         # A part of the result has an axis for the phase of each spread, just before that of `k`.
         self.k_axis = list(op.output[1]).index({"k": 1})
 
@@ -100,13 +112,13 @@ class Splitter:
             for n, t in enumerate(axes)
         ]
         order = sum(groups, [])
-        shape = [prod(parts.type.shape[axis] for axis in group) for group in groups]
+        shape = [prod(shape_of(parts)[axis] for axis in group) for group in groups]
         whole = tensor.collapse_shape(
-            ir.RankedTensorType.get(shape, parts.type.element_type),
+            shapes.tensor_type(shape, parts.type.element_type),
             views.build_transpose(parts, order),
             [list(map(order.index, group)) for group in groups],
         )
-        return pads.build_crop(whole, self.op.op.result.type.shape)
+        return pads.build_crop(whole, shape_of(self.op.op.result))
 
     def joined(self, chosen: list[Phases]) -> ir.Value:
         """The part with the `chosen` phases of the first spreads, and all those of the rest."""
@@ -141,16 +153,14 @@ class Splitter:
                 (self.padded_image(chosen), op.inputs[0][1]),
                 (self.filter(chosen, extents), op.inputs[1][1]),
             ],
-            (linalg.fill(edit.zero(element), outs=[tensor.empty(shape, element)]), op.output[1]),
+            (linalg.fill(edit.zero(element), outs=[shapes.empty(shape, element)]), op.output[1]),
             lambda *terms: edit.inline(op.body, terms),
         ).result
         at, more = self.k_axis, len(counts)
         groups = [[n + more * (n > at)] for n in range(len(shape))]
         groups[at] = list(range(at, at + more + 1))
         shape[at : at + 1] = *counts, self.extents["k"]
-        return tensor.expand_shape(
-            ir.RankedTensorType.get(shape, element), result, groups, [], shape
-        )
+        return views.build_expand(result, groups, shape)
 
     def padded_image(self, chosen: Sequence[Phases]) -> ir.Value:
         axes = self.image.axes

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, tensor
+from iree.compiler.dialects import arith
 
-from padc.dialects import dma
-from padc.passes.support import edit, index, maps
+from padc.passes.support import edit, maps, shapes
+from padc.passes.support.shapes import shape_of
 
 SUMS = (arith.AddFOp, arith.AddIOp)
 EXTREMES = (
@@ -33,8 +33,6 @@ def finish(accumulator: ir.Value, initial: ir.Value, add: type | None) -> ir.Val
 
 
 def empty_like(model: ir.Value, element: ir.Type) -> ir.Value:
-    sizes = [
-        tensor.dim(model, index.constant(axis)) if size == dma.DYNAMIC else size
-        for axis, size in enumerate(model.type.shape)
-    ]
-    return tensor.empty(sizes, element)
+    return edit.cast_to(
+        shapes.empty(shape_of(model), element), ir.RankedTensorType.get(model.type.shape, element)
+    )

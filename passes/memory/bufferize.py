@@ -9,7 +9,7 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import PreviousOp
 from padc.passes.support import edit, maps, pads, stages
-from padc.passes.support.kernel import RESULTS, Name, is_tiled, kernels, name_of, named
+from padc.passes.support.kernel import RESULTS, Name, is_tiled, kernels, name_of, named, size_count
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling, to_attribute
 
@@ -63,7 +63,7 @@ def take_buffers(function: func.FuncOp) -> list[ir.Value]:
     """Make the arguments buffers, and add one for each result."""
     block = function.entry_block
     with ir.InsertionPoint.at_block_begin(block):
-        for argument in block.arguments:
+        for argument in list(block.arguments)[size_count(function) :]:
             argument.set_type(in_main_memory(argument.type))
             cast = as_tensor(argument)
             argument.replace_all_uses_except(cast, cast.owner.operation)
@@ -154,7 +154,8 @@ def copy_out(
 
 
 def output_window(insert: tensor.InsertSliceOp, output: ir.Value) -> ir.Value:
-    rounding = [whole - n for whole, n in zip(insert.dest.type.shape, output.type.shape)]
+    sizes = zip(insert.dest.type.shape, output.type.shape, insert.source.type.shape)
+    rounding = [tile - 1 if n == dma.DYNAMIC else whole - n for whole, n, tile in sizes]
     padding = dma.Padding([0] * len(rounding), rounding, dma.Mode.POISON)
     return dma.WindowOp(insert.source.type.shape, output, padding, pads.read_window(insert)).result
 

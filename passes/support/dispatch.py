@@ -1,12 +1,13 @@
 """The wrapping that lets host code call a kernel: an executable, and its dispatches."""
 
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import flow, func
 
-from padc.passes.support import edit
+from padc.passes.support import edit, shapes
 
 # The ops whose regions run on the host, where a dispatch may stand.
 HOST_CODE = ("func.func", "util.func", "scf.for", "scf.while", "scf.if", "scf.index_switch")
@@ -49,6 +50,18 @@ class Outliner:
             inner.regions[0].blocks.append().append(function)
             flow.ExecutableEndOp()
         return name
+
+
+def build_call(
+    name: str,
+    operands: Sequence[ir.Value],
+    sizes: Sequence[shapes.Shape],
+    results: Sequence[ir.Type],
+) -> flow.DispatchOp:
+    """Dispatch the executable `name`, whose `results` have the shapes `sizes`."""
+    operand_sizes = shapes.dynamic([n for value in operands for n in shapes.shape_of(value)])
+    result_sizes = shapes.dynamic([n for shape in sizes for n in shape])
+    return flow.DispatchOp(results, [], [[name, name]], operands, operand_sizes, result_sizes)
 
 
 def executable_of(function: func.FuncOp) -> flow.ExecutableOp | None:

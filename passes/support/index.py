@@ -10,6 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, scf
 
 from padc.dialects.dma import Mode
+from padc.passes.support.symbolic import Size, Symbolic
 
 Condition: TypeAlias = bool | ir.Value
 Key = TypeVar("Key")
@@ -32,11 +33,13 @@ class Int:
     factor: int = 0
 
     @staticmethod
-    def of(index: "Int | int | ir.Value") -> "Int":
+    def of(index: "Int | Size | ir.Value") -> "Int":
         if isinstance(index, Int):
             return index
         if isinstance(index, int):
             return Int(offset=index)
+        if isinstance(index, Symbolic):
+            return Int(index.value, 0, abs(index.scale))
         if not isinstance(index.type, ir.IndexType):
             index = arith.index_cast(ir.IndexType.get(), index)
         return Int(index, 0, 1)
@@ -59,7 +62,7 @@ class Int:
     def cast(self, bits: int) -> ir.Value:
         return arith.index_cast(ir.IntegerType.get_signless(bits), self.value)
 
-    def __add__(self, term: "Int | int") -> "Int":
+    def __add__(self, term: "Int | Size") -> "Int":
         other = Int.of(term)
         if self.variable is None or other.variable is None:
             variable = other.variable if self.variable is None else self.variable
@@ -69,32 +72,42 @@ class Int:
 
     __radd__ = __add__
 
-    def __sub__(self, term: "Int | int") -> "Int":
+    def __sub__(self, term: "Int | Size") -> "Int":
         return self + term * -1
 
-    def __mul__(self, scale: int) -> "Int":
+    def __mul__(self, scale: Size) -> "Int":
+        if isinstance(scale, Symbolic):
+            known = Int.of(scale * self.offset)
+            if self.variable is None:
+                return known
+            product = arith.muli(self.variable, scale.value)
+            return Int(product, 0, self.factor * abs(scale.scale)) + known
         if self.variable is None or scale == 0:
             return Int(offset=self.offset * scale)
         variable = self.variable if scale == 1 else arith.muli(self.variable, constant(scale))
         return Int(variable, self.offset * scale, self.factor * abs(scale))
 
-    def __floordiv__(self, by: int) -> "Int":
+    def __floordiv__(self, by: Size) -> "Int":
+        if isinstance(by, Symbolic):
+            return Int.of(arith.divui(self.value, by.value))
         if self.variable is None:
             return Int(offset=self.offset // by)
         return self if by == 1 else Int.of(arith.divui(self.value, constant(by)))
 
-    def __mod__(self, by: int) -> "Int":
+    def __mod__(self, by: Size) -> "Int":
+        if isinstance(by, Symbolic):
+            return Int.of(arith.remui(self.value, by.value))
         if self.factor % by == 0:
             return Int(offset=self.offset % by)
         return Int(arith.remui(self.value, constant(by)), 0, gcd(self.divisor, by))
 
-    def __lt__(self, bound: "Int | int") -> Condition:
+    def __lt__(self, bound: "Int | Size") -> Condition:
         other = Int.of(bound)
         if self.variable is None and other.variable is None:
             return self.offset < other.offset
         return arith.cmpi(arith.CmpIPredicate.slt, self.value, other.value)
 
-    def __ge__(self, bound: "Int | int") -> Condition:
+    def __ge__(self, bound: "Int | Size") -> Condition:
         return Int.of(bound) - 1 < self
 
 
@@ -140,7 +153,7 @@ def fold_into_source(at: Int, extent: Int, mode: Mode) -> Int:
     return choose(at < 0, before, choose(at < extent, at, after))
 
 
-def unravel(number: Int, extents: Mapping[Key, int]) -> dict[Key, Int]:
+def unravel(number: Int, extents: Mapping[Key, Size]) -> dict[Key, Int]:
     """Delinearize `number` over `extents`, the last fastest. The first index is not wrapped."""
     indices = {}
     first = next((key for key, extent in extents.items() if extent > 1), None)
@@ -160,7 +173,7 @@ def ravel(at: Mapping[Key, Int], ranges: Mapping[Key, range]) -> Int:
 
 def loop(
     start: Int | int,
-    stop: Int | int,
+    stop: Int | Size,
     step: int,
     carried: Sequence[ir.Value],
     body: Callable[[Int, list[ir.Value]], Sequence[ir.Value]],

@@ -9,7 +9,7 @@ pad has no reduction either.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from math import gcd, prod
@@ -20,13 +20,15 @@ from iree.compiler.dialects import arith, func, linalg
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import STEP, ComputeOp, Role
-from padc.passes.support import edit, kernel_form, maps, pads
+from padc.dialects.kernel import STEP, Role
+from padc.passes.support import edit, kernel_form, maps, pads, shapes
 from padc.passes.support.kernel_form import Gate
 from padc.passes.support.kernel_form import is_contraction as is_contraction
 from padc.passes.support.kernel_form import is_reduction as is_reduction
 from padc.passes.support.kernel_form import loop_order as loop_order
 from padc.passes.support.maps import Terms
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Symbolic
 
 TF32 = "padc.tf32"  # on a module: the kinds of kernel that may round f32 operands to TF32
 KERNEL = "padc.kernel"  # on a function: the kernel's kind
@@ -37,7 +39,9 @@ OPERAND = "padc.operand"  # on a tile, its copy or its buffer: a `Name`
 PART = "padc.part"  # on a generic in a tiled kernel: its `Stage`
 OFFSET = "padc.offset"  # on a ring or a buffer in L1: where it starts, in bytes
 L1_BYTES = "padc.l1_bytes"  # on a kernel: how much of L1 it takes
-WORKERS = "padc.workers"  # on a loop: its trips are independent, and shared by so many workers
+# On a loop: its trips are independent, and shared by so many workers. If their number is open, 0
+# gives each its own.
+WORKERS = "padc.workers"
 STEPS = "padc.steps"  # on a loop: each trip must see what all workers wrote in the one before
 RESULTS = "padc.results"  # on a kernel on buffers: how many last arguments it writes, if not 1
 
@@ -128,7 +132,8 @@ class Operand:
 
     @cached_property
     def shape(self) -> list[int]:
-        return self.source.type.shape
+        """With the likely value of each open size."""
+        return list(map(shapes.likely, shape_of(self.source)))
 
     @cached_property
     def loops(self) -> frozenset[str]:
@@ -182,7 +187,7 @@ class Product:
 class Kernel:
     """A kernel that is not tiled yet. The properties in the singular are of its first product."""
 
-    extents: Sizes
+    extents: Sizes  # with the likely value of each open one
     products: Sequence[Product]
     epilogue: maps.Structured
     gates: Sequence[Gate]  # the epilogue's first inputs
@@ -192,12 +197,13 @@ class Kernel:
     backwards: bool = False  # whether the steps run from the last to the first
     tf32: bool = False  # whether f32 factors may be cut to TF32
     kind: str = ""
+    open_extents: Mapping[str, Symbolic] = field(default_factory=dict)
 
     @staticmethod
     def read(function: func.FuncOp) -> "Kernel":
         form = kernel_form.read(function)
         return Kernel(
-            form.extents,
+            {loop: shapes.likely(extent) for loop, extent in form.extents.items()},
             list(map(Product.read, form.products)),
             form.epilogue,
             form.gates,
@@ -206,6 +212,9 @@ class Kernel:
             constant_filter=CONSTANT in function.attributes,
             backwards=form.backwards,
             kind=function.attributes[KERNEL].value if KERNEL in function.attributes else "",
+            open_extents={
+                n: size for n, size in form.extents.items() if isinstance(size, Symbolic)
+            },
         )
 
     def extent(self, loop: str) -> int:
@@ -271,21 +280,40 @@ def result_count(function: func.FuncOp) -> int:
     return count.value if isinstance(count, ir.IntegerAttr) else 1
 
 
+def size_count(function: func.FuncOp) -> int:
+    """How many of its first arguments are a kernel's open sizes."""
+    is_index = [isinstance(kind, ir.IndexType) for kind in function.type.inputs]
+    return [*is_index, False].index(False)
+
+
+def check_sizes(function: func.FuncOp, open_axes: int) -> None:
+    def numbers(name: str) -> list[int]:
+        found = function.attributes[name] if name in function.attributes else None  # noqa: SIM401
+        return list(found) if isinstance(found, ir.DenseI64ArrayAttr) else []
+
+    count, sizes, likely = size_count(function), numbers(shapes.SIZES), numbers(shapes.LIKELY)
+    if len(sizes) != open_axes or not set(sizes) <= set(range(count)):
+        raise IRError(function, f"is no kernel: '{shapes.SIZES}' must name an index for each '?'")
+    if len(likely) != count or min(likely) < 1:
+        raise IRError(function, f"is no kernel: '{shapes.LIKELY}' must give each index a size")
+
+
 def kernels(module: ir.Operation, *, bufferized: bool) -> list[func.FuncOp]:
     """The kernel functions that work on buffers, or those that still return a tensor."""
     found = [op for op in edit.find(module, func.FuncOp) if KERNEL in op.attributes]
     for function in found:
-        kinds = [*function.type.inputs, *function.type.results]
+        kinds = [*function.type.inputs[size_count(function) :], *function.type.results]
         wanted = ir.RankedTensorType if function.type.results else ir.MemRefType
         if not (
             isinstance(function.attributes[KERNEL], ir.StringAttr)
             and len(function.body.blocks) == 1
             and kinds
             and all(isinstance(kind, wanted) for kind in kinds)
-            and (all(kind.has_static_shape for kind in kinds) or edit.find(function, ComputeOp))
         ):
-            needs = "one block, and static tensors with results or else static buffers"
+            needs = "one block, and tensors with results or else buffers"
             raise IRError(function, f"is no kernel: it needs a kind, {needs}")
+        if shapes.count_dynamic(kinds) or size_count(function):
+            check_sizes(function, shapes.count_dynamic(kinds))
     return [function for function in found if bufferized != bool(function.type.results)]
 
 

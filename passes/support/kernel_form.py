@@ -17,8 +17,9 @@ from iree.compiler.dialects import func, linalg, tensor
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import STEP, CarriedOp, ComputeOp, Role
-from padc.passes.support import edit, maps, pads, views
+from padc.passes.support import edit, maps, pads, shapes
 from padc.passes.support.maps import Access, Structured
+from padc.passes.support.symbolic import Size
 
 
 class Gate(NamedTuple):
@@ -30,7 +31,7 @@ class Gate(NamedTuple):
 
 @dataclass(frozen=True)
 class Form:
-    extents: dict[str, int]
+    extents: dict[str, Size]
     products: Sequence[Structured]
     gates: Sequence[Gate]  # the epilogue's first inputs
     epilogue: Structured
@@ -109,14 +110,11 @@ class Reader:
             raise IRError(self.function, f"is no kernel: {fault}")
 
     def read(self) -> Form:
-        for loop in self.compute.loops if self.compute else ():
-            if loop.extent is None:
-                raise IRError(self.function, f"cannot be tiled: {loop.name} has a symbolic extent")
         generics = edit.find(self.function, linalg.GenericOp)
         named = [Structured.read(op) for op in generics if maps.LOOPS in op.attributes]
         self.require(len(named) > 1, f"it needs a product and an epilogue, with '{maps.LOOPS}'")
-        is_static = all(views.is_static(value) for op in generics for value in op.operands)
-        self.require(is_static, "its operands must be tensors of static sizes, none of them zero")
+        is_known = all(shapes.is_known(value) for op in generics for value in op.operands)
+        self.require(is_known, "its operands must be tensors of known sizes, none of them zero")
         *products, epilogue = named
         for product in products:
             starts = is_contraction(product) and edit.constant_fill(product.output[0]) is not None
@@ -133,12 +131,13 @@ class Reader:
         backwards = self.compute is not None and self.compute.backwards
         return Form(self.read_extents(named), products, gates, epilogue, backwards)
 
-    def read_extents(self, stages: Sequence[Structured]) -> dict[str, int]:
+    def read_extents(self, stages: Sequence[Structured]) -> dict[str, Size]:
         found = {pair for stage in stages for pair in stage.extents.items()}
         extents = dict(sorted(found, key=lambda pair: loop_order(pair[0])))
         self.require(len(extents) == len(found), "its stages must agree on each loop's extent")
         if self.compute:
-            declared = {loop.name: loop.extent for loop in self.compute.loops}
+            symbols = map(shapes.read, self.compute.operands)
+            declared = {loop.name: loop.extent or next(symbols) for loop in self.compute.loops}
             self.require(declared == extents, "its stages must run over the loops that it lists")
         return extents
 
@@ -222,6 +221,6 @@ class Reader:
 
     def require_argument(self, value: ir.Value) -> None:
         self.require(
-            isinstance(value.owner, ir.Block) and views.is_static(value),
+            isinstance(value.owner, ir.Block) and shapes.is_known(value),
             "it must read its arguments, and pad only its image, by static amounts",
         )

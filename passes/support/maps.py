@@ -13,6 +13,7 @@ from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import LOOP_NAME
 from padc.passes.support import edit
 from padc.passes.support.index import Int
+from padc.passes.support.shapes import shape_of
 
 # One axis of an operand, as a sum of loops times coefficients: {p: stride, r: dilation}.
 Terms = Mapping[Any, int]
@@ -119,7 +120,7 @@ class Structured:
         sizes = {
             loop: size
             for value, axes in [*self.inputs, self.output]
-            for terms, size in zip(axes, getattr(value.type, "shape", ()))
+            for terms, size in zip(axes, shape_of(value))
             for loop in terms
             if terms == {loop: 1}
         }

@@ -7,7 +7,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import tensor
 
 from padc.dialects import dma
-from padc.passes.support import edit
+from padc.passes.support import edit, shapes
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Size, is_open
 
 PAD_OPS = (tensor.PadOp, dma.PadOp, dma.UnpadOp, dma.WaitForTensorCopyOp)
 
@@ -51,13 +53,9 @@ def static(indices: Sequence[dma.Index]) -> list[int]:
 
 
 def padded_type(source: ir.Value, padding: dma.Padding) -> ir.RankedTensorType:
-    """The type of a static `source` after a pad by static amounts."""
-    amounts = zip(static(padding.low), source.type.shape, static(padding.high))
-    shape = [
-        max(low + padding.spread(axis, extent) + high + padding.tail_of(axis), 0)
-        for axis, (low, extent, high) in enumerate(amounts)
-    ]
-    return ir.RankedTensorType.get(shape, source.type.element_type)
+    """The type of `source` after a pad by static amounts."""
+    shape = [n if is_open(n) else max(n, 0) for n in shapes.padded_shape(source, padding)]
+    return shapes.tensor_type(shape, source.type.element_type)
 
 
 def build_dma_pad(source: ir.Value, padding: dma.Padding) -> dma.PadOp | dma.UnpadOp:
@@ -67,7 +65,7 @@ def build_dma_pad(source: ir.Value, padding: dma.Padding) -> dma.PadOp | dma.Unp
 
 
 def build_pad(source: ir.Value, padding: dma.Padding, result: ir.Type | None = None) -> ir.Value:
-    """Pad `source`, with a `tensor.pad` if that can say it. Dynamic sizes need a `result` type."""
+    """Pad `source`, with a `tensor.pad` if that can say it. Dynamic amounts need `result`."""
     low, high = static(padding.low), static(padding.high)
     if not any([*low, *high, *padding.interior]):
         return source
@@ -100,8 +98,9 @@ def build_slice(source: ir.Value, window: dma.Slice) -> tensor.ExtractSliceOp:
     return tensor.ExtractSliceOp(result, source, offsets, sizes, [], static_offsets, shape, strides)
 
 
-def build_crop(source: ir.Value, shape: list[int]) -> ir.Value:
-    """The first `shape` elements of a static `source`."""
-    if source.type.shape == shape:
+def build_crop(source: ir.Value, shape: Sequence[Size]) -> ir.Value:
+    """The first `shape` elements of `source`."""
+    if shape_of(source) == shape:
         return source
-    return build_slice(source, dma.Slice([0] * len(shape), shape, [1] * len(shape))).result
+    window = dma.Slice([0] * len(shape), shapes.mixed(shape), [1] * len(shape))
+    return build_slice(source, window).result

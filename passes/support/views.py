@@ -8,19 +8,21 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, linalg, tensor
 
 from padc.dialects import dma
-from padc.passes.support import edit, maps, pads
+from padc.passes.support import edit, maps, pads, shapes
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Size
 
 
 @dataclass(frozen=True)
 class Axis:
-    extent: int
-    stride: int  # in elements of the base; 0 where the axis is a broadcast
+    extent: Size
+    stride: Size  # in elements of the base; 0 where the axis is a broadcast
     low: int = 0
     high: int = 0
     interior: int = 0
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return self.low + self.extent + (self.extent - 1) * self.interior + self.high
 
     @property
@@ -49,11 +51,11 @@ class View:
 
     @staticmethod
     def whole(value: ir.Value) -> "View":
-        shape = getattr(value.type, "shape", [])
+        shape = shape_of(value)
         return View(value, [Axis(n, prod(shape[axis + 1 :])) for axis, n in enumerate(shape)])
 
     @property
-    def shape(self) -> list[int]:
+    def shape(self) -> list[Size]:
         return [axis.size for axis in self.axes]
 
     @property
@@ -75,7 +77,7 @@ class View:
     def select(self, order: Sequence[int]) -> "View":
         return replace(self, axes=[self.axes[number] for number in order])
 
-    def reshape(self, shape: Sequence[int]) -> "View | None":
+    def reshape(self, shape: Sequence[Size]) -> "View | None":
         runs: list[Axis] = []
         for axis in self.axes:
             if runs and (joined := runs[-1].joined(axis)):
@@ -88,7 +90,7 @@ class View:
                 axes.append(runs.pop(0))
             elif size == 1:
                 axes.append(Axis(1, runs[0].extent * runs[0].stride if runs else 1))
-            elif runs[0].is_padded or runs[0].extent % size:
+            elif not runs or runs[0].is_padded or runs[0].extent % size:
                 return None
             else:
                 runs[0] = Axis(runs[0].extent // size, runs[0].stride)
@@ -150,8 +152,8 @@ def is_static(value: ir.Value) -> bool:
     return plain and kind.has_static_shape and all(kind.shape)
 
 
-def num_elements(value: ir.Value) -> int:
-    return prod(getattr(value.type, "shape", []))
+def num_elements(value: ir.Value) -> Size:
+    return prod(shape_of(value))
 
 
 def sole_input(op: ir.OpView | ir.Block, *, widened: bool) -> ir.Value | None:
@@ -178,14 +180,14 @@ def viewed(
 ) -> ir.Value | None:
     """The tensor that `op` merely rearranges, or pads or widens if those are allowed."""
     if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
-        source = op.src
+        source = op.src if num_elements(op.src) == num_elements(op.result) else None
     elif padded and (pad := pads.read_pad(op)):
         source = None if pad.window else pad.source
     elif widened and widens(op):
         source = op.operands[0]
     else:
         source = sole_input(op, widened=False)
-    if source is None or not (op.results and is_static(source) and is_static(op.results[0])):
+    if source is None or not (op.results and all(map(shapes.is_known, (source, op.results[0])))):
         return None
     return source
 
@@ -197,14 +199,14 @@ def apply(op: ir.OpView, view: View) -> View | None:
         return view.pad(pad.padding) if takes else None
     if copy := maps.Structured.match(op):
         return in_result_shape(copy, view, copy.inputs[0][1])
-    return view.reshape(op.results[0].type.shape)
+    return view.reshape(shape_of(op.results[0]))
 
 
 def in_result_shape(op: maps.Structured, view: View, axes: Sequence[maps.Terms]) -> View | None:
     """An operand that the elementwise `op` reads along `axes`, indexed as its result is."""
     by_loop = view.through(axes, op.extents)
     order = [op.loops.index(loop) for loop in maps.loops_in(op.output[1])]
-    return by_loop and by_loop.select(order).reshape(op.output[0].type.shape)
+    return by_loop and by_loop.select(order).reshape(shape_of(op.output[0]))
 
 
 def views_of(value: ir.Value, *, padded: bool = False, widened: bool = False) -> list[View]:
@@ -214,31 +216,36 @@ def views_of(value: ir.Value, *, padded: bool = False, widened: bool = False) ->
     return [*filter(None, (apply(value.owner, view) for view in deeper)), View.whole(value)]
 
 
-def build_reshape(value: ir.Value, shape: Sequence[int]) -> ir.Value:
+def build_reshape(value: ir.Value, shape: Sequence[Size]) -> ir.Value:
     """`value` in another shape. A scalar becomes a tensor."""
     element, shape = edit.element_of(value.type), list(shape)
-    result = ir.RankedTensorType.get(shape, element)
+    result = shapes.tensor_type(shape, element)
     if not isinstance(value.type, ir.ShapedType):
         if edit.is_constant(value):
             return tensor.from_elements(result, [value])
         return flow.TensorSplatOp(result, value, []).result  # IREE needs no dispatch for this
-    if value.type == result:
+    if shape_of(value) == shape:
         return value
     if value.type.rank > 1 or not shape:
-        flat = ir.RankedTensorType.get([prod(shape)] if shape else [], element)
+        flat = shapes.tensor_type([prod(shape)] if shape else [], element)
         value = tensor.collapse_shape(flat, value, [list(range(value.type.rank))] * flat.rank)
-    if value.type == result:
+    if shape_of(value) == shape:
         return value
-    return tensor.expand_shape(
-        result, value, [list(range(len(shape)))] * value.type.rank, [], shape
-    )
+    return build_expand(value, [list(range(len(shape)))] * value.type.rank, shape)
+
+
+def build_expand(value: ir.Value, groups: list[list[int]], shape: Sequence[Size]) -> ir.Value:
+    """`value` in `shape`, with each of its axes split into those of one of the `groups`."""
+    kind = shapes.tensor_type(shape, value.type.element_type)
+    return tensor.expand_shape(kind, value, groups, shapes.dynamic(shape), kind.shape)
 
 
 def build_transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
     """`value` with its axis `order[i]` at position `i`."""
     if list(order) == sorted(order):
         return value
-    result = tensor.empty([value.type.shape[axis] for axis in order], value.type.element_type)
+    shape = shape_of(value)
+    result = shapes.empty([shape[axis] for axis in order], value.type.element_type)
     return linalg.transpose(value, outs=[result], permutation=list(order)).result[0]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import func, linalg, tensor
@@ -10,7 +11,7 @@ from iree.compiler.dialects import func, linalg, tensor
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import STEP, CarriedOp, PreviousOp, Role
-from padc.passes.support import edit, index, kernel_form, maps, pads, stages, views
+from padc.passes.support import edit, index, kernel_form, maps, pads, shapes, stages, views
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import (
     PANELS,
@@ -27,7 +28,9 @@ from padc.passes.support.kernel import (
     named,
 )
 from padc.passes.support.maps import Access, Terms
+from padc.passes.support.shapes import shape_of
 from padc.passes.support.stages import Stage
+from padc.passes.support.symbolic import Size, is_open
 from padc.passes.support.tiling import Tiling, to_attribute
 from padc.passes.tiling.tiled import Position, Tiled, within_step
 
@@ -48,7 +51,8 @@ def tile_for_l1(module: ir.Operation) -> None:
             y = insert_slice(epilogue(accumulator, slice(inputs)), y)
 
     Extents are rounded up to whole tiles: with zeros for the image and the filter, and with
-    poison for the rest. A resident filter is sliced once, outside the loop over pixels.
+    poison for the rest. An open extent gets the most that it can need: one less than a tile.
+    A resident filter is sliced once, outside the loop over pixels.
     """
     for function in kernels(module, bufferized=False):
         if not is_tiled(function):
@@ -73,12 +77,16 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
             raise IRError(function, f"needs a tile with all {kernel.extent(loop)} gates of {loop}")
     if tiling.size(STEP) > 1:
         raise IRError(function, "must take its steps one at a time")
+    if kernel.open_extents and (kernel.is_recurrent or tiling.resident):
+        raise IRError(function, "has an open size, so it can have no steps or resident filter")
     if kernel.is_recurrent and (tiling.resident or tiling.panel):
         raise IRError(function, "is a recurrent cell, which can have no resident filter or panels")
     for loop, size in tiling.tile.items():
         extent = kernel.extent(loop)
         if loop not in kernel.extents and size > 1:
             raise IRError(function, f"cannot tile loop {loop} of {extent} trips by {size}")
+        if loop in exact and loop in kernel.open_extents:
+            raise IRError(function, f"needs {loop} to have a static extent")
         if loop in exact and extent % size:
             raise IRError(function, f"needs a tile of {loop} that divides {extent}, not {size}")
     if panel := tiling.panel:
@@ -97,23 +105,25 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
 
 def build_steps(kernel: Kernel, tiling: Tiling) -> Values:
     """The kernel's results, from a loop over its steps that holds the loop over its tiles."""
-    rounded = {
+    rounded: dict[str, Any] = {
         n: ceil_div(size, tiling.size(n)) * tiling.size(n) for n, size in kernel.extents.items()
     }
+    rounded |= {n: size + (tiling.size(n) - 1) for n, size in kernel.open_extents.items()}
     for product in kernel.products:
         if prologue := product.image.prologue:
             stages.marked(prologue.op, Stage.PROLOGUE)
 
     def empty(output: Operand) -> ir.Value:
-        return tensor.empty([maps.span(terms, rounded) for terms in output.axes], output.element)
+        return shapes.empty([maps.span(terms, rounded) for terms in output.axes], output.element)
 
     def step(number: Int, outputs: Values) -> Values:
         return Tiler(kernel, tiling, rounded, number, outputs).build()
 
     outputs = list(map(empty, kernel.outputs))
     outputs = index.loop(0, kernel.steps, 1, outputs, step, {STEPS: ir.UnitAttr.get()})
-    shapes = [output.source.type.shape for output in kernel.outputs]
-    return list(map(pads.build_crop, outputs, shapes))
+    return [
+        pads.build_crop(y, shape_of(output.source)) for y, output in zip(outputs, kernel.outputs)
+    ]
 
 
 class Tiler:
@@ -168,11 +178,18 @@ class Tiler:
         axes = [operand.axes[axis] for axis in order]
         value = views.build_transpose(operand.source, order)
         value = pads.build_pad(value, operand.padding.transposed(order))
-        tail = [max(maps.span(t, self.rounded) - n, 0) for t, n in zip(axes, value.type.shape)]
+        tail = list(map(self.tail, axes, shape_of(value)))
         rounding = dma.Padding([0] * len(tail), tail, dma.Mode.POISON)
         if (name != Name.EPILOGUE_INPUT or operand.is_padded) and any(tail):
             rounding = replace(rounding, mode=dma.Mode.CONSTANT, fill=edit.zero(operand.element))
         return Tiled(name, pads.build_pad(value, rounding), axes, self.tile)
+
+    def tail(self, terms: Terms, size: Size) -> int:
+        """How far the last tile may reach past the end of an axis of `size` elements."""
+        needed = maps.span(terms, self.rounded)
+        if not is_open(needed) and not is_open(size):
+            return max(needed - size, 0)
+        return needed - maps.span(terms, {**self.kernel.extents, **self.kernel.open_extents})
 
     def prepare_filter(self, operand: Operand | None) -> Tiled | None:
         if operand is None:
@@ -206,7 +223,7 @@ class Tiler:
 
         def share_out(trips: Sizes, workers: int, outputs: Values, body: TileBody) -> Values:
             count = prod(trips.values())
-            mark = {WORKERS: to_attribute(min(count, workers))}
+            mark = {WORKERS: to_attribute(0 if is_open(workers) else min(count, workers))}
             return index.loop(
                 0, count, 1, outputs, lambda n, y: body(index.unravel(n, trips), y), mark
             )
@@ -297,8 +314,8 @@ class Tiler:
 
         return index.loop_nest(self.ranges(outer_loops), [filled], outer_trip)[0], axes
 
-    def ranges(self, loops: Sequence[str]) -> dict[str, range]:
-        return {loop: range(self.trips[loop]) for loop in loops}
+    def ranges(self, loops: Sequence[str]) -> dict[str, index.Span]:
+        return {loop: index.Span(Int(), Int.of(self.trips[loop]), 1) for loop in loops}
 
 
 def gate_of(accumulator: Access, number: int | None) -> Access:

@@ -28,8 +28,9 @@ def for_processor(cpu: str) -> Target:
             accumulator_lanes=64,
             prologue_inputs=4,
             second_results=True,
+            open_sizes=True,
         ),
-        phases=PhaseOptions(least_cells=1 << 16, least_saved=64),
+        phases=PhaseOptions(least_cells=1 << 16, least_saved=64, open_sizes=True),
     )
 
 

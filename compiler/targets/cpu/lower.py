@@ -57,7 +57,7 @@ def compute_in_f32(op: ir.OpView) -> None:
 
 
 class CpuLowering(Lowering):
-    MASKS = PROLOGUES = SEVERAL_RESULTS = SEVERAL_STAGES = True
+    MASKS = PROLOGUES = SEVERAL_RESULTS = SEVERAL_STAGES = OPEN_SIZES = True
 
     def __init__(self, kernel: func.FuncOp) -> None:
         super().__init__(kernel)
@@ -224,6 +224,12 @@ class CpuLowering(Lowering):
             fetch = prefetch.for_block(product, tiling, origin)
         return blocks.accumulate(product, tiling, origin, totals, taps, fetch)
 
+    def is_live(self, product: Generic, origin: At) -> index.Condition:
+        reads_copy = isinstance(product.op.inputs[0][0].owner, dma.WaitForSlotOp)
+        if self.sizes and reads_copy and self.image:
+            return live_taps.holds_pixels(product.op, self.image, origin)
+        return True
+
     def for_each_block(
         self, product: Generic, body: Callable[[At, Tiling, Elements], None]
     ) -> None:
@@ -241,7 +247,8 @@ class CpuLowering(Lowering):
                     turn, turns = index.ravel(origin, ranges), prod(map(len, ranges.values()))
                     prefetch.share_of_next_panel(panel, turn, turns)
                 tiling = replace(self.tiling, block=block)
-                return body(origin, tiling, blocks.block_vectors(loops, tiling))
+                with index.when(self.is_live(product, origin)):
+                    return body(origin, tiling, blocks.block_vectors(loops, tiling))
             loop = nest[len(origin)]
             extent, size = ranges[loop].stop, ranges[loop].step
             rest = extent % size

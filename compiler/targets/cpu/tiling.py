@@ -307,7 +307,8 @@ def is_transposed(operand: Operand, lanes: str) -> bool:
 
 def reads_in_place(kernel: Kernel, operand: Operand, lanes: str, tile: Sizes) -> bool:
     """Whether a copy would gain nothing: there is no padding, and the layout suits the lanes."""
-    exact = all(n % tile[loop] == 0 for loop, n in kernel.extents.items() if operand.has(loop))
+    extents = {**kernel.extents, **kernel.open_extents}
+    exact = all(n % tile[loop] == 0 for loop, n in extents.items() if operand.has(loop))
     suits = not operand.has(lanes) or operand.stride(lanes) == 1
     # Rows that are a multiple of 4 KiB apart would all fall into one set of the cache.
     rows = [loop for loop in kernel.extents if operand.has(loop) and tile[loop] > 8]

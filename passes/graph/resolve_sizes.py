@@ -1,0 +1,61 @@
+"""Each dynamic size is computed from the sizes of the model's inputs, in one normal form."""
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, func, tensor, util
+
+from padc.passes.support import edit, shapes, symbolic
+
+# Besides the ops that give a tensor, these take sizes whose form is worth knowing.
+COMPARISONS = arith.CmpIOp, arith.MaxSIOp, arith.MinSIOp
+SIGNED = [arith.CmpIPredicate[name] for name in ("eq", "ne", "slt", "sle", "sgt", "sge")]
+
+
+def resolve_sizes(module: ir.Operation) -> None:
+    """Replace each `tensor.dim` of a computed tensor by arithmetic on those of the arguments.
+
+        %p = tensor.pad %x low[1] high[1]
+        %n = tensor.dim %p, 0             ->    %n = tensor.dim %x, 0
+        %y = tensor.empty(%n - 2)               %y = tensor.empty(%n)
+
+    A tensor is then used only for its elements, so it can be fused away. Sizes that are equal
+    become one value, and those that are constant become static.
+    """
+    for function in edit.find(module, (func.FuncOp, util.FuncOp), host_only=True):
+        if edit.find(function, tensor.DimOp, host_only=True):
+            resolve(function)
+
+
+def resolve(function: ir.OpView) -> None:
+    for op in edit.find(function, ir.OpView, host_only=True):
+        if edit.in_scalar_code(op):
+            continue
+        with ir.InsertionPoint(op), op.location:
+            if isinstance(op, tensor.DimOp):
+                op.result.replace_all_uses_with(symbolic.build(shapes.read(op.result)))
+            elif isinstance(op, COMPARISONS) and shapes.is_size_type(op.lhs.type):
+                decide(op)
+                normalise_operands(op)
+            elif op.operation.name.startswith(("tensor.", "dma.")):
+                normalise_operands(op)
+    edit.run_upstream(function, "canonicalize,cse")
+
+
+def decide(op: ir.OpView) -> None:
+    """Make the outcome of comparing two sizes plain to MLIR, if they differ by a constant."""
+    left = shapes.read(op.lhs)
+    if isinstance(left, int) or not isinstance(difference := left - shapes.read(op.rhs), int):
+        return
+    if isinstance(op, arith.CmpIOp) and op.predicate.value in SIGNED:
+        for number, size in enumerate((difference, 0)):
+            op.operands[number] = arith.constant(op.operands[number].type, size)
+    elif not isinstance(op, arith.CmpIOp):
+        takes_left = (difference > 0) == isinstance(op, arith.MaxSIOp)
+        op.result.replace_all_uses_with(op.lhs if takes_left else op.rhs)
+
+
+def normalise_operands(op: ir.OpView) -> None:
+    for number, operand in enumerate(op.operands):
+        is_index = isinstance(operand.type, ir.IndexType)
+        if is_index or isinstance(op, COMPARISONS):
+            size = symbolic.build(shapes.read(operand))
+            op.operands[number] = size if is_index else arith.index_cast(operand.type, size)
