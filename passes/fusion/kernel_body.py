@@ -163,7 +163,7 @@ def build_map(
     number = {loop: axis for axis, terms in enumerate(first_axes) for loop in terms}
     reads = [(x, [{number[loop]: 1 for loop in terms} for terms in axes]) for x, axes in inputs]
     loops = range(len(first_axes))
-    output = tensor.empty(first.type.shape, element), maps.identity(loops)
+    output = shapes.empty(shape_of(first), element), maps.identity(loops)
     return maps.generic(loops, reads, output, body).result
 
 

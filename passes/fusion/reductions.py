@@ -3,6 +3,9 @@
 Producers that read further tensors, as a variance reads its mean, become the kernel's prologue.
 No thread of a kernel sees another's accumulators, so a long reduction with few results runs in
 stages. Each stage is a kernel that reduces some of the dims, and stores partial results.
+
+The number of stages cannot follow an open size. Open dims get one stage, whose last window is
+filled up with the reduction's neutral element, and IREE combines its partial results.
 """
 
 from collections.abc import Sequence
@@ -11,8 +14,10 @@ from itertools import pairwise
 from math import gcd, isqrt
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg, tensor
+from iree.compiler.dialects import linalg
 
+from padc.dialects import dma
+from padc.dialects.kernel import Role
 from padc.passes.fusion.dims import Dim, build_in_order, flat, operand_dims, volume
 from padc.passes.fusion.expression import Apply, Expression, evaluate, operands_of
 from padc.passes.fusion.fusible import erase_with_producers, is_storable
@@ -23,14 +28,18 @@ from padc.passes.fusion.materialize import Materializer, is_strided
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
 from padc.passes.graph.totals import EXTREMES, SUMS, finish
-from padc.passes.support import edit, maps, views
+from padc.passes.support import edit, maps, pads, shapes, views
 from padc.passes.support.kernel import REDUCE, loop_order
+from padc.passes.support.symbolic import is_open
 from padc.passes.support.views import View, num_elements
 
 LOAD_LANES = 8  # the elements that one load is taken to bring
 # The loads of one thread in one stage. The fewer they are, the less a sum is rounded too.
 FEWEST_LOADS, SHORT_LOADS, MOST_LOADS = 32, 128, 256
 LARGEST_PRIME = 2048  # A stage must divide an axis evenly.
+
+
+Reads = Sequence[tuple[ir.Value, Sequence[Dim]]]
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Reduction:
     combiner: type
     start: ir.Value
     term: Apply  # Its arguments are still to be traced.
-    reads: Sequence[tuple[ir.Value, Sequence[Dim]]]
+    reads: Reads
     dims: Sequence[Dim]
     kept: list[list[Dim]]  # for each axis of the result
 
@@ -62,11 +71,13 @@ def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
     reduction, trace, term = traced
     kept, operands = flat(sum(reduction.kept, [])), operands_of(term)
     order = [trace.dims[axis] for axis in operands[0].storage_order()]
+    reads = [(view.base, stored_dims(view, trace.dims)) for view in operands]
+    if any(is_open(dim.extent) for dim in order if dim not in kept):
+        return fuse_open_reduction(op, reduction, term, reads, order, materializer)
     wants_single_stage = policy.single_stage_reductions and not is_contraction
     if is_last_stage(order, kept, threads) and not wants_single_stage:
         return False
     loads = min(max(volume(order) // (LOAD_LANES * threads), FEWEST_LOADS), MOST_LOADS)
-    reads = [(view.base, stored_dims(view, trace.dims)) for view in operands]
     stages = []
     with ir.InsertionPoint(op), op.location:
         while True:
@@ -87,12 +98,72 @@ def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
     return True
 
 
+def fuse_open_reduction(
+    op: ir.OpView,
+    reduction: Reduction,
+    term: Expression,
+    reads: Reads,
+    order: list[Dim],
+    materializer: Materializer,
+) -> bool:
+    """Reduce windows of the innermost open dims in a kernel, unless those are innermost of all."""
+    kept = flat(sum(reduction.kept, []))
+    run = innermost_open_run(order, kept, reads)
+    if run[-1] is order[-1] or maps.LOOPS in op.attributes:
+        return False
+    window = min(max(shapes.likely(volume(run)), FEWEST_LOADS), SHORT_LOADS)
+    windows = Dim((volume(run) + window - 1) // window)
+    left = [windows if dim is run[0] else dim for dim in order if dim not in run[1:]]
+    with ir.InsertionPoint(op), op.location:
+        stage = build_stage(reduction, term, reads, order, run, window)
+        partials = views.build_reshape(stage.result, [dim.extent for dim in left])
+        totals = build_totals(reduction, partials, left, edit.constant_fill(stage.outputs[0]))
+        op.results[0].replace_all_uses_with(finish(totals, op.results[0], None))
+    erase_with_producers(op)
+    fuse(stage_root(stage, has_prologue=True), materializer.outliner)
+    return True
+
+
+def innermost_open_run(order: list[Dim], kept: list[Dim], reads: Reads) -> list[Dim]:
+    """The last open dim that is reduced, and those before it that every operand joins to it."""
+
+    def precedes(outer: Dim, inner: Dim) -> bool:
+        return all(
+            (outer, inner) in pairwise(dims) or not {outer, inner} & set(dims) for _, dims in reads
+        )
+
+    run: list[Dim] = []
+    for dim in reversed([dim for dim in order if is_open(dim.extent) and dim not in kept]):
+        if run and not precedes(dim, run[0]):
+            break
+        run.insert(0, dim)
+    return run
+
+
+def build_totals(
+    reduction: Reduction, partials: ir.Value, dims: list[Dim], start: ir.Value
+) -> ir.Value:
+    """Combine `partials`, which has `dims`, into the reduction's result."""
+    kept = flat(sum(reduction.kept, []))
+    initial = linalg.fill(start, outs=[shapes.empty([dim.extent for dim in kept], start.type)])
+    loops = range(len(dims))
+    totals = maps.generic(
+        loops,
+        [(partials, maps.identity(loops))],
+        (initial, maps.identity(map(dims.index, kept))),
+        lambda partial, total: reduction.combiner(total, partial).result,
+    )
+    return build_in_order(totals.result, kept, reduction.kept)
+
+
 def trace_operands(
     op: ir.OpView, materializer: Materializer, *, absorbs_arithmetic: bool = True
 ) -> tuple[Reduction, Trace, Expression] | None:
     """`op` with its term over tensors in memory, the first of which has every dim."""
     reduction = read(op)
     if reduction is None or not materializer.policy.is_large(volume(reduction.dims)):
+        return None
+    if not all(map(materializer.policy.takes, op.operands)):
         return None
     trace = (Trace if absorbs_arithmetic else ViewTrace)(op.operation.block, reduction.dims)
     arguments = trace.of(*reduction.reads)
@@ -113,7 +184,7 @@ def trace_operands(
     kinds = [edit.element_of(view.base.type) for view in operands]
     if not all(is_storable(kind) and stored_type(kind) == kind for kind in kinds):
         return None
-    if not all(views.is_static(view.base) for view in operands):
+    if not all(materializer.policy.takes(view.base) for view in operands):
         return None
     return reduction, trace, Apply(lambda *values: values[-1], [*operands, term])
 
@@ -133,7 +204,7 @@ def is_better_stored(trace: Trace, reduction: ir.OpView, operands: Sequence[View
 def read(op: ir.OpView) -> Reduction | None:
     """`op` as a reduction, if its windows do not overlap. It may have an unused argmax result."""
     count, body = len(op.operands) - len(op.results), op.regions[0].blocks[0]
-    if not op.results or not all(map(views.is_static, op.operands)):
+    if not op.results or not all(map(shapes.is_known, op.operands)):
         return None
     combiner, total = edit.yielded(body).owner, body.arguments[count]
     start = edit.constant_fill(op.operands[count])
@@ -166,7 +237,8 @@ def read(op: ir.OpView) -> Reduction | None:
         return None
     kept = [sum((loops[loop] for loop in terms), []) for terms in output[1]]
     reduced = [dim for dim in flat(dims) if dim not in sum(kept, [])]
-    if not reduced or any(has_large_prime_factor(dim.extent) for dim in reduced):
+    static = [dim.extent for dim in reduced if isinstance(dim.extent, int)]
+    if not reduced or any(map(has_large_prime_factor, static)):
         return None
 
     def term(*values: ir.Value) -> ir.Value:
@@ -190,11 +262,8 @@ def stored_dims(view: View, dims: Sequence[Dim]) -> list[Dim]:
 
 def is_last_stage(order: Sequence[Dim], kept: Sequence[Dim], threads: int) -> bool:
     """Whether one stage can finish the reduction: it keeps enough threads busy, or is short."""
-    lanes, busy, loads = (
-        gcd(order[-1].extent, LOAD_LANES),
-        volume(kept),
-        volume(order) // volume(kept),
-    )
+    lanes = LOAD_LANES if is_open(order[-1].extent) else gcd(order[-1].extent, LOAD_LANES)
+    busy, loads = volume(kept), volume(order) // volume(kept)
     busy, loads = (busy // lanes, loads) if order[-1] in kept else (busy, loads // lanes)
     return loads <= (MOST_LOADS if 2 * busy >= threads else SHORT_LOADS)
 
@@ -221,11 +290,15 @@ def choose_stage(order: list[Dim], kept: list[Dim], policy: FusionPolicy, loads:
 def build_stage(
     reduction: Reduction,
     term: Expression,
-    reads: Sequence[tuple[ir.Value, Sequence[Dim]]],
+    reads: Reads,
     order: list[Dim],
     reduced: list[Dim],
+    window: int = 0,
 ) -> linalg.GenericOp:
-    """Build a pooling whose result has the dims of `order` that are not `reduced`."""
+    """Build a pooling whose result has the dims of `order` that are not `reduced`.
+
+    With a `window`, it reduces only so many elements at a time, and has an axis for the windows.
+    """
     names = {d: f"{'r' if d in reduced else 'p'}{number}" for number, d in enumerate(order)}
     kept = [dim for dim in order if dim not in reduced]
     trace = Trace(reads[0][0].owner, order)
@@ -237,10 +310,9 @@ def build_stage(
     for outer, inner in pairwise(names.values()):
         problem = problem.joined(outer, inner) if outer[0] == inner[0] else problem
     inputs = [(views.build_reshape(x.base, x.shape), x.axes) for x in problem.inputs]
-    start, (output,) = reduction.start, problem.outputs
+    start = reduction.start
     if reduction.combiner in SUMS:
         start = edit.zero(edit.accumulator_type(start.type))
-    partials = linalg.fill(start, outs=[tensor.empty(output.shape, start.type)])
     leaves: list[Expression] = [*operands_of(term)]
 
     def compute_term(*elements: ir.Value) -> ir.Value:
@@ -248,22 +320,42 @@ def build_stage(
         return edit.convert_float(element, start.type)
 
     def accumulate(element: ir.Value, _: ir.Value, total: ir.Value) -> ir.Value:
-        return reduction.combiner(total, element if rest else compute_term(element)).result
+        return reduction.combiner(total, element if has_prologue else compute_term(element)).result
 
     # A function of the image alone stays in the reduction, so a tile holds the narrow elements.
-    terms = build_map(inputs, start.type, compute_term) if rest else inputs[0][0]
-    operands = [(terms, problem.image.axes), unread_window({})]
-    loops = sorted(problem.extents, key=loop_order)
-    return maps.generic(loops, operands, (partials, output.axes), accumulate)
+    has_prologue = bool(rest or window)
+    terms = build_map(inputs, start.type, compute_term) if has_prologue else inputs[0][0]
+    image_access, extents, taps = (terms, problem.image.axes), dict(problem.extents), {}
+    if window:
+        (tap,) = Role.TAP.among(extents)
+        pixel, taps = f"p{tap[1:]}", {tap: window}
+        extents |= {pixel: (extents[tap] + window - 1) // window, **taps}
+        image_access = in_windows(image_access, pixel, tap, window, start)
+    loops = sorted(extents, key=loop_order)
+    pixels = Role.PIXEL.among(loops)
+    partials = linalg.fill(start, outs=[shapes.empty([extents[n] for n in pixels], start.type)])
+    operands = [image_access, unread_window(taps)]
+    return maps.generic(loops, operands, (partials, maps.identity(pixels)), accumulate)
+
+
+def in_windows(image: maps.Access, pixel: str, tap: str, size: int, fill: ir.Value) -> maps.Access:
+    """`image`, with its axis for `tap` read in windows of `size`, and padded to hold the last."""
+    value, axes = image
+    high = [(size - 1) * (tap in terms) for terms in axes]
+    padded = pads.build_pad(value, dma.Padding([0] * len(high), high, dma.Mode.CONSTANT, fill))
+    return padded, [{pixel: size, tap: 1} if tap in terms else terms for terms in axes]
 
 
 def stage_root(stage: linalg.GenericOp, *, has_prologue: bool) -> Root:
     op = maps.Structured.read(stage)
     terms, axes = op.inputs[0]
     prologue, inputs = None, [op.inputs[0]]
+    pad = pads.read_pad(terms.owner) if has_prologue else None
     if has_prologue:  # Its loops are numbered as the axes of its result.
-        numbered = maps.Structured.read(terms.owner)
+        numbered = maps.Structured.read((pad.source if pad else terms).owner)
         prologue = numbered.body
         inputs = [(x, [axes[n] for n in maps.loops_in(along)]) for x, along in numbered.inputs]
     image, *further = (argument(View.whole(value), along) for value, along in inputs)
+    if pad and (padded := View.whole(image.base).pad(pad.padding)):
+        image = argument(padded, axes)
     return Root(REDUCE, stage.result, op.output[1], op.extents, image, None, op, prologue, further)

@@ -10,6 +10,7 @@ from padc.dialects import dma
 from padc.passes.graph import totals
 from padc.passes.support import edit, index, maps, pads
 from padc.passes.support.index import Int
+from padc.passes.support.symbolic import is_open
 
 LONGEST = 2048  # the most terms that one accumulator takes
 
@@ -52,7 +53,7 @@ def is_long_sum(op: maps.Structured) -> bool:
     if not (reads_each_once and maps.is_whole(op.output) and edit.is_scalar_code(op.body)):
         return False
     extents = [extent for loop, extent in op.extents.items() if loop not in kept]
-    return dma.DYNAMIC in extents or prod(extents) > LONGEST
+    return any(map(is_open, extents)) or prod(extents) > LONGEST
 
 
 def in_stages(op: maps.Structured) -> ir.Value:

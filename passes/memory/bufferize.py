@@ -90,8 +90,8 @@ def view_previous(op: PreviousOp, outputs: Sequence[ir.Value]) -> None:
 def defer_prologue(prologue: maps.Structured) -> None:
     """Give it a buffer that stands for its result, and that no target allocates."""
     with ir.InsertionPoint(prologue.op):
-        kind = in_main_memory(prologue.op.result.type)
-        result = named(memref.AllocOp(kind, [], []), Name.PROLOGUE).result
+        kind, sizes = in_main_memory(prologue.op.result.type), prologue.output[0].owner.operands
+        result = named(memref.AllocOp(kind, list(sizes), []), Name.PROLOGUE).result
         op = maps.generic(
             range(len(prologue.loops)),
             [(as_buffer(value, prologue.op), axes) for value, axes in prologue.inputs],

@@ -97,7 +97,7 @@ func.func @nothing_in_it(%x: tensor<4xf32>) -> tensor<4xf32> attributes {padc.ke
 
 // -----
 
-// expected-error @+1 {{is no kernel: it needs a kind, one block, and static tensors}}
+// expected-error @+1 {{is no kernel: it needs a kind, one block, and tensors}}
 func.func private @declaration(tensor<4xf32>) -> tensor<4xf32> attributes {padc.kernel = "conv"}
 
 // -----

@@ -82,7 +82,7 @@ func.func @two_gates(%h0: !state, %c0: !state, %w: tensor<2x6x6xf32>) -> (!seque
 
 // -----
 
-// expected-error @+1 {{cannot be tiled: p0 has a symbolic extent}}
+// expected-error @+1 {{is no kernel: 'padc.sizes' must name an index for each '?'}}
 func.func @symbolic_extent(%x: tensor<?xf32>) -> tensor<?xf32> attributes {padc.kernel = "map"} {
   %c0 = arith.constant 0 : index
   %size = tensor.dim %x, %c0 : tensor<?xf32>
