@@ -129,8 +129,11 @@ def derived_shape(value: ir.Value) -> Shape | None:
         case tensor.PadOp():
             low, high = edit.mixed(op.static_low, op.low), edit.mixed(op.static_high, op.high)
             return padded_shape(op.source, dma.Padding(low, high, dma.Mode.POISON))
-        case dma.PadOp() | dma.UnpadOp():
-            return padded_shape(op.source, op.padding)
+        case dma.PadOp() | dma.UnpadOp() | dma.StartTensorCopyOp():
+            whole = padded_shape(op.source, op.padding)
+            return list(map(read, op.window.sizes)) if op.window else whole
+        case dma.WaitForTensorCopyOp():
+            return shape_of(op.start.pending)
         case flow.TensorBitCastOp() | flow.TensorReshapeOp() | flow.TensorSliceOp():
             return with_sizes(value.type, op.result_dims)
         case flow.TensorUpdateOp():

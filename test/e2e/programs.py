@@ -323,6 +323,11 @@ class Program:
         self.compare(results if len(self.results) > 1 else [results])
         return [k.name.split("_")[1] if k.by == "padc" else "iree" for k in model.kernels]
 
+    def check_by_iree(self, path):
+        """Run it with open sizes and no kernel of padc's, as a target without those does."""
+        results = api.compile_stock(path)(*self.inputs)
+        self.compare(results if len(self.results) > 1 else [results])
+
     def compare(self, results):
         wrong = []
         for (case, value), actual in zip(self.results.items(), results, strict=True):

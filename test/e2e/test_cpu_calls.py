@@ -80,6 +80,7 @@ def test_a_dropped_model_leaves_no_code_or_file_open(saved):
             return maps.read().count("memfd:padc"), len(os.listdir("/proc/self/fd"))
 
     path, inputs = saved
+    padc.load(path)(*inputs)  # The device that the first call opens stays open.
     before, model = held(), padc.load(path)
     model(*inputs)
     assert held()[0] > before[0]

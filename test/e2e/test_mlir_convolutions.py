@@ -110,11 +110,13 @@ def test_what_the_passes_print_is_the_same_program(passes, tmp_path):
 
 
 @pytest.mark.parametrize("passes", [(GEMM,), (GEMM, PROMOTE)], ids=str)
-def test_sizes_that_stay_dynamic_are_left_to_iree(passes, tmp_path):
+def test_sizes_that_stay_open(passes, tmp_path):
     program = Program()
     for number, op in enumerate(["conv_2d_nhwc_hwcf", "depthwise_conv_1d_nwc_wcm"]):
         program.expect(op, convolution(program, op, number, dynamic=True))
-    assert set(program.check(program.write(tmp_path, *passes), specialised=False)) == {"iree"}
+    path = program.write(tmp_path, *passes)
+    assert program.check(path, specialised=False) == ["conv"] * 2
+    program.check_by_iree(path)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -79,9 +79,10 @@ def test_unpad(target, tmp_path):
     assert program.check(program.write(tmp_path), target) == ["unpad"] * len(program.results)
 
 
-def test_both_expand_for_iree_when_sizes_are_dynamic(tmp_path):
+def test_both_with_open_sizes(tmp_path):
     program = Program()
     interior_pads(program, dynamic=True)
     unpads(program, dynamic=True)
     path = program.write(tmp_path, "--promote-pads-to-l1")
-    assert set(program.check(path, specialised=False)) == {"iree"}
+    assert set(program.check(path, specialised=False)) == {"pad", "iree"}  # for the unpads
+    program.check_by_iree(path)

@@ -70,8 +70,9 @@ def test_dynamic_shapes_and_amounts(specialised, tmp_path):
     for mode in MODES:
         program.expect(mode, program.fold(dynamic, [4, 0], [1, 2], mode, "start_tensor_copy"))
     assert_promoted(path := program.write(tmp_path, PROMOTE))
-    kinds = program.check(path, specialised=specialised)
-    assert kinds.count("pad") == (5 if specialised else 0)
+    assert program.check(path, specialised=specialised).count("pad") == 5
+    if not specialised:
+        program.check_by_iree(path)
 
 
 def test_slices_and_pads_of_pads(tmp_path):
