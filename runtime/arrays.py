@@ -64,10 +64,14 @@ def call_in_place(session: Session, signature: Signature, inputs: Sequence[Any])
 
 
 def call_by_copy(session: Session, signature: Signature, inputs: Sequence[Any]) -> list[Any]:
-    """Copy the inputs to the device, let IREE allocate the results, and copy those back."""
-    arguments = [upload(session.device, x, value) for x, value in zip(inputs, signature.inputs)]
+    """Copy the inputs to the device, let IREE allocate the results, and copy those back.
+
+    A session that has a plan for open sizes needs none of these copies.
+    """
     try:
-        results = session.call(arguments)
+        if session.call_open:
+            return session.call_open(inputs)
+        results = session.call([upload(session.device, *x) for x in zip(inputs, signature.inputs)])
     except Error as error:
         if all(value.static for value in signature.inputs):  # Their sizes cannot be the cause.
             raise

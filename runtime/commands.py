@@ -49,11 +49,19 @@ KINDS: dict[str, Any] = {"launch": Launch, "fill": Fill, "copy": Copy}
 
 
 def to_json(commands: list[Command]) -> str:
-    return json.dumps([[type(command).__name__.lower(), asdict(command)] for command in commands])
+    return json.dumps(to_fields(commands))
 
 
 def from_json(text: str) -> list[Command]:
-    return [KINDS[kind](**fields) for kind, fields in json.loads(text)]
+    return from_fields(json.loads(text))
+
+
+def to_fields(commands: list[Command]) -> list[Any]:
+    return [[type(command).__name__.lower(), asdict(command)] for command in commands]
+
+
+def from_fields(listed: list[Any]) -> list[Command]:
+    return [KINDS[kind](**fields) for kind, fields in listed]
 
 
 class Addresses:

@@ -54,6 +54,8 @@ class Session:
 
     # Torch's name for the memory that the kernels use in place. With None, each call copies.
     MEMORY: ClassVar[str | None] = None
+    # What takes the place of `call` for a model with open sizes, on arrays where they lie.
+    call_open: Callable[[Sequence[np.ndarray]], list[np.ndarray]] | None = None
 
     @classmethod
     def open(
@@ -129,11 +131,13 @@ class Session:
 
     def listing(self) -> tuple[list[bytes], list[commands.Command], list[int]]:
         """What a queue needs: the kernels' code, the commands, and the constants' addresses."""
+        listed = commands.from_json(self.main_into.reflection[commands.COMMANDS])
+        return code_files(self.module), listed, list(map(self.address_of, self.constants()))
+
+    def constants(self) -> list[rt.HalBufferView]:
         function = self.module.lookup_function(commands.MAIN_CONSTANTS)
         found = self.invoke(function, rt.VmVariantList(0))
-        views = (found.get_as_object(number, rt.HalBufferView) for number in range(len(found)))
-        listed = commands.from_json(self.main_into.reflection[commands.COMMANDS])
-        return code_files(self.module), listed, list(map(self.address_of, views))
+        return [found.get_as_object(number, rt.HalBufferView) for number in range(len(found))]
 
     def address_of(self, view: rt.HalBufferView) -> int:
         if view.get_buffer().memory_type() & int(rt.MemoryType.HOST_VISIBLE):

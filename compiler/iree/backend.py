@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith, flow, util
 from padc import cache, targets
 from padc.dialects import dma
 from padc.frontends.program import Program, recorded_tf32, reporting
-from padc.iree import command_list, entry_points, executables, vmfb
+from padc.iree import call_plan, command_list, entry_points, executables, vmfb
 from padc.iree.executables import UNVERIFIED
 from padc.iree.iree_compile import run_iree, run_phases
 from padc.iree.workarounds import (
@@ -71,12 +71,17 @@ def compile_weightless(
     program: Program, target: str, dump_to: str | os.PathLike[str] | None, declared: Declared
 ) -> bytes:
     """A `.vmfb` that has a mark in place of each weight."""
-    on_cpu = targets.of(program.module.operation, target).cpu
+    chosen = targets.of(program.module.operation, target)
+    on_cpu, is_static = chosen.cpu, all(value.static for value in program.signature.inputs)
+    has_open_sizes = chosen.fusion.open_sizes and on_cpu and not is_static
     module, flags = translate_all(program, target, dump_to, declared)
     with reporting(module.context):
         # Once the kernels are translated, the size of every launch is known.
-        has_main_into = MAIN_INTO in ir.SymbolTable(module.operation)
-        if has_main_into and command_list.record(module) and on_cpu:
+        if MAIN_INTO in ir.SymbolTable(module.operation):
+            is_listed = command_list.record(module)
+        else:
+            is_listed = bool(has_open_sizes) and call_plan.record(module)
+        if is_listed and on_cpu:
             add_walk(module)
         vmfb.mark_weights(module)
     return run_iree(module, *flags, "--compile-from=executable-targets", UNVERIFIED)

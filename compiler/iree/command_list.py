@@ -3,6 +3,8 @@
 IREE's runtime has a stream and threads of its own, and a call through it waits for both.
 """
 
+from typing import Any
+
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, stream, util
 
@@ -51,6 +53,13 @@ class Reader:
     def __init__(self, symbols: ir.SymbolTable, function: ir.OpView) -> None:
         self.symbols, self.body = symbols, function.regions[0].blocks[0]
         self.constants: dict[ir.Value, int] = {}  # each loaded global, with its size
+        self.buffers: list[ir.Value] = list(self.body.arguments)  # those before the constants
+
+    def number(self, value: ir.Value) -> Any:
+        return constant(value)
+
+    def grid(self, count: ir.Block, workload: list[ir.Value]) -> list[Any]:
+        return list(map(constant, count.operations[-1].operands))
 
     def host_work(self, op: ir.OpView) -> list[Command]:
         if isinstance(op, BOOKKEEPING):
@@ -59,7 +68,7 @@ class Reader:
             raise NotStatic
         for resource, size in zip(op.resource_operands, op.resource_operand_sizes):
             if isinstance(resource.owner, util.GlobalLoadOp):
-                self.constants[resource] = number(size)
+                self.constants[resource] = constant(size)
         return self.work(op)
 
     def work(self, op: ir.OpView) -> list[Command]:
@@ -70,11 +79,11 @@ class Reader:
                 return [self.launch(op)]
             case stream.CmdFillOp():
                 target, bits = self.place(op.target, op.target_offset), op.value.type.width
-                count = number(op.target_length) * 8 // bits
-                return [Fill([target], bits, number(op.value) % 2**bits, count)]
+                count = self.number(op.target_length) * 8 // bits
+                return [Fill([target], bits, self.number(op.value) % 2**bits, count)]
             case stream.CmdCopyOp():
                 ends = (op.target, op.target_offset), (op.source, op.source_offset)
-                return [Copy([self.place(*end) for end in ends], number(op.length))]
+                return [Copy([self.place(*end) for end in ends], self.number(op.length))]
             case stream.YieldOp() | stream.CmdFlushOp() | stream.CmdInvalidateOp():
                 return []
         raise NotStatic
@@ -82,7 +91,7 @@ class Reader:
     def launch(self, op: stream.CmdDispatchOp) -> Launch:
         executable, variant, name = op.entry_points[0].value
         export = ir.SymbolTable(ir.SymbolTable(self.symbols[executable])[variant])[name]
-        x, y, z = map(number, export.workgroup_count.blocks[0].operations[-1].operands)
+        x, y, z = self.grid(export.workgroup_count.blocks[0], list(op.workload))
         threads, rows, planes = (size.value for size in export.workgroup_size)
         shared = export.workgroup_local_memory
         return Launch(
@@ -91,31 +100,30 @@ class Reader:
             (threads, rows, planes),
             0 if shared is None else shared.value,
             [self.place(*binding) for binding in zip(op.resources, op.resource_offsets)],
-            [number(operand) % 2**32 for operand in op.uniform_operands],
+            [self.number(operand) % 2**32 for operand in op.uniform_operands],
         )
 
-    def place(self, resource: ir.Value, offset: ir.Value) -> tuple[int, int]:
-        """Follow `resource` back to an argument of the function or to a constant."""
-        start = number(offset)
-        while True:
+    def place(self, resource: ir.Value, offset: ir.Value | None = None) -> tuple[int, int]:
+        """Follow `resource` back to one of the `buffers` or to a constant."""
+        start = 0 if offset is None else self.number(offset)
+        while resource not in self.buffers:
             match resource.owner:
-                case ir.Block() as block if block == self.body:
-                    return resource.arg_number, start
                 case ir.Block() as block:
                     resource = block.owner.resource_operands[resource.arg_number]
                 case util.GlobalLoadOp() if resource in self.constants:
-                    return len(self.body.arguments) + list(self.constants).index(resource), start
+                    return len(self.buffers) + list(self.constants).index(resource), start
                 case stream.TensorImportOp() | hal.BufferViewBufferOp() as op:
                     resource = op.operands[0]
                 case stream.TimepointAwaitOp() as op:
                     resource = op.resource_operands[resource.result_number]
                 case stream.ResourceSubviewOp() as op:
-                    resource, start = op.source, start + number(op.source_offset)
+                    resource, start = op.source, start + self.number(op.source_offset)
                 case _:
                     raise NotStatic
+        return self.buffers.index(resource), start
 
 
-def number(value: ir.Value) -> int:
+def constant(value: ir.Value) -> int:
     if not edit.is_constant(value):
         raise NotStatic
     return int(value.owner.value.value)

@@ -12,7 +12,7 @@ from iree.compiler.dialects import cf, hal, stream, util
 
 from padc.errors import Error
 from padc.iree import command_list, vmfb
-from padc.iree.command_list import NotStatic, number
+from padc.iree.command_list import NotStatic, constant
 from padc.iree.iree_compile import run_iree
 from padc.passes.support import edit
 from padc.passes.support.constants import Weight
@@ -85,7 +85,7 @@ class Tracer(command_list.Reader):
         if resource not in self.places:
             raise NotStatic
         buffer, start = self.places[resource]
-        return buffer, start + number(offset)
+        return buffer, start + constant(offset)
 
     def forward(self, sources: ir.OpOperandList, targets: ir.OpResultList) -> None:
         pairs = zip(sources, targets)
@@ -114,7 +114,7 @@ class Tracer(command_list.Reader):
             case util.BufferConstantOp():
                 self.literals[self.new_buffer(op.result)] = op
             case stream.ResourceAllocOp() | stream.ResourceAllocaOp():
-                self.plan.allocated[self.new_buffer(op.results[0])] = number(op.storage_size)
+                self.plan.allocated[self.new_buffer(op.results[0])] = constant(op.storage_size)
             case stream.ResourceTryMapOp() | stream.ResourceSubviewOp():
                 self.places[op.results[-1]] = self.place(op.source, op.source_offset)
             case stream.TimepointAwaitOp():

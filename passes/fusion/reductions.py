@@ -14,7 +14,7 @@ from itertools import pairwise
 from math import gcd, isqrt
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg
+from iree.compiler.dialects import arith, linalg
 
 from padc.dialects import dma
 from padc.dialects.kernel import Role
@@ -143,7 +143,12 @@ def innermost_open_run(order: list[Dim], kept: list[Dim], reads: Reads) -> list[
 def build_totals(
     reduction: Reduction, partials: ir.Value, dims: list[Dim], start: ir.Value
 ) -> ir.Value:
-    """Combine `partials`, which has `dims`, into the reduction's result."""
+    """Combine `partials`, which has `dims`, into the reduction's result.
+
+    A sum is kept in f64, which takes any number of f32 terms with no further stages.
+    """
+    if reduction.combiner is arith.AddFOp:
+        start = edit.zero(ir.F64Type.get())
     kept = flat(sum(reduction.kept, []))
     initial = linalg.fill(start, outs=[shapes.empty([dim.extent for dim in kept], start.type)])
     loops = range(len(dims))
@@ -151,7 +156,9 @@ def build_totals(
         loops,
         [(partials, maps.identity(loops))],
         (initial, maps.identity(map(dims.index, kept))),
-        lambda partial, total: reduction.combiner(total, partial).result,
+        lambda partial, total: (
+            reduction.combiner(total, edit.convert_float(partial, total.type)).result
+        ),
     )
     return build_in_order(totals.result, kept, reduction.kept)
 

@@ -1,9 +1,10 @@
 """Each dynamic size is computed from the sizes of the model's inputs, in one normal form."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func, tensor, util
+from iree.compiler.dialects import arith, flow, func, tensor, util
 
-from padc.passes.support import edit, shapes, symbolic
+from padc.passes.support import edit, maps, shapes, symbolic
+from padc.passes.support.symbolic import is_open
 
 # Besides the ops that give a tensor, these take sizes whose form is worth knowing.
 COMPARISONS = arith.CmpIOp, arith.MaxSIOp, arith.MinSIOp
@@ -37,6 +38,8 @@ def resolve(function: ir.OpView) -> None:
                 normalise_operands(op)
             elif op.operation.name.startswith(("tensor.", "dma.")):
                 normalise_operands(op)
+            elif structured := maps.Structured.match(op, several_outputs=True):
+                unify_operands(structured)
     edit.run_upstream(function, "canonicalize,cse")
 
 
@@ -51,6 +54,22 @@ def decide(op: ir.OpView) -> None:
     elif not isinstance(op, arith.CmpIOp):
         takes_left = (difference > 0) == isinstance(op, arith.MaxSIOp)
         op.result.replace_all_uses_with(op.lhs if takes_left else op.rhs)
+
+
+def unify_operands(op: maps.Structured) -> None:
+    """Give each open axis the size of the loop along it. A check before `op` found them equal."""
+    if not shapes.count_dynamic(value.type for value in op.op.operands):
+        return
+    extents = op.extents
+    for number, (value, axes) in enumerate(op.inputs):
+        shape, wanted = shapes.shape_of(value), shapes.shape_of(value)
+        for axis, terms in enumerate(axes):
+            extent = extents[min(terms)] if list(terms.values()) == [1] else None
+            if is_open(shape[axis]) and is_open(extent):
+                wanted[axis] = extent
+        if wanted != shape and shapes.is_known(value):
+            sizes = shapes.dynamic(shape), shapes.dynamic(wanted)
+            op.op.operands[number] = flow.TensorReshapeOp(value.type, value, *sizes).result
 
 
 def normalise_operands(op: ir.OpView) -> None:

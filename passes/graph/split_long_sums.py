@@ -44,7 +44,7 @@ def term_of(op: maps.Structured) -> ir.Value | None:
 
 def is_long_sum(op: maps.Structured) -> bool:
     """Whether `op` adds up the elements of one tensor, each once, and too many in a row."""
-    if len(op.inputs) != 1 or len(op.op.results) != 1 or term_of(op) is None:
+    if len(op.inputs) != 1 or len(op.op.results) != 1 or (term := term_of(op)) is None:
         return False
     (_, axes), kept = op.inputs[0], maps.loops_in(op.output[1])
     reads_each_once = len(axes) == len(maps.loops_in(axes)) == len(op.loops) and maps.is_whole(
@@ -52,6 +52,8 @@ def is_long_sum(op: maps.Structured) -> bool:
     )
     if not (reads_each_once and maps.is_whole(op.output) and edit.is_scalar_code(op.body)):
         return False
+    if isinstance(term.owner, arith.ExtFOp) and isinstance(term.type, ir.F64Type):
+        return False  # The accumulator has so many more bits than a term that no length matters.
     extents = [extent for loop, extent in op.extents.items() if loop not in kept]
     return any(map(is_open, extents)) or prod(extents) > LONGEST
 

@@ -103,18 +103,44 @@ def is_usable(threads: int | None) -> bool:
     return sys.platform == "linux" and (threads == 1 or openmp() is not None)
 
 
-class CpuQueue:
+class Code:
+    """A model's kernels, and the L1 in which they run. Their calls take turns."""
+
+    def __init__(self, code: bytes) -> None:
+        self.lock, self.functions = threading.RLock(), self.load(code)
+        self.l1 = np.empty(0, np.uint8)
+
+    def load(self, code: bytes) -> dict[str, int]:
+        """Load from memory, under a name that no other library has had."""
+        with contextlib.ExitStack() as stack:
+            with files.writing("a temporary file for the model's kernels"):
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "kernels.so")
+                file = stack.enter_context(open(os.memfd_create("padc"), "wb"))
+                file.write(code)
+                file.flush()
+                link.symlink_to(f"/proc/self/fd/{file.fileno()}")
+            loaded = ctypes.CDLL(str(link))
+        weakref.finalize(self, _ctypes.dlclose, loaded._handle).atexit = False
+        query = loaded.iree_hal_executable_library_query
+        query.restype = POINTER(Library)
+        library = query(LIBRARY_VERSION, None).contents
+        return {library.names[n].decode(): library.functions[n] for n in range(library.count)}
+
+    def room(self, size: int) -> np.ndarray:
+        if self.l1.size < size + LINE:
+            self.l1 = np.empty(size + LINE, np.uint8)
+        return self.l1
+
+
+class Steps:
+    """A list of commands, as `padc_walk` takes it."""
+
     def __init__(
-        self,
-        code: Sequence[bytes],
-        commands: list[Command],
-        constants: Sequence[int],
-        scratch_bytes: int,
-        threads: int | None,
+        self, code: Code, commands: list[Command], fixed: Sequence[int], threads: int | None
     ) -> None:
-        self.lock, self.threads = threading.Lock(), threads
-        self.scratch, self.functions = np.empty(scratch_bytes + LINE, np.uint8), self.load(*code)
-        self.addresses = Addresses(commands, [aligned(self.scratch), *constants])
+        """`fixed` has the addresses of the last buffers, which are the same in every call."""
+        self.code, self.lock, self.functions = code, code.lock, code.functions
+        self.threads, self.addresses = threads, Addresses(commands, fixed)
         self.kept: list[object] = []  # what the steps point to
         steps = list(map(self.prepare, commands, self.addresses.pointers))
         self.steps = (Step * len(steps))(*steps)
@@ -132,22 +158,6 @@ class CpuQueue:
         )
         self.walk = ctypes.CFUNCTYPE(None, c_void_p)(self.functions[WALK])
         self.argument = ctypes.byref(self.job)
-
-    def load(self, code: bytes) -> dict[str, int]:
-        """Load from memory, under a name that no other library has had."""
-        with contextlib.ExitStack() as stack:
-            with files.writing("a temporary file for the model's kernels"):
-                link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "kernels.so")
-                file = stack.enter_context(open(os.memfd_create("padc"), "wb"))
-                file.write(code)
-                file.flush()
-                link.symlink_to(f"/proc/self/fd/{file.fileno()}")
-            loaded = ctypes.CDLL(str(link))
-        weakref.finalize(self, _ctypes.dlclose, loaded._handle).atexit = False
-        query = loaded.iree_hal_executable_library_query
-        query.restype = POINTER(Library)
-        library = query(LIBRARY_VERSION, None).contents
-        return {library.names[n].decode(): library.functions[n] for n in range(library.count)}
 
     def prepare(self, command: Command, pointers: list[c_void_p]) -> Step:
         match command:
@@ -175,7 +185,7 @@ class CpuQueue:
         return Step(kernel, addressof(state), prod(command.grid), *command.grid[:2])
 
     def __call__(self, arguments: list[int]) -> None:
-        """Run one call on the memory at the addresses `arguments`, which leave out the scratch."""
+        """Run one call on the buffers at the addresses `arguments`. The fixed ones follow them."""
         team, job = self.team, self.job
         threads = (self.threads or self.default_threads()) if team else 1
         with self.lock:
@@ -191,10 +201,25 @@ class CpuQueue:
     def make_room(self, threads: int) -> None:
         job = self.job
         self.zeros = bytes((job.count * (threads + 1) + 1) * LINE)
-        self.l1 = np.empty(threads * job.l1_bytes + LINE, np.uint8)
+        self.l1 = self.code.room(threads * job.l1_bytes)
         counters = np.empty(len(self.zeros), np.uint8)
         self.counters, job.counters, job.l1 = counters.data, aligned(counters), aligned(self.l1)
         job.threads = threads
+
+
+class CpuQueue(Steps):
+    """The commands of a model of static sizes, with its scratch memory."""
+
+    def __init__(
+        self,
+        code: Sequence[bytes],
+        commands: list[Command],
+        constants: Sequence[int],
+        scratch_bytes: int,
+        threads: int | None,
+    ) -> None:
+        self.scratch = np.empty(scratch_bytes + LINE, np.uint8)
+        super().__init__(Code(*code), commands, [aligned(self.scratch), *constants], threads)
 
 
 def aligned(storage: np.ndarray) -> int:

@@ -1,13 +1,17 @@
 """An artifact loaded on the host's processor."""
 
 from collections.abc import Callable
+from typing import Any
 
 import iree.runtime as rt
+import numpy as np
 
 from padc.runtime import devices
 from padc.runtime.cpu import queue
-from padc.runtime.session import Session, has_commands
-from padc.runtime.signature import Signature
+from padc.runtime.cpu.open_calls import OpenCalls
+from padc.runtime.plan import PLAN, Plan
+from padc.runtime.session import Session, code_files, has_commands
+from padc.runtime.signature import MAIN, MAIN_INTO, Signature
 
 
 class CpuSession(Session):
@@ -20,10 +24,18 @@ class CpuSession(Session):
     def open(
         cls, module: rt.VmModule, signature: Signature, threads: int | None, index: int
     ) -> Session:
-        if not (has_commands(module) and queue.is_usable(threads)):
+        main: Any = module.lookup_function(MAIN)
+        plan = Plan.from_json(main.reflection[PLAN]) if PLAN in main.reflection else None
+        is_listed = plan or (has_commands(module) and module.lookup_function(MAIN_INTO))
+        if not (is_listed and queue.is_usable(threads)):
             return super().open(module, signature, threads, index)
         session = cls(module, signature, devices.cpu(1))
-        session.cpu_queue = queue.CpuQueue(*session.listing(), session.scratch_bytes, threads)
+        if plan:
+            weights = [x.map().asarray(x.shape, np.dtype(np.uint8)) for x in session.constants()]
+            code = queue.Code(*code_files(module))
+            session.call_open = OpenCalls(plan, signature, code, weights, threads)
+        else:
+            session.cpu_queue = queue.CpuQueue(*session.listing(), session.scratch_bytes, threads)
         return session
 
     def runner(self) -> Callable[[list[int]], None]:
