@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,21 @@ class Options:
     tune: bool = False
     # A folder for the IR after each step, and for the kernels' assembly.
     dump_to: str | os.PathLike[str] | None = None
+    # The axes of the inputs that stay open, as `torch.export` takes them.
+    dynamic_shapes: Any = None
+
+
+@dataclass(frozen=True)
+class OpenAxis:
+    """An axis of an input whose size may differ from call to call.
+
+    Axes of one `name` have the sizes `scale * n + offset` for one `n`. The bounds are those of the
+    size itself. An `optional` axis is fixed if the model needs that.
+    """
+
+    least: int = 0
+    most: int | None = None
+    name: str | None = None
+    scale: int = 1
+    offset: int = 0
+    optional: bool = False

@@ -1,5 +1,6 @@
 """A compiled model, as a Python callable."""
 
+import functools
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Mismatch, 
 from padc.runtime.state import State
 
 Call = Callable[[Sequence[Any]], list[Any]]
+REMEMBERED_SHAPES = 1024  # sets of shapes that are known to meet a model's conditions
 
 
 class Model:
@@ -131,6 +133,8 @@ class Model:
 
     def _prepare(self, device: Any) -> Call:
         call = self._choose_call(device)
+        if self._entry.conditions:
+            call = checking(call, self._entry)
         return mutating(call, self.signature) if self.signature.mutated else call
 
     def _choose_call(self, device: Any) -> Call:
@@ -182,6 +186,21 @@ def abandon_sessions() -> None:
 
 
 forks.register(after_in_child=abandon_sessions)
+
+
+def checking(call: Call, signature: Signature) -> Call:
+    """`call`, after the checks of its inputs' sizes."""
+    require_sizes = functools.lru_cache(REMEMBERED_SHAPES)(signature.require_sizes)
+
+    def check_and_call(inputs: Sequence[Any]) -> list[Any]:
+        try:
+            shapes = tuple([tuple(getattr(x, "shape", ())) for x in inputs])
+            require_sizes(shapes)
+        except (RuntimeError, TypeError):  # A nested or fake tensor has no sizes. The call says so.
+            pass
+        return call(inputs)
+
+    return check_and_call
 
 
 def mutating(call: Call, signature: Signature) -> Call:

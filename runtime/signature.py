@@ -12,6 +12,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy the names bfloat16 and float8_*)
 import numpy as np
 
 from padc.errors import Error
+from padc.runtime.conditions import Condition
 from padc.runtime.cpu.features import Needs
 from padc.runtime.records import Output, named_tuple
 
@@ -122,7 +123,7 @@ class Signature:
     results:  the caller's, then the new `state`, then the new values of the `mutated` inputs
 
     The contents of the `unread` inputs have no effect. Without `parameters`, a call takes the
-    caller's inputs by position.
+    caller's inputs by position. The sizes of the inputs must meet the `conditions`.
     """
 
     inputs: tuple[Value, ...]
@@ -132,6 +133,7 @@ class Signature:
     unread: tuple[int, ...] = ()
     parameters: tuple[Parameter, ...] = ()
     state: tuple[Kept, ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
     def without_state(self) -> "Signature":
         """The signature as the caller of a `Model` sees it."""
@@ -144,6 +146,15 @@ class Signature:
         if count != len(self.inputs):
             expected = ", ".join(map(str, self.inputs))
             raise Error(f"expected {len(self.inputs)} input(s) ({expected}), but got {count}")
+
+    def require_sizes(self, shapes: Sequence[Sequence[int]]) -> None:
+        """Check the `conditions`, unless a shape is wrong in itself, which the call reports."""
+        if not all(map(Value.admits, self.inputs, shapes)):
+            return
+        for condition in self.conditions:
+            if violation := condition.violation(shapes):
+                given = ", ".join(describe(v.dtype, s) for v, s in zip(self.inputs, shapes))
+                raise Error(f"{violation} (the inputs were {given})")
 
     def mismatch(self, number: int, given: str) -> Error:
         error = Mismatch(f"input {number}: expected {self.inputs[number]}, but got {given}")
@@ -181,7 +192,13 @@ class Manifest:
         mutated, unread = tuple(stored["mutated"]), tuple(stored["unread"])
         parameters = tuple(Parameter(**fields) for fields in stored.get("parameters", ()))
         state = tuple(Kept(**fields) for fields in stored.get("state", ()))
-        signature = Signature(inputs, results, stored["tree"], mutated, unread, parameters, state)
+        conditions = tuple(
+            Condition(fields["need"], tuple(map(tuple, fields["steps"])))
+            for fields in stored.get("conditions", ())
+        )
+        signature = Signature(
+            inputs, results, stored["tree"], mutated, unread, parameters, state, conditions
+        )
         kernels = [Kernel(**kernel) for kernel in manifest["kernels"]]
         cpu = manifest.get("needs")
         needs = Needs(cpu["architecture"], tuple(cpu["features"])) if cpu else None

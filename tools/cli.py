@@ -1,15 +1,16 @@
 """What padc-compile and padc-run share: their first arguments, and how they end."""
 
 import argparse
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from padc.errors import Error
-from padc.options import Options
+from padc.options import OpenAxis, Options
 from padc.runtime.model import require_threads
 from padc.tools import end_as_interrupted
 
@@ -27,7 +28,16 @@ def parser(
     result.add_argument(
         "--target", metavar="T", help="cpu (the default), cuda, rocm, snitch or ascend"
     )
-    add_files(result, "--input", "the inputs, in order; they fix any size that MODEL leaves open")
+    add_files(
+        result, "--input", "the inputs, in order; they fix any size that --dynamic does not name"
+    )
+    result.add_argument(
+        "--dynamic",
+        metavar="INPUT:AXIS",
+        nargs="+",
+        action="extend",
+        help="leave this axis open; INPUT is the input's number or name",
+    )
     result.add_argument(
         "--cpu",
         metavar="NAME",
@@ -45,7 +55,19 @@ def parser(
 def options(flags: argparse.Namespace) -> Options:
     require_threads(flags.threads)
     cpu = Options.cpu if flags.cpu is None else flags.cpu
-    return Options(flags.target or Options.target, cpu, flags.threads, flags.tune)
+    target, kept_open = flags.target or Options.target, dynamic_shapes(flags)
+    return Options(target, cpu, flags.threads, flags.tune, dynamic_shapes=kept_open)
+
+
+def dynamic_shapes(flags: argparse.Namespace) -> dict[int | str, dict[int, Any]] | None:
+    """The axes of `--dynamic`. `--input` fixes all others, those of a `.pt2` too."""
+    found: dict[int | str, dict[int, Any]] = {}
+    for word in flags.dynamic or ():
+        if not (parts := re.fullmatch("(.+):(-?[0-9]+)", word)):
+            raise Error(f"--dynamic takes INPUT:AXIS, such as 0:2 or audio:1, but got {word!r}")
+        name, axis = parts.groups()
+        found.setdefault(int(name) if name.isdecimal() else name, {})[int(axis)] = OpenAxis()
+    return found if found or flags.input else None
 
 
 def programs() -> "type[Program]":

@@ -74,6 +74,8 @@ def load(flags: argparse.Namespace) -> "Runnable":
     kind = "an ELF file" if elf.has_suffix(flags.model) else "a .vmfb"
     if flags.check:
         raise Error(f"{kind} holds nothing to check against: give --check the model's source")
+    if flags.dynamic:
+        raise Error(f"{kind} is compiled already: give --dynamic the model's source")
     if flags.tune or flags.cpu:
         raise Error(f"{kind} is compiled already: give --tune and --cpu the model's source")
     model: Runnable

@@ -53,6 +53,10 @@ class Build:
         self.tuner = Tuner(options)
         self.weights: list[constants.Weight] = []  # those that `compile` keeps out of the IR
         self.source = frontends.read(model)
+        if options.dynamic_shapes is not None:
+            self.source = frontends.with_dynamic_shapes(self.source, options.dynamic_shapes)
+        elif not self.suits_open_sizes():
+            self.source = frontends.with_dynamic_shapes(self.source, {})
         if kwargs is not None:
             self.add_keywords(kwargs)
         if options.dump_to is not None:
@@ -61,6 +65,10 @@ class Build:
     @property
     def target(self) -> Target:
         return targets.get(self.options.target, self.options.cpu)
+
+    def suits_open_sizes(self) -> bool:
+        """If not, an exported program is compiled for its examples, unless the caller objects."""
+        return not self.target.offload
 
     def add_keywords(self, kwargs: Mapping[str, Any]) -> None:
         if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):

@@ -1,5 +1,6 @@
 """Importers from torch, ONNX and MLIR files to linalg on tensors."""
 
+import copy
 import importlib
 import os
 import sys
@@ -51,6 +52,13 @@ def read(model: Any) -> Source:
         case ".onnx":
             return front_end("onnx.source").OnnxSource(existing(name))
     raise Error(f"cannot tell what {name} is: a model is {KINDS}")
+
+
+def with_dynamic_shapes(source: Any, dynamic_shapes: Any) -> Source:
+    """A source whose examples leave open the axes in `dynamic_shapes`, and fix all others."""
+    source = copy.copy(source)
+    source.dynamic_shapes = dynamic_shapes
+    return source
 
 
 def import_model(model: Any, inputs: Sequence[Any] | None = None) -> Program:

@@ -45,6 +45,9 @@ class LibraryBuild(Build):
         self.require_replaceable()
         super().__init__(model, inputs, options, kwargs)
 
+    def suits_open_sizes(self) -> bool:
+        return False
+
     def require_replaceable(self) -> None:
         """The user names only the library, and may not expect that the header is replaced too."""
         files.require_writable(self.path)

@@ -4,16 +4,18 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from iree.compiler import ir
 
 from padc.dialects import dma
 from padc.dialects.base import PREFIXES
 from padc.dialects.diagnostics import IRError
 from padc.errors import Error
-from padc.frontends import limits
+from padc.frontends import limits, open_sizes
 from padc.frontends.mlir import entry, torch_dialect
+from padc.frontends.primitives.tensor import Tensor
 from padc.frontends.program import Program, one_line, reporting
-from padc.frontends.safety import sizes
+from padc.frontends.safety import input_checks, sizes
 from padc.passes.support import constants, edit
 
 BYTECODE_MAGIC = b"ML\xefR"
@@ -21,6 +23,8 @@ UNNAMED = "-"  # what MLIR calls text that was parsed from memory
 
 
 class MlirSource:
+    dynamic_shapes: Any = None
+
     def __init__(self, contents: bytes, name: str) -> None:
         self.contents, self.name = contents, name
 
@@ -37,10 +41,16 @@ class MlirSource:
                 torch_dialect.warn_of_unvouched(module)
                 torch_dialect.lower(module)
             main = entry.make_main(module)
+            values, axes = entry.fixed_inputs(entry.signature_of(main), inputs, self.dynamic_shapes)
             if inputs is not None:
-                entry.specialise(module, main, inputs)
+                entry.specialise(module, main, values)
+                open_sizes.record_likely_shapes(main, values, list(map(np.shape, inputs)))
+            with ir.InsertionPoint.at_block_begin(main.entry_block):
+                opened = {number: Tensor.of(main.arguments[number]).shape for number, _ in axes}
+                open_sizes.constrain([opened.get(n, ()) for n in range(len(values))], axes, ())
+            signature = input_checks.recorded(main, entry.signature_of(main))
             sizes.add_checks(module)
-            return Program(module, entry.signature_of(main))
+            return Program(module, signature)
 
     def parse(self) -> ir.Module:
         try:

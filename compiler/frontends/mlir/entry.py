@@ -1,15 +1,19 @@
 """A module's entry point: choosing it, fixing its shapes and reading its signature."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import func, tensor
 
+from padc.dialects.dma import DYNAMIC
 from padc.errors import Error
+from padc.frontends import dynamic_shapes, open_sizes
+from padc.frontends.dynamic_shapes import OpenAxes
 from padc.passes.support import edit
-from padc.runtime.signature import MAIN, Signature, Value, describe, flat_tree
+from padc.runtime.signature import MAIN, Parameter, Signature, Value, describe, flat_tree
 
 DTYPES = {
     "i1": "bool",
@@ -88,14 +92,31 @@ def require_shapes(signature: Signature, inputs: Sequence[Any]) -> None:
             raise signature.mismatch(number, describe(kind, np.shape(given)))
 
 
-def specialise(module: ir.Module, main: func.FuncOp, inputs: Sequence[Any]) -> None:
+def fixed_inputs(
+    declared: Signature, examples: Sequence[Any] | None, kept_open: Any
+) -> tuple[tuple[Value, ...], OpenAxes]:
+    """A file's inputs with the sizes of any `examples`, but for the axes of `dynamic_shapes`."""
+    parameters = declared.parameters or [Parameter("", n) for n in range(len(declared.inputs))]
+    own = [value.shape for value in declared.inputs]
+    if examples is not None:
+        require_shapes(declared, examples)
+    shapes: Any = own if examples is None else list(map(np.shape, examples))
+    axes = dynamic_shapes.read(kept_open, parameters, shapes)
+    axes = dynamic_shapes.without_fixed(axes, own, parameters)
+    if examples is not None:
+        open_sizes.require_fitting(shapes, axes, parameters)
+    inputs = zip(declared.inputs, dynamic_shapes.opened(shapes, axes))
+    return tuple(replace(value, shape=shape) for value, shape in inputs), axes
+
+
+def specialise(module: ir.Module, main: func.FuncOp, inputs: Sequence[Value]) -> None:
     """Give the tensor arguments the shapes of `inputs`, and carry those through to the results."""
-    require_shapes(signature_of(main), inputs)
     body = main.entry_block
     for argument, given in zip(body.arguments, inputs):
         declared = argument.type
-        if isinstance(declared, ir.RankedTensorType) and not declared.has_static_shape:
-            argument.set_type(ir.RankedTensorType.get(list(np.shape(given)), declared.element_type))
+        shape = [DYNAMIC if size is None else size for size in given.shape]
+        if isinstance(declared, ir.RankedTensorType) and declared.shape != shape:
+            argument.set_type(ir.RankedTensorType.get(shape, declared.element_type))
             with ir.InsertionPoint.at_block_begin(body):
                 cast = tensor.CastOp(declared, argument)
             argument.replace_all_uses_except(cast.result, cast.operation)
@@ -110,10 +131,17 @@ def specialise(module: ir.Module, main: func.FuncOp, inputs: Sequence[Any]) -> N
     if len(main.body.blocks) == 1:
         end = main.entry_block.operations[-1]
         for number, result in enumerate(list(end.operands)):
-            if isinstance(result.owner, tensor.CastOp) and not result.type.has_static_shape:
+            if isinstance(result.owner, tensor.CastOp) and only_forgets(result.owner):
                 end.operands[number] = result.owner.source
         set_type(main, [result.type for result in end.operands])
         edit.run_upstream(module.operation, "canonicalize")
+
+
+def only_forgets(cast: tensor.CastOp) -> bool:
+    """Whether the source of `cast` has every static size that its result has."""
+    source, result = cast.source.type, cast.result.type
+    is_ranked = isinstance(source, ir.RankedTensorType)
+    return is_ranked and all(b in (a, DYNAMIC) for a, b in zip(source.shape, result.shape))
 
 
 def set_type(main: func.FuncOp, results: Sequence[ir.Type]) -> None:

@@ -12,6 +12,8 @@ import onnxruntime
 
 from padc.dialects import dma
 from padc.errors import Error
+from padc.frontends import open_sizes
+from padc.frontends.dynamic_shapes import OpenAxes
 from padc.frontends.mlir import entry
 from padc.frontends.onnx.ops import narrow_types, table
 from padc.frontends.onnx.ops.graph import Scope, opsets_of
@@ -20,12 +22,13 @@ from padc.frontends.primitives import function
 from padc.frontends.primitives.dtypes import Unsupported
 from padc.frontends.primitives.tensor import Tensor
 from padc.frontends.program import Program, blaming, reporting
-from padc.frontends.safety import sizes
-from padc.runtime.signature import Signature, Tree, Value, named
+from padc.frontends.safety import input_checks, sizes
+from padc.runtime.signature import Parameter, Signature, Tree, Value, named
 
 
 class OnnxSource:
     FRAMEWORK = "ONNX Runtime"
+    dynamic_shapes: Any = None
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,6 +44,10 @@ class OnnxSource:
     def input_names(self) -> list[str]:
         return [info.name for info in self.inputs]
 
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return named(self.input_names())
+
     def layer_count(self) -> int:
         return len(self.model.graph.node)
 
@@ -50,29 +57,32 @@ class OnnxSource:
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
         with blaming(f"cannot import {self.path}"), reporting(dma.new_context()):
             try:
-                return self.lower(self.arguments(inputs))
+                declared = Signature(self.declared(inputs), (), None, parameters=self.parameters)
+                arguments, axes = entry.fixed_inputs(declared, inputs, self.dynamic_shapes)
+                program = self.lower(arguments, axes)
             except Unsupported as error:
                 raise Error(f"cannot compile {self.path}: {error}") from error
+            if inputs is not None:
+                main = entry.choose(program.module)
+                open_sizes.record_likely_shapes(main, arguments, list(map(np.shape, inputs)))
+            return program
 
-    def arguments(self, examples: Sequence[Any] | None) -> tuple[Value, ...]:
-        """The inputs as the file declares them, with any open sizes taken from `examples`."""
-        if examples is None:
-            return tuple(map(value_of, self.inputs))
-        declared = tuple(map(value_of, self.inputs, [*examples, *[None] * len(self.inputs)]))
-        entry.require_shapes(Signature(declared, (), None), examples)
-        return tuple(replace(value, shape=np.shape(x)) for value, x in zip(declared, examples))
+    def declared(self, examples: Sequence[Any] | None) -> tuple[Value, ...]:
+        """The inputs as the file declares them, with any missing rank taken from `examples`."""
+        return tuple(map(value_of, self.inputs, [*(examples or ()), *[None] * len(self.inputs)]))
 
-    def lower(self, arguments: tuple[Value, ...]) -> Program:
+    def lower(self, arguments: tuple[Value, ...], axes: OpenAxes) -> Program:
         graph, results = self.model.graph, list[table.Value]()
 
         def body(*stored: Tensor) -> list[Tensor]:
-            inputs = [narrow_types.from_storage(x, v.dtype) for x, v in zip(stored, arguments)]
+            shapes = open_sizes.constrain([x.shape for x in stored], axes, self.parameters)
+            given = zip(map(Tensor.with_shape, stored, shapes), arguments)
+            inputs = [narrow_types.from_storage(x, value.dtype) for x, value in given]
             results.extend(Scope(self.model, opsets_of(self.model)).run_graph(graph, inputs))
             return list(map(narrow_types.to_storage, tensors_in(results)))
 
         stored = [(narrow_types.storage_type(value.dtype), value.shape) for value in arguments]
         module = function.define(stored, body)
-        sizes.add_checks(module)
         signature = entry.signature_of(entry.choose(module))
         # MLIR's integers have no sign, so the types are the tensors' own.
         typed = zip(signature.results, tensors_in(results))
@@ -80,8 +90,10 @@ class OnnxSource:
             arguments,
             tuple(replace(value, dtype=x.dtype.name) for value, x in typed),
             tree_of(results),
-            parameters=named(self.input_names()),
+            parameters=self.parameters,
         )
+        signature = input_checks.recorded(entry.choose(module), signature)
+        sizes.add_checks(module)
         return Program(module, signature)
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:

@@ -111,10 +111,14 @@ def relu(x: Scalar) -> Scalar:
 @elementwise
 def clip(x: Operand, least: Operand | None, most: Operand | None) -> Scalar:
     """`most` wins if the bounds cross. A NaN among the three gives NaN."""
-    for bound, passes in ((least, Scalar.__lt__), (most, Scalar.__gt__)):
+    sides = (least, Scalar.__lt__, scalar.maximum), (most, Scalar.__gt__, scalar.minimum)
+    for bound, passes, extremum in sides:
         if bound is not None:
             x, bound = alike(x, bound)
-            x = where(where(isnan(bound), True, passes(x, bound)), bound, x)
+            if scalar.polynomials_of(x, bound):
+                x = extremum(x, bound)
+            else:
+                x = where(where(isnan(bound), True, passes(x, bound)), bound, x)
     return Scalar.of(x)
 
 

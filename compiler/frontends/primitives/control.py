@@ -37,7 +37,10 @@ class Form(NamedTuple):
             raise Unsupported(
                 f"a result may be {self.example} or {other}, but must have one type and rank"
             )
-        return Form(self.example, [a if a == b else None for a, b in zip(self.shape, other.shape)])
+        # Equal sizes that are two objects may each have been computed inside a body.
+        sizes = zip(self.shape, other.shape)
+        shape = [a if a is b or (isinstance(a, int) and a == b) else None for a, b in sizes]
+        return Form(self.example, shape)
 
     @property
     def type(self) -> ir.RankedTensorType:
@@ -186,5 +189,6 @@ def repeat_while(
 
 def appended(stack: Tensor, x: Tensor) -> Tensor:
     """An empty `stack` takes its other sizes from `x`."""
-    earlier = views.reshape(stack, [stack.shape[0], *x.shape])
+    shape = (stack.shape[0], *x.shape)
+    earlier = stack if stack.shape == shape else views.regroup_flat(stack, shape)
     return views.concat([earlier, views.unsqueeze(x, 0)], 0)

@@ -6,13 +6,14 @@ An image is [batch, channels, spatial axes..], and a filter [outputs, inputs, ta
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import isinf, prod
 from typing import Any
 
 from iree.compiler.dialects import linalg
 
 from padc.dialects import dma
 from padc.frontends.primitives import arithmetic, reductions, views
+from padc.frontends.primitives.checks import require
 from padc.frontends.primitives.dtypes import FLOAT32, Unsupported, bounds, is_float
 from padc.frontends.primitives.loops import repeat
 from padc.frontends.primitives.products import accumulator_type, contract, parts_for
@@ -21,6 +22,7 @@ from padc.frontends.primitives.tensor import (
     Shape,
     Size,
     Tensor,
+    bounds_of,
     empty,
     filled,
     full,
@@ -80,7 +82,18 @@ class SlidingWindow:
         """`x`, with all the elements around it that the window reaches from `positions`."""
         sizes = zip(self.spans(positions), self.low, x.shape[2:])
         high = [arithmetic.maximum(span - low - extent, 0) for span, low, extent in sizes]
+        # Under a stride, the reach past an open size varies with that size. Its most is static.
+        high = [n if isinf(most := bounds_of(n)[1]) else int(most) for n in high]
         return views.pad(x, [0, 0, *self.low], [0, 0, *high], fill=fill)
+
+    def require_fit(self, extents: Shape, high: Shape, ceil_mode: bool = False) -> None:
+        """Along each open axis, there must be an element and a position of the window."""
+        axes = zip(extents, self.low, high, self.spans([1] * len(self.taps)), self.stride)
+        for axis, (extent, low, end, reach, stride) in enumerate(axes, 2):
+            if isinstance(extent, Scalar) and is_static([low, end, reach]):
+                least = max(reach - low - end - (stride - 1) * ceil_mode, 1)
+                need = f"{least} or more elements on axis {axis} for its window of {reach}"
+                require(extent >= least, need)
 
     def trimmed(self, extents: Shape) -> "SlidingWindow":
         """Without the last taps, if they meet only padding at every position."""
@@ -141,6 +154,10 @@ def transposed_convolution(
 ) -> Tensor:
     """The adjoint of `convolution`: a convolution of `x` spread out, with the taps reversed."""
     require_channels(x, weight, weight.shape[0], groups)
+    for axis, sizes in enumerate(zip(x.shape[2:], extents), 2):
+        for size, tensor in zip(sizes, ("input", "result")):
+            if isinstance(size, Scalar):
+                require(size >= 1, f"an element on axis {axis} of its {tensor}")
     padded, dense = spread_out(x, window, extents)
     return biased(slide(padded, reverse_taps(weight), (C, K), dense, groups, extents), bias)
 

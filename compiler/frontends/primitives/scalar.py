@@ -1,5 +1,6 @@
 """One element, or one size, with NumPy's operators. They build `arith` ops, or fold constants."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
@@ -7,6 +8,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from padc.frontends.primitives import polynomials
 from padc.frontends.primitives.dtypes import (
     BOOL,
     FLOAT32,
@@ -19,6 +21,7 @@ from padc.frontends.primitives.dtypes import (
     is_signed,
     wide,
 )
+from padc.frontends.primitives.polynomials import Polynomial, Symbol
 
 Number: TypeAlias = bool | int | float
 Build: TypeAlias = Callable[..., ir.Value]
@@ -128,6 +131,8 @@ class Scalar:
         """Of integers, rounded down as in Python."""
         if isinstance(other, int) and other == 1:
             return self
+        if (size := size_quotient(self, other)) is not None:
+            return size
         quotient, divisor = truncating_divide(self, other), Scalar.of(other, self.dtype)
         if not is_signed(self.dtype):
             return quotient
@@ -188,7 +193,114 @@ class Scalar:
     __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
 
 
+class OpenSize(Scalar):
+    """An `index` that is a polynomial of sizes. `==` says that two are known to be equal."""
+
+    def __init__(self, value: ir.Value, polynomial: Polynomial) -> None:
+        super().__init__(value, INT64)
+        self.polynomial = polynomial
+
+    @staticmethod
+    def new(value: ir.Value, least: float = 0) -> "OpenSize":
+        """A size that has no known relation to any other."""
+        return OpenSize(value, Polynomial.of(Symbol(least)))
+
+    def astype(self, dtype: Any) -> Scalar:
+        return self if dtype == INT64 else ConvertedSize(super().astype(dtype), self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OpenSize) and self.polynomial == other.polynomial
+
+    def __hash__(self) -> int:
+        return hash(self.polynomial)
+
+
+class ConvertedSize(Scalar):
+    """A size as a number of another type, which may have rounded it."""
+
+    def __init__(self, number: Scalar, size: OpenSize) -> None:
+        super().__init__(number.value, number.dtype)
+        self.size = size
+
+
+class Inequality(Scalar):
+    """A comparison of sizes, which holds where `margin` is not negative."""
+
+    def __init__(self, value: ir.Value, margin: Polynomial) -> None:
+        super().__init__(value, BOOL)
+        self.margin = margin
+
+
 Operand: TypeAlias = Scalar | Number
+
+LARGEST_COEFFICIENT = 1 << 40  # Arithmetic with a larger constant may wrap round.
+# By NumPy's function: the polynomial of its result, and the margin of its comparison.
+SIZE_OPS: dict[Any, Callable[..., Polynomial]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.maximum: polynomials.maximum,
+    np.minimum: polynomials.minimum,
+}
+MARGINS: dict[Any, Callable[..., Polynomial]] = {
+    np.less: lambda a, b: b - a - 1,
+    np.less_equal: lambda a, b: b - a,
+    np.greater: lambda a, b: a - b - 1,
+    np.greater_equal: operator.sub,
+}
+
+
+def polynomials_of(*operands: Operand) -> list[Polynomial] | None:
+    """None unless the operands are sizes and small integers, with a size among them."""
+    if not any(isinstance(x, OpenSize) for x in operands):
+        return None
+    found = []
+    for x in map(Scalar.of, operands):
+        if isinstance(x, OpenSize):
+            found.append(x.polynomial)
+        elif x.known is None or x.known.ndim or x.dtype != INT64:
+            return None
+        elif abs(number := int(x.known)) <= LARGEST_COEFFICIENT:
+            found.append(Polynomial.of(number))
+        else:
+            return None
+    return found
+
+
+def sized(polynomial: Polynomial, operands: list[Scalar], build: Build) -> Scalar:
+    """The scalar of `polynomial`: a constant, one of `operands`, or what `build` makes of them."""
+    if polynomial.constant is not None:
+        return Scalar.of(polynomial.constant, INT64)
+    for x in operands:
+        if isinstance(x, OpenSize) and x.polynomial == polynomial:
+            return x
+    return OpenSize(build(*(x.index for x in operands)), polynomial)
+
+
+def size_quotient(dividend: Operand, divisor: Operand) -> Scalar | None:
+    """A size over a positive number, rounded down, or over another size that divides it."""
+    if (known := polynomials_of(dividend, divisor)) is None or known[1].bounds()[0] < 1:
+        return None
+    by = known[1].constant
+    quotient = known[0] // by if by else known[0].exactly_divided(known[1])
+    return quotient and sized(quotient, alike(dividend, divisor), arith.floordivsi)
+
+
+def apply_to_sizes(fold: Callable[..., Any], scalars: list[Scalar], build: Build) -> Scalar | None:
+    """As `apply`, but what the polynomials decide is folded."""
+    if (known := polynomials_of(*scalars)) is None:
+        return None
+    if fold in SIZE_OPS:
+        return sized(SIZE_OPS[fold](*known), scalars, build)
+    if fold is np.equal:
+        least, most = (known[0] - known[1]).bounds()
+        return Scalar.of(least == most == 0) if least == most or least > 0 or most < 0 else None
+    if fold not in MARGINS:
+        return None
+    least, most = (margin := MARGINS[fold](*known)).bounds()
+    if least >= 0 or most < 0:
+        return Scalar.of(least >= 0)
+    return Inequality(build(*values_of(scalars)), margin)
 
 
 def attribute(number: np.ndarray) -> ir.Attribute:
@@ -252,6 +364,8 @@ def apply(
         with np.errstate(all="ignore"):
             folded = np.asarray(fold(*(x.known for x in scalars)))
             return Scalar(folded.astype(result or dtype))
+    if (size := apply_to_sizes(fold, scalars, build)) is not None:
+        return size
     return Scalar(build(*values_of(scalars)), result or dtype)
 
 
@@ -277,6 +391,8 @@ def where(condition: Operand, then: Operand, otherwise: Operand) -> Scalar:
         return cases[0] if test.known else cases[1]
     if test.known is not None and cases[0].known is not None and cases[1].known is not None:
         return Scalar(np.where(test.known, cases[0].known, cases[1].known))
+    if cases[0] == cases[1]:
+        return cases[0]
     return Scalar(arith.select(test.value, *values_of(cases)), cases[0].dtype)
 
 
@@ -297,6 +413,9 @@ def truncating_divide(a: Operand, b: Operand) -> Scalar:
         return (x - np.fmod(x, y)) // y
 
     dividend, divisor = alike(a, b)
+    is_size = isinstance(dividend, OpenSize) and dividend.polynomial.bounds()[0] >= 0
+    if is_size and (size := size_quotient(dividend, divisor)) is not None:
+        return size
     by_zero = equal(divisor, 0)
     negates = equal(divisor, -1) if is_signed(divisor.dtype) else Scalar.of(False)
     safe = where(by_zero | negates, 1, divisor)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,11 +14,11 @@ from iree.compiler.dialects import arith, flow, linalg, tensor, util
 from padc.dialects.dma import DYNAMIC
 from padc.frontends.primitives import scalar
 from padc.frontends.primitives.dtypes import BOOL, FLOAT32, Unsupported, dtype_of, element_type
-from padc.frontends.primitives.scalar import NotConstant, Number, Scalar
+from padc.frontends.primitives.scalar import NotConstant, Number, OpenSize, Scalar
 from padc.passes.support import constants, edit, index, maps
 
 # A size that is known only when the model runs is an int64 scalar. Two such sizes are known to be
-# the same if they are one object.
+# the same if they compare equal.
 Size: TypeAlias = int | Scalar
 Shape: TypeAlias = Sequence[Size]
 
@@ -41,13 +41,13 @@ class Tensor:
     def __init__(self, contents: ir.Value | np.ndarray, dtype: np.dtype, shape: Shape) -> None:
         self.known = contents if isinstance(contents, np.ndarray) else None
         self._value = None if isinstance(contents, np.ndarray) else contents
-        self.dtype, self.shape = np.dtype(dtype), tuple(shape)
+        self.dtype, self.shape = np.dtype(dtype), settled(shape)
 
     @staticmethod
     def of(value: ir.Value, dtype: Any = None) -> "Tensor":
         """Wrap a ranked tensor of the IR. Its integers are signed, unless `dtype` says not."""
         shape = [
-            Scalar(tensor.dim(value, index.constant(axis))) if size == DYNAMIC else size
+            OpenSize.new(tensor.dim(value, index.constant(axis))) if size == DYNAMIC else size
             for axis, size in enumerate(value.type.shape)
         ]
         dtype = dtype_of(value.type.element_type) if dtype is None else dtype
@@ -76,6 +76,12 @@ class Tensor:
         if self.known is None or not is_splat(self.known):
             return None
         return Scalar(np.asarray(self.known.flat[0]))
+
+    def with_shape(self, shape: Shape) -> "Tensor":
+        """The same tensor, under other names for its sizes. The caller knows them to be equal."""
+        if settled(shape) == self.shape:
+            return self
+        return Tensor(edit.cast_to(self.value, tensor_type(shape, self.dtype)), self.dtype, shape)
 
     def astype(self, dtype: Any) -> "Tensor":
         return self if self.dtype == dtype else map_elements(lambda x: x.astype(dtype), self)
@@ -115,11 +121,27 @@ class Tensor:
     __neg__ = operator_method(operator.neg)
 
 
+def settled(sizes: Shape) -> tuple[Size, ...]:
+    """`sizes`, with a number for each whose symbols have cancelled."""
+    return tuple(
+        int(n.known) if isinstance(n, Scalar) and n.known is not None else n for n in sizes
+    )
+
+
+def bounds_of(size: Size) -> tuple[Any, Any]:
+    """The least and the greatest value that `size` may have. Either may be infinite."""
+    (size,) = settled([size])
+    if isinstance(size, OpenSize):
+        return size.polynomial.bounds()
+    return (-inf, inf) if isinstance(size, Scalar) else (size, size)
+
+
 def show(shape: Shape) -> str:
     return f"[{', '.join(str(size) if isinstance(size, int) else '?' for size in shape)}]"
 
 
 def volume(shape: Shape) -> Size:
+    shape = settled(shape)
     static = prod(size for size in shape if isinstance(size, int))
     dynamic = [size for size in shape if isinstance(size, Scalar)]
     return functools.reduce(operator.mul, dynamic, static) if static else 0
@@ -140,11 +162,11 @@ def is_splat(array: np.ndarray) -> bool:
 
 def mixed(sizes: Shape) -> list[int | ir.Value]:
     """Sizes or offsets, as the builders of the tensor dialect take them."""
-    return [size.index if isinstance(size, Scalar) else int(size) for size in sizes]
+    return [size.index if isinstance(size, Scalar) else int(size) for size in settled(sizes)]
 
 
 def tensor_type(shape: Shape, dtype: np.dtype) -> ir.RankedTensorType:
-    sizes = [DYNAMIC if isinstance(size, Scalar) else size for size in shape]
+    sizes = [DYNAMIC if isinstance(size, Scalar) else size for size in settled(shape)]
     return ir.RankedTensorType.get(sizes, element_type(dtype))
 
 
@@ -158,6 +180,7 @@ def constant(elements: Any, dtype: Any = None) -> Tensor:
 
 
 def full(shape: Shape, element: Scalar | Number, dtype: Any = None) -> Tensor:
+    shape = settled(shape)
     element = Scalar.of(element, None if dtype is None else np.dtype(dtype))
     element = element if dtype is None else element.astype(dtype)
     if element.known is not None and is_static(shape):
@@ -202,13 +225,18 @@ def broadcast_shapes(*shapes: Shape) -> tuple[Size, ...]:
     """A dynamic size is not broadcast: a check at run time holds it to the size that it meets."""
     rank = max(map(len, shapes), default=0)
     result: list[Any] = []
-    for sizes in zip(*([*[1] * (rank - len(shape)), *shape] for shape in shapes)):
+    for sizes in zip(*([*[1] * (rank - len(shape)), *settled(shape)] for shape in shapes)):
         static = {size for size in sizes if isinstance(size, int) and size != 1}
         dynamic = [size for size in sizes if isinstance(size, Scalar)]
         if len(static) > 1:
             raise Unsupported(f"the shapes {' and '.join(map(show, shapes))} do not broadcast")
-        result.append([*static, *dynamic, 1][0])
+        result.append([*static, *sorted(dynamic, key=seniority), 1][0])
     return tuple(result)
+
+
+def seniority(size: Scalar) -> float:
+    """Of sizes that must be equal, that of the earliest symbols stands for all."""
+    return max(s.number for s in size.polynomial.symbols) if isinstance(size, OpenSize) else inf
 
 
 def broadcast_access(x: Tensor, shape: Shape) -> maps.Access:
@@ -246,6 +274,7 @@ def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
 def compute(
     shape: Shape, function: Callable[..., Any], operands: Sequence[Any], indexed: bool
 ) -> Tensor:
+    shape = settled(shape)
     if (folded := fold(shape, function, operands, indexed)) is not None:
         return folded
     tensors = [x for x in operands if isinstance(x, Tensor)]

@@ -1,15 +1,20 @@
 """The ops that move elements and compute none: reshapes, transposes, slices, joins and pads."""
 
+import collections
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from iree.compiler.dialects import cf, linalg, tensor
+from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects import dma
 from padc.frontends.primitives.arithmetic import clip, equal, maximum, where
+from padc.frontends.primitives.checks import require
 from padc.frontends.primitives.dtypes import Unsupported
-from padc.frontends.primitives.scalar import Number, Scalar
+from padc.frontends.primitives.polynomials import Polynomial, Symbol
+from padc.frontends.primitives.scalar import Number, OpenSize, Scalar
 from padc.frontends.primitives.tensor import (
     Shape,
     Size,
@@ -22,6 +27,7 @@ from padc.frontends.primitives.tensor import (
     is_empty,
     is_static,
     mixed,
+    settled,
     show,
     stored,
     tabulate,
@@ -51,9 +57,10 @@ def nothing(shape: Any, dtype: np.dtype) -> Tensor:
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     """One size may be -1."""
-    shape = list(shape)
+    shape = list(settled(shape))
     if -1 in shape:
-        shape[shape.index(-1)] = missing_size(x.shape, [size for size in shape if size != -1])
+        missing = missing_size(x.shape, [size for size in shape if size != -1])
+        shape = list(settled(replaced(shape, shape.index(-1), missing)))
     if is_static([*x.shape, *shape]) and x.size != volume(shape):
         raise Unsupported(f"it cannot reshape {x} to {show(shape)}")
     if tuple(shape) == x.shape:
@@ -63,7 +70,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
     if is_empty(shape):
         return nothing(shape, x.dtype)
     if (groups := matching_groups(x.shape, shape)) is None:
-        return regroup_flat(x, shape)
+        return regroup_checked(x, shape)
     return regroup(x, shape, groups)
 
 
@@ -73,6 +80,8 @@ def regroup(x: Tensor, shape: Shape, groups: Sequence[tuple[list[int], list[int]
     if len(groups) < x.ndim:
         joined = [volume([x.shape[axis] for axis in old]) for old, _ in groups]
         value = tensor.collapse_shape(tensor_type(joined, x.dtype), value, [a for a, _ in groups])
+        if len(groups) == len(shape):  # The passes know each size as this product.
+            shape = [product if product == n else n for product, n in zip(joined, shape)]
     if len(groups) < len(shape):
         sizes, static = edit.split(mixed(shape))
         kind = tensor_type(shape, x.dtype)
@@ -80,14 +89,35 @@ def regroup(x: Tensor, shape: Shape, groups: Sequence[tuple[list[int], list[int]
     return Tensor(value, x.dtype, shape)
 
 
+def regroup_checked(x: Tensor, shape: Shape) -> Tensor:
+    """A reshape whose sizes can be compared only when the model runs.
+
+    The axes at either end that keep their sizes stay out of it.
+    """
+    most = min(x.ndim, len(shape)) - 1
+    front = next((n for n in range(most) if x.shape[n] != shape[n]), most)
+    back = next((n for n in range(most - front) if x.shape[-1 - n] != shape[-1 - n]), most - front)
+    old, new = range(front, x.ndim - back), range(front, len(shape) - back)
+    own, wanted = volume(x.shape[front : old.stop]), volume(shape[front : new.stop])
+    if most < 0 or isinstance(own, int) or isinstance(wanted, int):
+        return regroup_flat(x, shape)
+    require(equal(own, wanted), "as many elements in both", f"a reshape of {x} to {show(shape)}")
+    groups = [
+        *(([n], [n]) for n in range(front)),
+        (list(old), list(new)),
+        *(([old.stop + n], [new.stop + n]) for n in range(back)),
+    ]
+    return regroup(x, shape, groups)
+
+
 def regroup_flat(x: Tensor, shape: Shape) -> Tensor:
-    """A reshape whose sizes can be compared only when the model runs."""
+    """Any reshape at all, by way of a vector."""
     rows, columns = list(range(x.ndim)), list(range(len(shape)))
     flat = regroup(x, [x.size], [(rows, [0])] if rows else [])
     length = volume(shape)
     if isinstance(length, Scalar):
-        agrees = equal(Scalar.of(flat.shape[0]), length).value
-        cf.assert_(agrees, f"a reshape of {x} to {show(shape)} needs as many elements in both")
+        who = f"a reshape of {x} to {show(shape)}"
+        require(equal(flat.shape[0], length), "as many elements in both", who)
     flat = Tensor(edit.cast_to(flat.value, tensor_type([length], x.dtype)), x.dtype, [length])
     if isinstance(length, Scalar) and is_static(x.shape):
         flat = stored(flat)  # On a GPU, IREE fails on a loop with both a static and a dynamic size.
@@ -111,19 +141,25 @@ def missing_size(shape: Shape, others: Shape) -> Size:
 
 def matching_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
     """The shortest runs of axes of each shape that are known to hold the same elements."""
+    symbols: dict[Size, Symbol] = collections.defaultdict(Symbol)
 
-    def contents(sizes: Shape) -> tuple[Size, list[int]]:
-        static = volume([size for size in sizes if isinstance(size, int)])
-        return static, sorted(id(size) for size in sizes if isinstance(size, Scalar))
+    def factor(size: Size) -> Polynomial:
+        """A zero counts as a symbol, so that it hides no other size."""
+        if isinstance(size, OpenSize):
+            return size.polynomial
+        return Polynomial.of(symbols[size] if isinstance(size, Scalar) or not size else int(size))
 
-    if not old or not new:
-        return [] if contents(old) == contents(new) else None
-    ends = {repr(contents(new[:end])): end for end in range(len(new) - 1, 0, -1)}
+    def contents(sizes: Shape) -> Polynomial:
+        return functools.reduce(operator.mul, map(factor, sizes), Polynomial.of(1))
+
     if contents(old) != contents(new):
         return None
+    if not old or not new:
+        return []
+    ends = {contents(new[:end]): end for end in range(len(new) - 1, 0, -1)}
     cuts = [(0, 0)]
     for end in range(1, len(old)):
-        other = ends.get(repr(contents(old[:end])), 0)
+        other = ends.get(contents(old[:end]), 0)
         if other > cuts[-1][1]:
             cuts.append((end, other))
     cuts.append((len(old), len(new)))
@@ -186,7 +222,7 @@ def arange(count: Size) -> Tensor:
 
 def extract(x: Tensor, offsets: Shape, sizes: Shape, steps: Sequence[int] | None = None) -> Tensor:
     """A box within `x`, whose `steps` are positive."""
-    steps = steps or [1] * x.ndim
+    offsets, sizes, steps = settled(offsets), settled(sizes), steps or [1] * x.ndim
     if is_empty(sizes):
         return nothing(sizes, x.dtype)
     if tuple(sizes) == x.shape and all(offset == 0 for offset in offsets):
@@ -220,6 +256,7 @@ def slice_range(
     extent: Size, start: Size | None, stop: Size | None, step: int
 ) -> tuple[Size, Size]:
     """The first index and the count of a slice, by Python's rules."""
+    start, stop = settled([start, stop])  # type: ignore[assignment, list-item]
     first, last = (0, extent) if step > 0 else (-1, extent - 1)
 
     def bounded(bound: Size | None, default: Size) -> Size:
@@ -233,10 +270,11 @@ def slice_range(
         bounded(start, first if step > 0 else last),
         bounded(stop, last if step > 0 else first),
     )
-    if (start, stop, step) == (0, extent, 1):
+    if (*settled([start, stop]), step) == (0, extent, 1):
         return 0, extent
     distance = stop - start if step > 0 else start - stop
-    return start, maximum((distance + (abs(step) - 1)) // abs(step), 0)
+    start, count = settled([start, maximum((distance + (abs(step) - 1)) // abs(step), 0)])
+    return start, count
 
 
 def slice_axis(
@@ -340,11 +378,14 @@ def pad(
     In constant mode an amount may be negative, which crops, and `interior` fills lie between the
     elements. The other modes take amounts that are not negative, and wrap round at most once.
     """
+    low, high = settled(low), settled(high)
     if all(amount == 0 for amount in [*low, *high, *interior]):
         return x
+    if mode.reads_source:
+        require_enough(x, low, high, mode)
     gaps = interior or [0] * x.ndim
     spread = [n + maximum(n - 1, 0) * gap if gap else n for n, gap in zip(x.shape, gaps)]
-    shape = [n + (before + after) for before, n, after in zip(low, spread, high)]
+    shape = settled([n + (before + after) for before, n, after in zip(low, spread, high)])
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise Unsupported(f"it cannot pad {x} by {show(low)} and {show(high)}")
     if is_empty(shape) or is_empty(x.shape):
@@ -352,3 +393,18 @@ def pad(
     value = None if mode.reads_source else Scalar.of(fill, x.dtype).astype(x.dtype).value
     padding = dma.Padding(mixed(low), mixed(high), mode, value, interior=list(interior))
     return Tensor(pads.build_pad(x.value, padding, tensor_type(shape, x.dtype)), x.dtype, shape)
+
+
+def require_enough(x: Tensor, low: Shape, high: Shape, mode: dma.Mode) -> None:
+    """An open axis must have the elements that a pad in `mode` reads."""
+    for axis, (before, extent, after) in enumerate(zip(low, x.shape, high)):
+        if (
+            isinstance(extent, Scalar)
+            and is_static([before, after])
+            and (most := max(before, after))
+        ):
+            least = {dma.Mode.REFLECT: most + 1, dma.Mode.CIRCULAR: most}.get(mode, 1)
+            require(
+                extent >= least,
+                f"{least} or more elements on axis {axis} for a {mode} pad of {most}",
+            )

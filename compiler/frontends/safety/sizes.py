@@ -17,8 +17,10 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import source_line
 from padc.errors import Error
 from padc.frontends.mlir import entry
+from padc.frontends.safety import input_checks
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
+from padc.passes.support.maps import evaluate, read_terms
 
 # Conditions, each with what the op needs in words.
 Needs = Iterator[tuple[Condition, str]]
@@ -39,6 +41,7 @@ def add_checks(module: ir.Module) -> None:
         for op in entry.choose(module).regions[0].blocks[0]:
             if isinstance(op, cf.AssertOp) and edit.is_zero(op.arg):
                 raise Error(f"the sizes disagree: {op.msg.value}")
+        input_checks.hoist(entry.choose(module))
 
 
 def is_dynamic(op: ir.OpView) -> bool:
@@ -144,10 +147,15 @@ def loop_needs(op: ir.OpView, maps: Sequence[ir.AffineMap]) -> Needs:
                 loops[expression.position] = size, name
     extents = [loops[loop][0] for loop in sorted(loops)]
     for expression, size, name in windows:
-        corner = ir.AffineMap.get(len(extents), 0, [expression])
-        ends = ([(n - 1).value for n in extents], [index.constant(0)] * len(extents))
-        inside = index.all_of(*(within(Int.of(affine.apply(corner, at)), size) for at in ends))
+        ends = [n - 1 for n in extents], [Int()] * len(extents)
+        inside = index.all_of(*(within(coordinate(expression, at), size) for at in ends))
         yield any_of(inside, *(n < 1 for n in extents)), f"more elements on {name}"
+
+
+def coordinate(expression: ir.AffineExpr, at: Sequence[Int]) -> Int:
+    if (terms := read_terms(expression, range(len(at)))) is not None:
+        return evaluate(terms, dict(enumerate(at)))
+    return Int.of(affine.apply(ir.AffineMap.get(len(at), 0, [expression]), [i.value for i in at]))
 
 
 def is_ranked(value: ir.Value) -> bool:
@@ -155,8 +163,29 @@ def is_ranked(value: ir.Value) -> bool:
 
 
 def extent(value: ir.Value, axis: int) -> Int:
-    size = value.type.shape[axis]
-    return Int.of(size if size >= 0 else tensor.dim(value, index.constant(axis)))
+    """From the operands of the ops that canonicalize does not see through.
+
+    A check then needs only the sizes of the inputs, and reads no tensor that could be fused away.
+    """
+    if (size := value.type.shape[axis]) >= 0:
+        return Int.of(size)
+    match op := value.owner:
+        case tensor.PadOp():
+            low, high = indices(op.static_low, op.low), indices(op.static_high, op.high)
+            return extent(op.source, axis) + low[axis] + high[axis]
+        case dma.PadOp():
+            own, padding = extent(op.source, axis), op.padding
+            gaps = Int.of(arith.maxsi((own - 1).value, index.constant(0)))
+            amounts = Int.of(padding.low[axis]) + Int.of(padding.high[axis]) + padding.tail_of(axis)
+            return own + gaps * padding.interior_of(axis) + amounts
+        case tensor.CollapseShapeOp():
+            return product([extent(op.src, part.value) for part in op.reassociation[axis]])
+        case tensor.ExpandShapeOp():
+            return indices(op.static_output_shape, op.output_shape)[axis]
+        case tensor.ConcatOp():
+            parts = op.inputs if axis == op.dim.value else [op.inputs[0]]
+            return sum((extent(part, axis) for part in parts), Int())
+    return Int.of(tensor.dim(value, index.constant(axis)))
 
 
 def shape(value: ir.Value) -> list[Int]:

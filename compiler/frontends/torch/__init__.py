@@ -16,10 +16,13 @@ from torch.export.pt2_archive._package import load_pt2
 
 from padc.dialects import dma
 from padc.errors import Error
+from padc.frontends import open_sizes
+from padc.frontends.mlir import entry
 from padc.frontends.program import Program, blaming, reporting
+from padc.frontends.safety import input_checks, sizes
 from padc.frontends.torch import export as torch_export
 from padc.frontends.torch.aten.importer import import_graph
-from padc.frontends.torch.export import attributes, by_call, checks
+from padc.frontends.torch.export import attributes, by_call, checks, open_axes
 from padc.frontends.torch.export.layouts import as_in_eager
 from padc.frontends.torch.export.nesting import (
     Arguments,
@@ -36,6 +39,7 @@ from padc.runtime import tensors
 
 class TorchSource:
     FRAMEWORK = "torch"
+    dynamic_shapes: Any = None
 
     def __init__(
         self,
@@ -44,12 +48,14 @@ class TorchSource:
         kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.fixed = ""  # the kinds of number among the examples that are constants
+        self.own_axes: list[Any] = []  # for each tensor of an exported program, its open axes
         if isinstance(model, ExportedProgram):
             inputs, kwargs = model.example_inputs or (None, None)
             if any(map(is_number, parts_of((inputs, kwargs)))):  # They are built into its graph.
                 self.fixed = torch_export.FIXED_KINDS[-1]
             with blaming("cannot read the exported program"), quietly():
-                model = model.module()
+                program, model = model, model.module()
+                self.own_axes = open_axes.of_program(program, model)
         if not isinstance(model, torch.nn.Module):
             raise Error(f"expected a torch module or a path, but got a {type(model).__name__}")
         if isinstance(model, torch.jit.ScriptModule):
@@ -91,20 +97,38 @@ class TorchSource:
         if keyed and keyed[1] is inputs:
             return keyed[0]
         with blaming("torch cannot export the model"), quietly(), as_in_eager():
-            return torch_export.export(self.arguments(inputs))
+            arguments, given = self.arguments(inputs), self.dynamic_shapes
+            if given is None and any(self.own_axes):
+                given = open_axes.numbered(self.own_axes, arguments)
+            axes = open_axes.read(given, arguments)
+            with open_axes.with_any_size(axes):
+                return torch_export.export(arguments, axes)
 
     def to_program(self, inputs: Sequence[Any] | None) -> Program:
         exported = self.export(inputs)
-        with blaming("torch cannot export the model"), quietly(), as_in_eager(), torch.no_grad():
-            functional = by_call.decompose(exported.program)
-            for program in (exported.program, functional):
-                checks.require_valid(program.graph)
-            signature = exported.signature(functional)
-            torch_export.require_same_types(exported, signature)
-            graph_module = weights.freeze(functional)
-        boundary.use_physical_order(graph_module.graph, functional, signature)
-        with reporting(dma.new_context()):
-            module = import_graph(graph_module)
+        with open_axes.with_any_size(exported.axes):
+            with (
+                blaming("torch cannot export the model"),
+                quietly(),
+                as_in_eager(),
+                torch.no_grad(),
+            ):
+                functional = by_call.decompose(exported.program)
+                for program in (exported.program, functional):
+                    checks.require_valid(program.graph)
+                signature = exported.signature(functional)
+                torch_export.require_same_types(exported, signature)
+                graph_module = weights.freeze(functional)
+            boundary.use_physical_order(graph_module.graph, functional, signature)
+            graphs = exported.program.graph, graph_module.graph
+            guards = list(dict.fromkeys(g for graph in graphs for g in open_axes.guards_of(graph)))
+            with reporting(dma.new_context()):
+                module = import_graph(graph_module, signature, exported.axes, guards)
+                if exported.axes:
+                    main, shapes = entry.choose(module), [x.shape for x in exported.inputs]
+                    open_sizes.record_likely_shapes(main, signature.inputs, shapes)
+                    signature = input_checks.recorded(main, signature)
+                    sizes.add_checks(module)
         weights.release(graph_module)
         return Program(module, signature, tf32_kinds())
 

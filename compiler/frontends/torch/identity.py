@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from padc.frontends.torch import TorchSource, tf32_kinds
 from padc.frontends.torch.export import Exported
 from padc.frontends.torch.export.by_call import OWN_NAMESPACES
+from padc.frontends.torch.export.open_axes import guards_of
 from padc.support import fingerprint
 
 
@@ -47,6 +48,8 @@ def parts(flat: Exported) -> Iterator[str | memoryview]:
     yield repr([type(x) for x in flat.arguments.inputs])
     yield repr((flat.arguments.parameters, flat.tree, flat.state))
     exported = flat.program
+    if flat.axes:
+        yield repr((flat.axes, [x.shape for x in flat.inputs], guards_of(exported.graph)))
     yield repr((exported.graph_signature, exported.call_spec))
     yield exported.graph_module.print_readable(False, include_stride=True, include_device=True)
     for name, weight in weights(exported).items():

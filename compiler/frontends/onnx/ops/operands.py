@@ -5,12 +5,11 @@ from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401 (gives NumPy the names of the narrow types)
 import numpy as np
-from iree.compiler import ir
-from iree.compiler.dialects import cf
 
 from padc.frontends.onnx.ops import host
 from padc.frontends.primitives import data_sizes
-from padc.frontends.primitives.dtypes import INT64, Unsupported, is_float
+from padc.frontends.primitives.checks import require
+from padc.frontends.primitives.dtypes import INT64, is_float
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Size, Tensor, is_static
 
@@ -29,17 +28,6 @@ def dtype_of(code: int) -> np.dtype:
     require(0 < code <= len(ELEMENT_TYPES), "a known element type")
     require(ELEMENT_TYPES[code - 1] != "object", "numbers: padc has no strings")
     return np.dtype(ELEMENT_TYPES[code - 1])
-
-
-def require(condition: Scalar | bool, need: str) -> None:
-    """Refuse the op unless `condition` holds. An unknown one is checked as the model runs."""
-    condition = Scalar.of(condition)
-    if condition.known is None:
-        cf.assert_(
-            condition.value, f"{getattr(ir.Location.current, 'name_str', 'an op')} needs {need}"
-        )
-    elif not condition.known:
-        raise Unsupported(f"it needs {need}")
 
 
 def require_choice(name: str, given: Any, choices: Collection[Any]) -> None:

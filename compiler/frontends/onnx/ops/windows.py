@@ -92,6 +92,7 @@ def sliding(
         return Sliding(replace(window, low=low), high, positions)
     if auto_pad == "VALID":
         window, high = replace(window, low=[0] * len(taps)), [0] * len(taps)
+    window.require_fit(extents, high, bool(ceil_mode))
     positions = window.positions(extents, high, bool(ceil_mode))
     require(all(n >= 0 for n in positions if isinstance(n, int)), f"a window that fits in {x}")
     return Sliding(window, high, positions)

@@ -1,24 +1,30 @@
 """Walks a functional graph, and builds `main` from the lowering of each node."""
 
+import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from iree.compiler import ir
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils import _pytree as pytree
 
 from padc.errors import Error, InternalError
-from padc.frontends.primitives import function, indexing, views
+from padc.frontends import open_sizes
+from padc.frontends.dynamic_shapes import OpenAxes
+from padc.frontends.primitives import checks, function, indexing, views
 from padc.frontends.primitives.dtypes import Unsupported
-from padc.frontends.primitives.tensor import Tensor, constant, full
+from padc.frontends.primitives.tensor import Tensor, constant, full, is_static
 from padc.frontends.program import warn_unvouched
 from padc.frontends.torch.aten import complex_numbers, fallback, lowerings, places, symbols  # noqa: F401
 from padc.frontends.torch.aten.complex_numbers import COMPLEX, Complex
 from padc.frontends.torch.aten.lowerings.views import addresses
 from padc.frontends.torch.aten.table import LOWERINGS, Expected, aten, numpy_type
 from padc.runtime import tensors
+from padc.runtime.signature import Signature
 
 # The target decides where a tensor lies and in what order, and `Expected` has its type.
 IGNORED_OPTIONS = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory")
@@ -26,11 +32,31 @@ IGNORED_OPTIONS = ("device", "dtype", "layout", "memory_format", "non_blocking",
 READ_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
-def import_graph(module: fx.GraphModule) -> ir.Module:
-    """A module in the current context. The graph takes tensors, and returns a tuple of them."""
+def import_graph(
+    module: fx.GraphModule, signature: Signature, axes: OpenAxes, guards: Sequence[Any]
+) -> ir.Module:
+    """A module in the current context. The graph takes tensors, and returns a tuple of them.
+
+    It holds for the sizes of the open `axes` that meet torch's `guards`.
+    """
+    importer, values = Importer(module), signature.inputs
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    arguments = [(numpy_type(x.dtype), x.shape) for x in examples]
-    return function.define(arguments, Importer(module).run)
+
+    def body(*inputs: Tensor) -> list[Tensor]:
+        logical = [[x.shape[axis] for axis in v.inverse_order] for x, v in zip(inputs, values)]
+        logical = open_sizes.constrain(logical, axes, signature.parameters)
+        physical = [[shape[axis] for axis in v.order] for shape, v in zip(logical, values)]
+        for number, (example, value, shape) in enumerate(zip(examples, values, physical)):
+            names = [symbols.name_of(signature.parameters, number, axis) for axis in value.order]
+            importer.sizes.bind(example.shape, shape, names)
+        results = importer.run(*map(Tensor.with_shape, inputs, physical))
+        for guard in guards:  # They come last, since an op says more plainly what it needs.
+            importer.sizes.require(guard)
+        return results
+
+    types = [numpy_type(x.dtype) for x in examples]
+    shapes = [[value.shape[axis] for axis in value.order] for value in values]
+    return function.define(list(zip(types, shapes)), body)
 
 
 class Importer:
@@ -44,7 +70,7 @@ class Importer:
             zip(graph.find_nodes(op="placeholder"), map(complex_numbers.unpacked, inputs))
         )
         for node in needed_nodes(graph):
-            with places.location_of(node):
+            with places.location_of(node), checks.naming(partial(places.describe, node)):
                 try:
                     self.values[node] = self.evaluate(node)
                 except Unsupported as reason:
@@ -87,10 +113,11 @@ class Importer:
             return node.meta["val"]  # `conformed` makes each result.
         expected = Expected(numpy_type(values[0].dtype), self.sizes.shape_of(values[0]))
         options = {name: x for name, x in options.items() if name not in IGNORED_OPTIONS}
-        if op in READ_STORAGE:
-            return self.lower_on_storage(node, expected, arguments)
-        if op in LOWERINGS or op in COMPLEX and is_complex(expected, arguments):
-            return apply(op, expected, arguments, options)
+        with refusing_open_sizes(node):
+            if op in READ_STORAGE:
+                return self.lower_on_storage(node, expected, arguments)
+            if op in LOWERINGS or op in COMPLEX and is_complex(expected, arguments):
+                return apply(op, expected, arguments, options)
         results = fallback.lower(node, [self.values[operand] for operand in node.all_input_nodes])
         warn_unvouched(places.name_of(node), places.place_of(node))
         return results[0] if isinstance(node.meta["val"], torch.Tensor) else results
@@ -124,11 +151,25 @@ class Importer:
             return complex_numbers.unpacked(full(shape, 0, dtype))
         if result is None:
             return None
+        if isinstance(result, Tensor) and None not in shape and not is_static(result.shape):
+            result = result.with_shape(symbols.preferring_static(result.shape, shape))
         if symbols.is_static(value) and result.shape != shape:
             raise InternalError(
                 f"a lowering gave the shape {result.shape}, and torch gives {shape}"
             )
         return result.astype(dtype)
+
+
+@contextlib.contextmanager
+def refusing_open_sizes(node: fx.Node) -> Iterator[None]:
+    """A lowering that builds tables from its sizes fails on one that is no number."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError) as error:
+        values = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
+        if not has_free_symbols([x for x in pytree.tree_leaves(values) if x is not None]):
+            raise
+        raise Unsupported("padc lowers it only for static sizes") from error
 
 
 def apply(op: Any, expected: Expected, arguments: list[Any], options: dict[str, Any]) -> Any:

@@ -46,3 +46,7 @@ def name_of(node: fx.Node) -> str:
     called = ".".join(origins[0].split(".")[:2]) if origins else ""
     is_decomposed = called.startswith("aten.") and called != str(own)
     return f"{called} (through {own})" if is_decomposed else str(own)
+
+
+def describe(node: fx.Node) -> str:
+    return f"{name_of(node)} at {place_of(node)}"

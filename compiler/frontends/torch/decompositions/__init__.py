@@ -110,7 +110,7 @@ def attention(
 
     As in torch, a query that is masked from every key gives zeros.
     """
-    if dropout_p or not key.numel():
+    if dropout_p or norms.is_empty(key):
         return NotImplemented
     q, k, v = map(norms.widened, (query, key, value))
     if enable_gqa:

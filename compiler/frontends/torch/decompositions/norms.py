@@ -6,11 +6,14 @@ from itertools import product
 from math import prod
 from typing import Any
 
+import sympy
 import torch
 from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from padc.errors import Error
+from padc.frontends.torch.export.guards import unguarded
 
 aten = torch.ops.aten
 
@@ -21,6 +24,11 @@ BY_GATHERS = get_decompositions([*NEAREST, aten.upsample_bilinear2d.vec])
 
 def widened(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def is_empty(x: torch.Tensor) -> bool:
+    """Whether `x` has no element whatever its open sizes are. Asking adds no guard."""
+    return statically_known_true(x.numel() == 0)
 
 
 def standardised(x: torch.Tensor, axes: list[int], eps: float) -> torch.Tensor:
@@ -44,9 +52,10 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    if not x.numel():
+    if is_empty(x):
         return NotImplemented
-    y = standardised(widened(x).reshape(len(x), groups, -1), [2], eps).reshape(x.shape)
+    size = x.shape[1] // groups * prod(x.shape[2:])
+    y = standardised(widened(x).reshape(x.shape[0], groups, size), [2], eps).reshape(x.shape)
     return affine(y, weight, bias, [-1, *[1] * (x.ndim - 2)]).to(x.dtype)
 
 
@@ -79,7 +88,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    if not x.numel():
+    if is_empty(x):
         return NotImplemented
     y = standardised(widened(x), list(range(-len(shape), 0)), eps)
     return affine(y, weight, bias, shape).to(x.dtype)
@@ -88,22 +97,33 @@ def layer_norm(
 def whole_factors(
     x: torch.Tensor, size: Sequence[int] | None, scales: Sequence[float] | None
 ) -> list[int] | None:
-    factors = scales or [new / max(old, 1) for new, old in zip(size or [], x.shape[2:])]
-    whole = x.numel() and all(factor == int(factor) for factor in factors)
-    return [int(factor) for factor in factors] if whole else None
+    factors = scales or list(map(ratio, size or [], x.shape[2:]))
+    whole = not is_empty(x) and all(factor and factor == int(factor) for factor in factors)
+    return [int(factor) for factor in factors] if whole else None  # type: ignore[arg-type]
+
+
+def ratio(new: Any, old: Any) -> float | None:
+    """None if it depends on an open size."""
+    if isinstance(new, int) and isinstance(old, int):
+        return new / max(old, 1)
+    above, below = (n.node.expr if isinstance(n, torch.SymInt) else n for n in (new, old))
+    quotient = sympy.cancel(above / below)
+    return float(quotient) if quotient.is_Number else None
 
 
 def spread(x: torch.Tensor) -> torch.Tensor:
     """`x`, with an axis of one element after each spatial axis."""
-    return x.reshape(*x.shape[:2], *(n for size in x.shape[2:] for n in (size, 1)))
+    with unguarded():
+        return x.reshape(*x.shape[:2], *(n for size in x.shape[2:] for n in (size, 1)))
 
 
 def gathered(elements: torch.Tensor, x: torch.Tensor, factors: Sequence[int]) -> torch.Tensor:
     """The upsampling of `x`, from `elements` that broadcast to its spread form."""
     pairs = list(zip(x.shape[2:], factors))
     elements = elements.expand(*x.shape[:2], *(n for pair in pairs for n in pair))
-    y = elements.reshape(*x.shape[:2], *map(prod, pairs))
-    return y.contiguous(memory_format=suggest_memory_format(x))
+    with unguarded():
+        y = elements.reshape(*x.shape[:2], *map(prod, pairs))
+        return y.contiguous(memory_format=suggest_memory_format(x))
 
 
 def nearest(

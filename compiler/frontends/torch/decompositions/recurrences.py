@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from padc.frontends.torch.decompositions.norms import is_empty
 from padc.frontends.torch.export.checks import show
+from padc.frontends.torch.export.guards import unguarded
 
 aten = torch.ops.aten
 
@@ -56,11 +59,11 @@ def empty_states(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows, units = state.shape
     columns = units * (3 if cell == "gru" else 1)
-    shapes = (len(x), rows, columns), (columns, units), (columns,)
+    shapes = (x.shape[0], rows, columns), (columns, units), (columns,)
     for given, shape in zip((x, weights, bias), shapes):
         if given is not None and (given.shape, given.dtype) != (shape, state.dtype):
             raise ValueError(f"a state of {show(state)} does not go with {show(given)}")
-    return state.new_empty(state.shape), state.new_empty([len(x), rows, units])
+    return state.new_empty(state.shape), state.new_empty([x.shape[0], rows, units])
 
 
 @torch.library.custom_op("padc::lstm", mutates_args=())
@@ -84,7 +87,7 @@ def empty_lstm_states(
     x: torch.Tensor, state: torch.Tensor, memory: torch.Tensor, weights: torch.Tensor, _: bool
 ) -> tuple[torch.Tensor, ...]:
     last = lstm_step(x[0] + F.linear(state, weights), memory)
-    return *(y.new_empty(y.shape) for y in last), state.new_empty([len(x), *state.shape])
+    return *(y.new_empty(y.shape) for y in last), state.new_empty([x.shape[0], *state.shape])
 
 
 def lstm_step(gates: torch.Tensor, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -134,7 +137,8 @@ def is_loop(x: torch.Tensor, initial: Any, *options: Any) -> bool:
     if isinstance(initial, Sequence) and initial[0].shape != initial[1].shape:
         return False
     *_, dropout, train, _, batch_first = options
-    return x.shape[batch_first] > 1 and x.numel() > 0 and not (train and dropout)
+    is_short = statically_known_true(x.shape[batch_first] <= 1) or is_empty(x)
+    return not is_short and not (train and dropout)
 
 
 def layers(op: Any, x: torch.Tensor, initial: Any, *options: Any) -> Any:
@@ -164,7 +168,9 @@ def layers(op: Any, x: torch.Tensor, initial: Any, *options: Any) -> Any:
 
 def input_products(x: torch.Tensor, weights: torch.Tensor, bias: Any) -> torch.Tensor:
     """In the order that `x` has in memory."""
-    if x.stride(0) < x.stride(1):
+    with unguarded():
+        is_transposed = bool(x.stride(0) < x.stride(1))
+    if is_transposed:
         return F.linear(x.transpose(0, 1), weights, bias).transpose(0, 1)
     return F.linear(x, weights, bias)
 

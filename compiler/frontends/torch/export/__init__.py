@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from padc.errors import Error
+from padc.frontends import dynamic_shapes
+from padc.frontends.dynamic_shapes import OpenAxes
 from padc.frontends.torch.decompositions.composites import Traceable
 from padc.frontends.torch.decompositions.recurrences import AsLoops
-from padc.frontends.torch.export import attributes, checks
+from padc.frontends.torch.export import attributes, checks, open_axes
 from padc.frontends.torch.export import calls as torch_calls
 from padc.frontends.torch.export import state as torch_state
 from padc.frontends.torch.export.attributes import Path, name_of
@@ -40,23 +43,25 @@ class Exported:
     inputs: list[Tensor]  # of `program`
     tree: Tree
     state: tuple[Kept, ...]
+    axes: OpenAxes
 
     def signature(self, functional: boundary.Functional) -> Signature:
         """`functional` is the decomposed `program`. The new state is laid out as the old one is."""
-        flat = boundary.signature_of(self.program, functional, self.inputs)
+        flat = boundary.signature_of(self.program, functional, self.inputs, self.axes)
         results, end = list(flat.results), len(flat.results) - len(flat.mutated)
         results[end - len(self.state) : end] = flat.inputs[len(self.arguments.inputs) :]
         parameters, tree, state = self.arguments.parameters, self.tree, self.state
         return replace(flat, results=tuple(results), tree=tree, parameters=parameters, state=state)
 
 
-def export(arguments: Arguments) -> Exported:
+def export(arguments: Arguments, axes: OpenAxes) -> Exported:
     """Trace with all that may vary left open, and fix only as much as the model needs to know."""
     outcomes: list[Exported | Exception] = []
     for attempt in attempts(arguments):
         for reads_weights in (False, True):
             try:
-                exported = Exporter(attempt, reads_weights).export()
+                own = renumbered(axes, arguments, attempt)
+                exported = Exporter(attempt, reads_weights, own).export()
             except Error:
                 raise
             except Exception as error:
@@ -80,16 +85,24 @@ def attempts(arguments: Arguments) -> Iterator[Arguments]:
             yield (arguments := fewer)
 
 
+def renumbered(axes: OpenAxes, old: Arguments, new: Arguments) -> OpenAxes:
+    """`axes`, where `new` has made constants of some of the numbers among the inputs."""
+    tensors = ([n for n, x in enumerate(a.inputs) if not is_number(x)] for a in (old, new))
+    numbers = dict(zip(*tensors))
+    return {(numbers[number], axis): dim for (number, axis), dim in axes.items()}
+
+
 def has_static_results(exported: Exported) -> bool:
+    """Whether no size of a result depends on the data."""
     results = boundary.outputs(exported.program, OutputKind.USER_OUTPUT)
-    return all(isinstance(size, int) for y in results for size in y.meta["val"].shape)
+    return not any(free_unbacked_symbols(y.meta["val"].shape) for y in results)
 
 
 def require_same_types(exported: Exported, signature: Signature) -> None:
     """A 0-d tensor may promote a result where a Python number would not."""
     if not any(map(is_number, exported.arguments.inputs)):
         return
-    _, call = Exporter(exported.arguments.fixing(FIXED_KINDS[-1]), True).trace_once([])
+    _, call = Exporter(exported.arguments.fixing(FIXED_KINDS[-1]), True, {}).trace_once([])
     for number, (y, value) in enumerate(zip(call.results, signature.results)):
         if y.dtype != getattr(torch, value.dtype):
             raise Error(
@@ -99,8 +112,8 @@ def require_same_types(exported: Exported, signature: Signature) -> None:
 
 
 class Exporter:
-    def __init__(self, arguments: Arguments, reads_weights: bool) -> None:
-        self.arguments, self.examples = arguments, arguments.tensors()
+    def __init__(self, arguments: Arguments, reads_weights: bool, axes: OpenAxes) -> None:
+        self.arguments, self.examples, self.axes = arguments, arguments.tensors(), axes
         self.real = attributes.Snapshot(arguments.module).tensors()
         self.weights = self.real if reads_weights else {}
 
@@ -120,7 +133,9 @@ class Exporter:
         if changes or call.strays:
             self.require_repeatable(call, changes, state)
         kept = (Kept.of(name_of(path), tensors.to_numpy(self.real[path])) for path, *_ in state)
-        return Exported(program, self.arguments, self.inputs(state), call.tree, tuple(kept))
+        shapes = [boundary.shape_of(x) for x in boundary.user_inputs(program)]
+        axes = dynamic_shapes.without_fixed(self.axes, shapes, self.arguments.parameters)
+        return Exported(program, self.arguments, self.inputs(state), call.tree, tuple(kept), axes)
 
     def inputs(self, state: Sequence[Group]) -> list[Tensor]:
         return [*self.examples, *(self.real[group[0]] for group in state)]
@@ -145,7 +160,7 @@ class Exporter:
             calls.append(call)
             return results
 
-        return trace(self.arguments.module, once, self.inputs(state)), calls[-1]
+        return trace(self.arguments.module, once, self.inputs(state), self.axes), calls[-1]
 
     def require_repeatable(self, call: Call, changes: list[Path], state: Sequence[Group]) -> None:
         """A number that keeps changing, such as a count of calls, must have no effect."""
@@ -186,7 +201,7 @@ class Exporter:
             return results
 
         unknowns = [torch.zeros((), dtype=torch.float64)] * len(counters)
-        program = trace(module, twice, [*examples, *examples, *unknowns]).run_decompositions({})
+        program = trace(module, twice, [*examples, *examples, *unknowns], {}).run_decompositions({})
         alike = calls[0].tree == calls[1].tree and torch_state.are_calls_alike(program, count)
         return alike, [path for path in torch_state.unsettled(*calls) if path not in counters]
 
@@ -195,6 +210,7 @@ def trace(
     module: torch.nn.Module,
     function: Callable[[Sequence[Tensor]], list[Tensor]],
     examples: Sequence[Tensor],
+    axes: OpenAxes,
 ) -> ExportedProgram:
     """Export `function`, which calls `module`."""
 
@@ -211,9 +227,14 @@ def trace(
     with attributes.restoring(module) as held, torch.inference_mode(False), torch.no_grad():
         count_writes(held)
         # It would take two inputs that share memory to do so in every call.
-        distinct = tuple(x.new_empty_strided(x.shape, x.stride()) for x in examples)
+        distinct = [x.new_empty_strided(x.shape, x.stride()) for x in examples]
+        for number, _ in axes:  # The stride of a gap would be a symbol too.
+            x = examples[number]
+            order = boundary.value_of(x).order
+            distinct[number] = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+        sizes = open_axes.for_export(axes, len(examples))
         with checks.NamingFailedCalls(), AsLoops(), Traceable():
-            return torch.export.export(flat, distinct)
+            return torch.export.export(flat, tuple(distinct), dynamic_shapes=sizes)
 
 
 def count_writes(held: attributes.Snapshot) -> None:

@@ -23,6 +23,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from padc.frontends.torch.export.guards import unguarded
+
 aten = torch.ops.aten
 
 # A memory format, a tensor whose layout to take, or None where the fake op is right.
@@ -152,13 +154,14 @@ def wrap_fake_dispatch() -> None:
             return dispatch(mode, op, types, args, kwargs or {})
         # The process's cache of results would hide the ops that a composite one calls.
         run = FakeTensorMode._dispatch_impl if is_composite(op) else dispatch
-        results: Any = run(mode, op, types, args, kwargs or {})
+        with unguarded(op):
+            results: Any = run(mode, op, types, args, kwargs or {})
         if op in VIEWS and is_strided_image_of_one(results):
             with mode:
                 return with_real_view_strides(results, args[0])
         if op not in RULES:
             return results
-        with mode:
+        with mode, unguarded():
             layout = RULES[op](*args, **(kwargs or {}))
             if isinstance(results, Tensor):
                 return laid_out(results, layout)
@@ -212,9 +215,11 @@ class EagerCalls(TorchFunctionMode):
         is_view = function in (aten.view.default, Tensor.view) and not kwargs
         if is_view and not isinstance(args[1], torch.dtype) and not can_view(function, args):
             return args[0].reshape(*args[1:])
-        result = function(*args, **(kwargs or {}))
-        layout = decomposed_early(function, args, kwargs or {})
-        return result.contiguous(memory_format=layout) if layout else result
+        with unguarded(function):
+            result = function(*args, **(kwargs or {}))
+        with unguarded():
+            layout = decomposed_early(function, args, kwargs or {})
+            return result.contiguous(memory_format=layout) if layout else result
 
 
 def decomposed_early(
@@ -232,11 +237,10 @@ def decomposed_early(
 
 def can_view(view: Callable[..., Any], args: tuple) -> bool:
     """A tracer would record the attempt even if it failed."""
-    if args[0].is_contiguous():
-        return True
     try:
-        with disable_proxy_modes_tracing():
-            view(*args)
+        with unguarded(), disable_proxy_modes_tracing():
+            if not args[0].is_contiguous():
+                view(*args)
     except (RuntimeError, ValueError):
         return False
     return True

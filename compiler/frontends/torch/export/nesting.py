@@ -122,7 +122,8 @@ class Arguments:
         self.varies: list[bool] = []  # for each leaf, whether it is an input
         by_position = [self.add(x, is_option=not is_number(x)) for x in self.args]
         by_name = {name: self.add(x, is_option=True) for name, x in self.kwargs.items()}
-        self.parameters = tuple(self.match(by_position, by_name))
+        self.trees = by_position, by_name
+        self.parameters = tuple(self.match(list(by_position), dict(by_name)))
         if not self.inputs and any(isinstance(x, str) for x in self.args):
             raise self.refusal("")
 

@@ -49,6 +49,8 @@ def convolution(
 ) -> Tensor:
     convolve = convolutions.transposed_convolution if transposed else convolutions.convolution
     window = window_of(weight, stride, dilation, padding)
+    if not transposed:
+        window.require_fit(x.shape[2:], window.low)
     return convolve(x, weight, bias, window, groups, expected.shape[2:])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from padc.frontends.primitives import arithmetic, convolutions, reductions, views
 from padc.frontends.primitives.convolutions import SlidingWindow, per_axis
 from padc.frontends.primitives.scalar import Scalar
-from padc.frontends.primitives.tensor import Shape, Size, Tensor, tabulate
+from padc.frontends.primitives.tensor import Shape, Size, Tensor, is_static, tabulate
 from padc.frontends.torch.aten.lowerings.resampling import resampled, unit_matrix
 from padc.frontends.torch.aten.table import Expected, aten, lowers
 
@@ -59,6 +59,7 @@ def register_fixed(rank: int) -> None:
         divisor: int | None = None,
     ) -> Tensor:
         window, positions = window_of(rank, taps, stride, padding), expected.shape[-rank:]
+        window.require_fit(x.shape[-rank:], window.low, ceil_mode)
         totals = convolutions.sum_pool(batched(x, rank), window, positions)
         divisors = divisor or average_divisors(
             window, x.shape[-rank:], positions, count_include_pad
@@ -96,6 +97,7 @@ def register_fixed(rank: int) -> None:
         ceil_mode: bool = False,
     ) -> list[Tensor]:
         window, x = window_of(rank, taps, stride, padding, dilation), batched(x, rank)
+        window.require_fit(x.shape[2:], window.low, ceil_mode)
         maxima = convolutions.max_pool(x, window, expected.shape[-rank:])
         places = convolutions.max_pool_places(x, maxima, window)
         return [views.reshape(y, expected.shape) for y in (maxima, places)]
@@ -110,7 +112,10 @@ def adaptive_range(position: Scalar, extent: int, count: int) -> tuple[Scalar, S
     return position * extent // count, ((position + 1) * extent + (count - 1)) // count
 
 
-def adaptive_length(extent: int, count: int) -> int:
+def adaptive_length(extent: Any, count: Any) -> Any:
+    """The size of the longest window, or for open sizes one that no window exceeds."""
+    if not is_static([extent, count]):
+        return (extent + (count - 1)) // count + 1
     return max(-((n + 1) * extent // -count) - n * extent // count for n in range(count))
 
 
@@ -135,7 +140,10 @@ def adaptive_average(expected: Expected, x: Tensor, counts: list[int]) -> Tensor
     """A plain pooling, where all the windows have one size."""
     rank = len(counts)
     extents: Any = x.shape[-rank:]
-    if all(extent % count == 0 for extent, count in zip(extents, counts)):
+    if not is_static(extents) and all(count == 1 for count in counts):
+        return reductions.mean(x, range(-rank, 0), keepdims=True)
+    divides = (n % count == 0 for n, count in zip(extents, counts))
+    if is_static([*extents, *counts]) and all(divides):
         taps = [extent // count for extent, count in zip(extents, counts)]
         totals = convolutions.sum_pool(batched(x, rank), window_of(rank, taps, taps, [0]), counts)
         return views.reshape(totals / prod(taps), expected.shape)
