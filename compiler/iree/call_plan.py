@@ -9,6 +9,7 @@ from iree.compiler.dialects import arith, cf, hal, stream, util
 from padc.iree import command_list
 from padc.iree.command_list import NotStatic
 from padc.passes.support import edit, reflection
+from padc.passes.support.integer_ops import is_integer, operator_of, signed_value
 from padc.runtime import commands, integers
 from padc.runtime.commands import Command, Launch
 from padc.runtime.plan import PLAN, STEP, Plan
@@ -125,18 +126,16 @@ class Reader(command_list.Reader):
         if isinstance(op, ir.Block):
             raise NotStatic
         if isinstance(op, arith.ConstantOp):
-            return -int(bool(op.value)) if bits(op.type) == 1 else int(op.value.value)
+            return signed_value(op)
         if isinstance(op, hal.BufferViewDimOp) and isinstance(op.buffer_view.owner, ir.Block):
             return Number(self, integers.SIZE, op.buffer_view.arg_number, op.index.value)
         operands = [self.evaluate(operand, known) for operand in op.operands]
         if isinstance(op, util.AlignOp):
             return self.apply("ceildivui", operands) * operands[1]
-        name = op.operation.name.removeprefix("arith.")
-        if isinstance(op, arith.CmpIOp):
-            name = arith.CmpIPredicate(op.predicate.value).name
-        if name not in integers.SIGNED | integers.UNSIGNED:
+        if not (operator := operator_of(op)):
             raise NotStatic
-        return self.apply(name, operands, bits(op.operands[-1].type), bits(op.results[0].type))
+        name, operand_bits, result_bits = operator
+        return self.apply(name, operands, operand_bits, result_bits)
 
     def apply(
         self, name: str, operands: list[Number | int], operand_bits: int = 64, result_bits: int = 64
@@ -157,11 +156,3 @@ class Reader(command_list.Reader):
         return self.place(export.source), [
             n if isinstance(n, int) else self.number(n) for n in shape
         ]
-
-
-def is_integer(kind: ir.Type) -> bool:
-    return isinstance(kind, ir.IndexType | ir.IntegerType)
-
-
-def bits(kind: ir.Type) -> int:
-    return getattr(kind, "width", 64)

@@ -7,10 +7,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, cf, tensor
 
 from padc.passes.support import edit
-from padc.runtime.conditions import CONSTANT, OPERATORS, SIZE, Condition, Step
+from padc.passes.support.integer_ops import is_integer, operator_of, signed_value
+from padc.runtime.conditions import Condition
+from padc.runtime.integers import CONSTANT, SIZE, Step
 from padc.runtime.signature import Signature
-
-INTEGERS = ("index", "i64", "i1")
 
 
 def find(main: ir.OpView) -> dict[cf.AssertOp, list[ir.OpView]]:
@@ -34,14 +34,7 @@ def is_input_size(op: ir.OpView, body: ir.Block) -> bool:
 
 
 def is_arithmetic(op: ir.OpView) -> bool:
-    is_known = isinstance(op, arith.ConstantOp) or operator_of(op) in OPERATORS
-    return is_known and str(op.result.type) in INTEGERS
-
-
-def operator_of(op: ir.OpView) -> str:
-    if isinstance(op, arith.CmpIOp):
-        return arith.CmpIPredicate(op.predicate.value).name
-    return op.operation.name.removeprefix("arith.")
+    return is_integer(op.type) if isinstance(op, arith.ConstantOp) else bool(operator_of(op))
 
 
 def computation_of(value: ir.Value) -> set[ir.Value]:
@@ -83,9 +76,9 @@ def recorded(main: ir.OpView, signature: Signature) -> Signature:
 
 
 def step_of(op: Any, numbers: dict[ir.Value, int], signature: Signature) -> Step:
-    if isinstance(op, arith.ConstantOp):
-        return CONSTANT, int(op.value.value)
+    if operator := operator_of(op):
+        return *operator, *(numbers[x] for x in op.operands)
     if isinstance(op, tensor.DimOp):
         number = op.source.arg_number
         return SIZE, number, signature.inputs[number].order[op.index.owner.value.value]
-    return operator_of(op), *(numbers[x] for x in op.operands)
+    return CONSTANT, signed_value(op)
