@@ -61,10 +61,10 @@ def lower_kernels(
 
 def build_executable(name: str, lowering: Lowering) -> ir.OpView:
     """IREE binds the inputs, then the flags, which are tied, then the results and the scratch."""
-    shaped = [argument.type for argument in lowering.buffers] + private_buffers(lowering)
-    read_only = len(lowering.buffers) - result_count(lowering.kernel)
+    shaped = [argument.type for argument in lowering.buffer_arguments] + private_buffers(lowering)
+    read_only = len(lowering.buffer_arguments) - result_count(lowering.kernel)
     if lowering.flag_words:
-        shaped.insert(read_only, shaped.pop(len(lowering.buffers)))
+        shaped.insert(read_only, shaped.pop(len(lowering.buffer_arguments)))
     kinds = [
         (prod(kind.shape) if kind.has_static_shape else open_sizes.ANY_LENGTH, kind.element_type)
         for kind in shaped

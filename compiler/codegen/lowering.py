@@ -52,7 +52,7 @@ class Lowering(ABC):
         require_plan(kernel)
         self.values: dict[ir.Value, Any] = {}  # what each value of the kernel has become
         self.sizes = list(kernel.arguments)[: size_count(kernel)]
-        self.buffers = list(kernel.arguments)[len(self.sizes) :]
+        self.buffer_arguments = list(kernel.arguments)[len(self.sizes) :]
         self.grid = worker_grid(kernel)
         self.worker: dict[int, Int] = {}
 
@@ -111,13 +111,13 @@ class Lowering(ABC):
     def shape_of(self, buffer: ir.Value) -> list[Size]:
         """The shape of an argument of the kernel, in the function that is being built."""
         given = {own: shapes.read(self.values[own].value) for own in self.sizes}
-        return shapes.argument_shape(buffer, given) or buffer.type.shape
+        return list(shapes.argument_shape(buffer, given) or buffer.type.shape)
 
     def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
         """Emit the kernel's work at the insertion point. Each binding is a flat buffer."""
-        buffers, inputs = list(bindings), len(self.buffers) - result_count(self.kernel)
+        buffers, inputs = list(bindings), len(self.buffer_arguments) - result_count(self.kernel)
         self.flags = buffers.pop(inputs) if self.flag_words else None
-        for argument, binding in zip(self.buffers, buffers):
+        for argument, binding in zip(self.buffer_arguments, buffers):
             self.values[argument] = Buffer.dense(binding, self.shape_of(argument))
         self.worker_number = worker
         # Neighbouring workers differ in the outer loop, so that they share their pixels.

@@ -81,11 +81,11 @@ class Tracer(command_list.Reader):
         self.buffer_count += 1
         return self.buffer_count - 1
 
-    def place(self, resource: ir.Value, offset: ir.Value) -> Place:
+    def place(self, resource: ir.Value, offset: ir.Value | None = None) -> Place:
         if resource not in self.places:
             raise NotStatic
         buffer, start = self.places[resource]
-        return buffer, start + constant(offset)
+        return buffer, start + (0 if offset is None else constant(offset))
 
     def forward(self, sources: ir.OpOperandList, targets: ir.OpResultList) -> None:
         pairs = zip(sources, targets)

@@ -14,7 +14,7 @@ from padc.passes.support import constants, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import CONSTANT, KERNEL, is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
-from padc.passes.support.symbolic import Size, Symbolic, is_open, open_among
+from padc.passes.support.symbolic import Size, Symbolic, fixed, is_open, open_among
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,11 @@ class Blueprint:
             function.attributes[shapes.SIZES] = ir.DenseI64ArrayAttr.get(list(numbers))
             function.attributes[shapes.LIKELY] = ir.DenseI64ArrayAttr.get(list(likely))
         arguments = list(function.add_entry_block().arguments)
-        own = dict(zip(sizes, map(shapes.read, arguments)))
+        own: dict[Size, Size] = dict(zip(sizes, map(shapes.read, arguments)))
         extents = {loop: own.get(n, n) for loop, n in problem.extents.items()}
         loops = [
-            Loop(loop, Role.of(loop), None if is_open(n) else n) for loop, n in extents.items()
+            Loop(loop, Role.of(loop), None if is_open(n) else fixed(n))
+            for loop, n in extents.items()
         ]
         with ir.InsertionPoint(function.entry_block):
             compute = ComputeOp(results, loops, shapes.dynamic(list(extents.values())))
@@ -110,7 +111,7 @@ class Blueprint:
         if problem.filter:
             second = weights, problem.filter.axes
         else:
-            second = unread_window({n: extents[n] for n in extents if is_reduction(n)})
+            second = unread_window({n: fixed(extents[n]) for n in extents if is_reduction(n)})
         start = edit.constant_fill(reduction.output[0]) if reduction else None
         initial = (
             edit.zero(image.type.element_type) if start is None else start.owner.clone().result

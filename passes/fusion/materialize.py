@@ -26,6 +26,7 @@ from padc.passes.fusion.producers import MAX_RECOMPUTATION, Trace
 from padc.passes.support import constants, dispatch, edit, maps, shapes, views
 from padc.passes.support.kernel import MAP
 from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Size
 from padc.passes.support.views import Axis, View, num_elements
 
 MAX_OPERANDS = 14  # A dispatch has at most 16 buffers.
@@ -136,7 +137,7 @@ class Materializer:
 
 def order_of(operand: dict[Dim, Axis], axes: list[list[Dim]]) -> list[Dim]:
     """The dims of `axes` as `operand` stores them. An axis that it lacks follows the one before."""
-    strides = [inf]
+    strides: list[Size | float] = [inf]
     for axis in axes:
         own = filter(None, (operand[dim].stride for dim in flat(axis)))
         strides.append(min(own, default=strides[-1]))

@@ -13,7 +13,7 @@ from padc.passes.fusion.expression import Apply, Expression
 from padc.passes.fusion.fusible import MAX_OPS, elementwise, is_fusible, is_storable, splat_value
 from padc.passes.support import edit, maps, views
 from padc.passes.support.shapes import shape_of
-from padc.passes.support.symbolic import Size
+from padc.passes.support.symbolic import Size, fixed
 from padc.passes.support.views import Axis, View
 
 # Under a wider broadcast, anything but a cast is cheaper to compute once and read.
@@ -144,7 +144,7 @@ class Trace:
             shift = Shift.of(axes[axis][0], shape_of(piece)[axis], low)
             at = [*axes[:axis], [shift.inner], *axes[axis + 1 :]]
             pieces.append(self.express(piece, sum(at, []), [*shifts, shift]))
-            low += shift.inner.extent
+            low += fixed(shift.inner.extent)
         return Apply(bitwise_or, pieces)
 
     def slice(
@@ -168,7 +168,7 @@ class Trace:
         axes = {dim: Axis(dim.extent, volume(at[n + 1 :])) for n, dim in enumerate(at)}
         for shift in shifts:
             extent, stride = shift.inner.extent, axes.get(shift.inner, Axis(1, 1)).stride
-            high = shift.outer.extent - shift.low - extent
+            high = fixed(shift.outer.extent - shift.low - extent)
             axes[shift.outer] = Axis(extent, stride, shift.low, high)
         along = [axes.get(dim, Axis(dim.extent, 0)) for dim in self.dims]
         return View(value, along, dma.Mode.CONSTANT if shifts else dma.Mode.POISON)

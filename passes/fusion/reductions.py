@@ -30,7 +30,7 @@ from padc.passes.fusion.producers import Trace
 from padc.passes.graph.totals import EXTREMES, SUMS, finish
 from padc.passes.support import edit, maps, pads, shapes, views
 from padc.passes.support.kernel import REDUCE, loop_order
-from padc.passes.support.symbolic import is_open
+from padc.passes.support.symbolic import fixed, is_open
 from padc.passes.support.views import View, num_elements
 
 LOAD_LANES = 8  # the elements that one load is taken to bring
@@ -77,7 +77,7 @@ def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
     wants_single_stage = policy.single_stage_reductions and not is_contraction
     if is_last_stage(order, kept, threads) and not wants_single_stage:
         return False
-    loads = min(max(volume(order) // (LOAD_LANES * threads), FEWEST_LOADS), MOST_LOADS)
+    loads = fixed(min(max(volume(order) // (LOAD_LANES * threads), FEWEST_LOADS), MOST_LOADS))
     stages = []
     with ir.InsertionPoint(op), op.location:
         while True:
@@ -87,7 +87,7 @@ def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
             if len(order) == len(kept):
                 break
             reads, term = [(stages[-1].result, order)], View(stages[-1].result, [])
-            left = volume(order) // volume(kept)
+            left = fixed(volume(order) // volume(kept))
             loads = min(max(2 * isqrt(left), FEWEST_LOADS), SHORT_LOADS)
         partials = build_in_order(stages[-1].result, order, reduction.kept)
         op.results[0].replace_all_uses_with(finish(partials, op.results[0], None))
@@ -269,7 +269,7 @@ def stored_dims(view: View, dims: Sequence[Dim]) -> list[Dim]:
 
 def is_last_stage(order: Sequence[Dim], kept: Sequence[Dim], threads: int) -> bool:
     """Whether one stage can finish the reduction: it keeps enough threads busy, or is short."""
-    lanes = LOAD_LANES if is_open(order[-1].extent) else gcd(order[-1].extent, LOAD_LANES)
+    lanes = LOAD_LANES if is_open(order[-1].extent) else gcd(fixed(order[-1].extent), LOAD_LANES)
     busy, loads = volume(kept), volume(order) // volume(kept)
     busy, loads = (busy // lanes, loads) if order[-1] in kept else (busy, loads // lanes)
     return loads <= (MOST_LOADS if 2 * busy >= threads else SHORT_LOADS)
@@ -282,15 +282,16 @@ def choose_stage(order: list[Dim], kept: list[Dim], policy: FusionPolicy, loads:
         return left
     taken: list[Dim] = []
     for dim in reversed(left) if policy.reduce_innermost_first else left:
-        lanes = gcd(dim.extent, policy.accumulator_lanes) if dim is order[-1] else 1
-        free = dim.extent // lanes
-        iterations = max(n for n in range(1, loads // volume(taken) + 1) if free % n == 0)
+        lanes = gcd(fixed(dim.extent), policy.accumulator_lanes) if dim is order[-1] else 1
+        free, most = fixed(dim.extent // lanes), fixed(loads // volume(taken))
+        iterations = max(n for n in range(1, most + 1) if free % n == 0)
         if iterations > 1:
             outer = free // iterations if policy.reduce_innermost_first else 1
             taken.append(dim.split(outer)[1].split(iterations)[0])
     if taken:
         return taken
-    iterations = next(n for n in range(2, left[0].extent + 1) if left[0].extent % n == 0)
+    extent = fixed(left[0].extent)
+    iterations = next(n for n in range(2, extent + 1) if extent % n == 0)
     return [left[0].split(iterations)[0]]
 
 

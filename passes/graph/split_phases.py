@@ -15,7 +15,7 @@ from padc.passes.support import constants, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import ceil_div, is_contraction, is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
-from padc.passes.support.symbolic import is_open
+from padc.passes.support.symbolic import fixed, is_open
 from padc.passes.support.views import Axis, View
 
 
@@ -167,7 +167,8 @@ class Splitter:
         low, high = [axis.low for axis in axes], [axis.high for axis in axes]
         for spread, run in zip(self.spreads, chosen):
             end = self.places[spread.pixel] + run.shift + run.taps - 1
-            low[spread.axis], high[spread.axis] = -run.shift, max(end - axes[spread.axis].extent, 0)
+            beyond = fixed(end - axes[spread.axis].extent)
+            low[spread.axis], high[spread.axis] = -run.shift, max(beyond, 0)
         bare = views.build_view(View(self.image.base, [Axis(a.extent, a.stride) for a in axes]))
         return pads.build_pad(bare, dma.Padding(low, high, dma.Mode.CONSTANT, self.image.fill))
 

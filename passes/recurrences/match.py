@@ -22,6 +22,7 @@ from padc.passes.recurrences.recurrence import (
 )
 from padc.passes.support import edit, maps, views
 from padc.passes.support.maps import Structured, Terms
+from padc.passes.support.symbolic import fixed
 from padc.passes.support.views import Axis, View
 
 FLOATS = ("f16", "bf16", "f32", "f64")
@@ -263,7 +264,7 @@ def operand(view: View, at: Sequence[Terms]) -> Operand:
         raise Declined("its operands must move along axes of their own, all one way in time")
     return Operand(
         view.base,
-        tuple(view.axes[number].extent for number in stored),
+        tuple(fixed(view.axes[number].extent) for number in stored),
         tuple(next(iter(terms), None) for terms in moves),
         tuple(at[number].get(ONE, 0) for number in stored),
     )

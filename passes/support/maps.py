@@ -31,8 +31,8 @@ def evaluate(terms: Terms, at: Mapping[Any, Int]) -> Int:
     return sum((at[loop] * scale for loop, scale in terms.items() if loop in at), Int())
 
 
-def span(terms: Terms, extents: Mapping[Any, int]) -> int:
-    """How many elements lie from the first coordinate of an axis to its last."""
+def span(terms: Terms, extents: Mapping[Any, Any]) -> Any:
+    """How many elements lie from the first coordinate of an axis to its last, as a `Size`."""
     return 1 + sum(scale * (extents.get(loop, 1) - 1) for loop, scale in terms.items())
 
 
@@ -116,7 +116,8 @@ class Structured:
         )
 
     @property
-    def extents(self) -> dict[Any, int]:
+    def extents(self) -> dict[Any, Any]:
+        """The `Size` of each loop."""
         sizes = {
             loop: size
             for value, axes in [*self.inputs, self.output]

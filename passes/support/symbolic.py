@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce, total_ordering
 from math import gcd, isinf
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, tensor
@@ -172,10 +172,9 @@ def divided(dividend: Size, divisor: Size) -> Size:
     terms, constant = expanded(dividend)
     whole = {atom: n // divisor for atom, n in terms.items() if n % divisor == 0}
     if whole or not 0 <= constant < divisor:
-        rest = summed(
-            {atom: n for atom, n in terms.items() if atom not in whole}, constant % divisor
-        )
-        return summed(whole, constant // divisor) + divided(rest, divisor)
+        others = {atom: n for atom, n in terms.items() if atom not in whole}
+        left = summed(others, constant % divisor)
+        return summed(whole, constant // divisor) + divided(left, divisor)
     inner = Sum(terms).atom
     if isinstance(inner, Quotient) and isinstance(inner.divisor, int):
         return divided(inner.dividend + constant * inner.divisor, inner.divisor * divisor)
@@ -206,8 +205,14 @@ def build_atom(atom: Atom) -> ir.Value:
     return atom.value if is_index else arith.index_cast(ir.IndexType.get(), atom.value)
 
 
-def is_open(size: Any) -> bool:
+def is_open(size: Any) -> TypeGuard[Symbolic]:
     return isinstance(size, Symbolic)
+
+
+def fixed(size: Size) -> int:
+    """A size that its caller knows not to be open."""
+    assert isinstance(size, int), f"{size} is open"
+    return size
 
 
 def open_among(sizes: Iterable[Size]) -> list[Symbolic]:

@@ -30,7 +30,7 @@ from padc.passes.support.kernel import (
 from padc.passes.support.maps import Access, Terms
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.stages import Stage
-from padc.passes.support.symbolic import Size, is_open
+from padc.passes.support.symbolic import Size, fixed, is_open
 from padc.passes.support.tiling import Tiling, to_attribute
 from padc.passes.tiling.tiled import Position, Tiled, within_step
 
@@ -188,7 +188,7 @@ class Tiler:
         """How far the last tile may reach past the end of an axis of `size` elements."""
         needed = maps.span(terms, self.rounded)
         if not is_open(needed) and not is_open(size):
-            return max(needed - size, 0)
+            return max(fixed(needed - size), 0)
         return needed - maps.span(terms, {**self.kernel.extents, **self.kernel.open_extents})
 
     def prepare_filter(self, operand: Operand | None) -> Tiled | None:

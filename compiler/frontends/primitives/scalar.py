@@ -283,7 +283,7 @@ def size_quotient(dividend: Operand, divisor: Operand) -> Scalar | None:
         return None
     by = known[1].constant
     quotient = known[0] // by if by else known[0].exactly_divided(known[1])
-    return quotient and sized(quotient, alike(dividend, divisor), arith.floordivsi)
+    return sized(quotient, alike(dividend, divisor), arith.floordivsi) if quotient else None
 
 
 def apply_to_sizes(fold: Callable[..., Any], scalars: list[Scalar], build: Build) -> Scalar | None:

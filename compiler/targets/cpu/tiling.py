@@ -6,6 +6,7 @@ from functools import cache
 from itertools import combinations_with_replacement
 from math import gcd, prod
 from operator import itemgetter
+from typing import Any
 
 from padc.dialects.kernel import Role
 from padc.passes.support import edit
@@ -307,7 +308,7 @@ def is_transposed(operand: Operand, lanes: str) -> bool:
 
 def reads_in_place(kernel: Kernel, operand: Operand, lanes: str, tile: Sizes) -> bool:
     """Whether a copy would gain nothing: there is no padding, and the layout suits the lanes."""
-    extents = {**kernel.extents, **kernel.open_extents}
+    extents: dict[str, Any] = {**kernel.extents, **kernel.open_extents}
     exact = all(n % tile[loop] == 0 for loop, n in extents.items() if operand.has(loop))
     suits = not operand.has(lanes) or operand.stride(lanes) == 1
     # Rows that are a multiple of 4 KiB apart would all fall into one set of the cache.

@@ -97,7 +97,7 @@ def layer_norm(
 def whole_factors(
     x: torch.Tensor, size: Sequence[int] | None, scales: Sequence[float] | None
 ) -> list[int] | None:
-    factors = scales or list(map(ratio, size or [], x.shape[2:]))
+    factors: Sequence[float | None] = scales or list(map(ratio, size or [], x.shape[2:]))
     whole = not is_empty(x) and all(factor and factor == int(factor) for factor in factors)
     return [int(factor) for factor in factors] if whole else None  # type: ignore[arg-type]
 

@@ -119,7 +119,8 @@ def guards_of(graph: fx.Graph) -> list[sympy.Basic]:
     if (env := shape_env_of(graph)) is None:
         return []
     deferred = (check for checks in env.deferred_runtime_asserts.values() for check in checks)
-    found = [*(guard.expr for guard in [*env.guards, *deferred]), *squeeze_guards(graph)]
+    guards: list[Any] = [*env.guards, *deferred]
+    found = [*(guard.expr for guard in guards), *squeeze_guards(graph)]
     return [g for g in dict.fromkeys(found) if not any(map(env.is_unbacked_symint, g.free_symbols))]
 
 
