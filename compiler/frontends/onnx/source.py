@@ -16,14 +16,18 @@ from padc.frontends import open_sizes
 from padc.frontends.dynamic_shapes import OpenAxes
 from padc.frontends.mlir import entry
 from padc.frontends.onnx.ops import narrow_types, table
-from padc.frontends.onnx.ops.graph import Scope, opsets_of
+from padc.frontends.onnx.ops.graph import Scope, draws_random_numbers, opsets_of
 from padc.frontends.onnx.ops.operands import dtype_of
 from padc.frontends.primitives import function
 from padc.frontends.primitives.dtypes import Unsupported
+from padc.frontends.primitives.random import Generator
 from padc.frontends.primitives.tensor import Tensor
 from padc.frontends.program import Program, blaming, reporting
 from padc.frontends.safety import input_checks, sizes
-from padc.runtime.signature import Parameter, Signature, Tree, Value, named
+from padc.runtime.signature import Kept, Parameter, Signature, Tree, Value, named
+
+# The state of a model with random ops.
+CALLS = Value("int64", (), ())
 
 
 class OnnxSource:
@@ -64,7 +68,8 @@ class OnnxSource:
                 raise Error(f"cannot compile {self.path}: {error}") from error
             if inputs is not None:
                 main = entry.choose(program.module)
-                open_sizes.record_likely_shapes(main, arguments, list(map(np.shape, inputs)))
+                shapes = [*map(np.shape, inputs), *[()] * len(program.signature.state)]
+                open_sizes.record_likely_shapes(main, program.signature.inputs, shapes)
             return program
 
     def declared(self, examples: Sequence[Any] | None) -> tuple[Value, ...]:
@@ -74,23 +79,31 @@ class OnnxSource:
     def lower(self, arguments: tuple[Value, ...], axes: OpenAxes) -> Program:
         graph, results = self.model.graph, list[table.Value]()
 
+        state = (CALLS,) if draws_random_numbers(self.model) else ()
+        returned = list[Tensor]()
+
         def body(*stored: Tensor) -> list[Tensor]:
+            stored, calls = stored[: len(arguments)], stored[len(arguments) :]
+            generator = Generator(*calls) if calls else None
             shapes = open_sizes.constrain([x.shape for x in stored], axes, self.parameters)
             given = zip(map(Tensor.with_shape, stored, shapes), arguments)
             inputs = [narrow_types.from_storage(x, value.dtype) for x, value in given]
-            results.extend(Scope(self.model, opsets_of(self.model)).run_graph(graph, inputs))
-            return list(map(narrow_types.to_storage, tensors_in(results)))
+            scope = Scope(self.model, opsets_of(self.model), generator=generator)
+            results.extend(scope.run_graph(graph, inputs))
+            returned.extend([*tensors_in(results), *(count + 1 for count in calls)])
+            return list(map(narrow_types.to_storage, returned))
 
-        stored = [(narrow_types.storage_type(value.dtype), value.shape) for value in arguments]
+        stored = [(narrow_types.storage_type(x.dtype), x.shape) for x in arguments + state]
         module = function.define(stored, body)
         signature = entry.signature_of(entry.choose(module))
         # MLIR's integers have no sign, so the types are the tensors' own.
-        typed = zip(signature.results, tensors_in(results))
+        typed = zip(signature.results, returned)
         signature = Signature(
-            arguments,
+            arguments + state,
             tuple(replace(value, dtype=x.dtype.name) for value, x in typed),
             tree_of(results),
             parameters=self.parameters,
+            state=tuple(Kept.of("random_calls", np.zeros((), x.dtype)) for x in state),
         )
         signature = input_checks.recorded(entry.choose(module), signature)
         sizes.add_checks(module)

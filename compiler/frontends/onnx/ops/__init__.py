@@ -17,6 +17,7 @@ from padc.frontends.onnx.ops import (
     padding,
     products,
     quantised,
+    random,
     recurrent,
     reductions,
     resize,

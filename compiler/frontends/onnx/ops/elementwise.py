@@ -211,7 +211,7 @@ def dropout(
 ) -> tuple[Tensor, Tensor]:
     if training is not None:
         drops = scalar(ratio > 0) if isinstance(ratio, Tensor) else True
-        require(~(scalar(training) & drops), "not to be in training: padc has no random numbers")
+        require(~(scalar(training) & drops), "not to be in training")
     return x, full(x.shape, True)
 
 

@@ -13,19 +13,13 @@ from onnx import helper, numpy_helper
 
 from padc.frontends.onnx.ops import fallback, table
 from padc.frontends.onnx.ops.order import schedule
+from padc.frontends.onnx.ops.random import RANDOM_OPS
 from padc.frontends.onnx.ops.table import Value
 from padc.frontends.primitives.dtypes import Unsupported
+from padc.frontends.primitives.random import Generator
 from padc.frontends.primitives.tensor import Tensor, constant
 
 MAX_CALL_DEPTH = 64
-RANDOM_OPS = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 
 
 def domain_of(item: Any) -> str:
@@ -34,6 +28,16 @@ def domain_of(item: Any) -> str:
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {domain_of(opset): opset.version for opset in owner.opset_import}
+
+
+def draws_random_numbers(model: onnx.ModelProto) -> bool:
+    needed = schedule(model.graph.node, [y.name for y in model.graph.output])
+    nodes = [*needed, *(node for function in model.functions for node in function.node)]
+    return any(map(is_random, nodes))
+
+
+def is_random(node: onnx.NodeProto) -> bool:
+    return node.op_type in RANDOM_OPS and not domain_of(node)
 
 
 def label(node: onnx.NodeProto) -> str:
@@ -60,6 +64,7 @@ class Scope:
     attributes: Mapping[str, Any] = field(default_factory=dict)  # of the enclosing function's call
     depth: int = 0  # of function calls
     is_builtin: bool = False  # whether the nodes are ONNX's own body for one of the user's ops
+    generator: Generator | None = None  # A subgraph has none: each trip would draw the same.
 
     def run_graph(self, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
         weights = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
@@ -104,13 +109,15 @@ class Scope:
                 return self.call(function, node, operands, attributes)
         if domain not in self.opsets:
             raise Unsupported(f"the model imports no opset for the domain '{domain}'")
-        if op in RANDOM_OPS and not domain:
-            raise Unsupported("padc has no random numbers: make them an input of the model")
+        if is_random(node) and self.generator is None:
+            raise Unsupported("padc draws no random numbers in a subgraph: make them its input")
         if lowering := table.find(domain, op, self.opsets[domain]):
             outputs = max(number + 1 for number, name in enumerate(node.output) if name)
             if op == "Split":  # A part without a name takes its share too.
                 outputs = len(node.output)
             values = {name: self.value_of(attribute) for name, attribute in attributes.items()}
+            if is_random(node):
+                values["generator"] = self.generator
             return table.apply(lowering, operands, values, outputs)
         resolved = helper.make_node(op, node.input, node.output, node.name, domain=domain)
         resolved.attribute.extend(attributes.values())
@@ -142,7 +149,7 @@ class Scope:
             case onnx.SparseTensorProto():
                 return constant(dense(value))
             case onnx.GraphProto():
-                return lambda *inputs: self.run_graph(value, inputs)
+                return lambda *inputs: replace(self, generator=None).run_graph(value, inputs)
         return value
 
     def call(

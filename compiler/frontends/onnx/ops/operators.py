@@ -12,6 +12,7 @@ from iree.compiler.dialects import arith
 from padc.dialects.diagnostics import IRError, source_line
 from padc.frontends.mlir.torch_dialect import torch_values as values
 from padc.frontends.onnx.ops import table
+from padc.frontends.onnx.ops.random import RANDOM_OPS
 from padc.frontends.primitives import dtypes
 from padc.frontends.primitives.tensor import Tensor, constant
 from padc.passes.support import constants, edit
@@ -65,6 +66,8 @@ def lowering_of(op: ir.OpView) -> table.Lowering | None:
     }
     opset = meta["opset_version"].value if "opset_version" in meta else 0
     is_standard = op_type(op) in STANDARD_SINCE_23 and opset >= 23
+    if op_type(op) in RANDOM_OPS:  # An MLIR file has no state to count its calls in.
+        return None
     if lowering := table.find("", op_type(op), opset):
         return lowering
     if table.MICROSOFT in meta.get("opset_versions", ()) and not is_standard:
