@@ -68,7 +68,7 @@ class Build:
 
     def suits_open_sizes(self) -> bool:
         """If not, an exported program is compiled for its examples, unless the caller objects."""
-        return not self.target.offload
+        return self.target.fusion.open_sizes
 
     def add_keywords(self, kwargs: Mapping[str, Any]) -> None:
         if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):

@@ -9,11 +9,11 @@ from iree.compiler.dialects import arith, cf, hal, stream, util
 from padc.iree import command_list
 from padc.iree.command_list import NotStatic
 from padc.passes.support import edit, reflection
-from padc.passes.support.integer_ops import is_integer, operator_of, signed_value
 from padc.runtime import commands, integers
 from padc.runtime.commands import Command, Launch
 from padc.runtime.plan import PLAN, STEP, Plan
 from padc.runtime.signature import MAIN
+from padc.support.integer_ops import is_integer, operator_of, signed_value
 
 # Host code that does no work of its own. The runtime checks the types of the inputs itself.
 BOOKKEEPING = (

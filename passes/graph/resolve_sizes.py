@@ -3,12 +3,15 @@
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, func, tensor, util
 
+from padc.dialects import dma
 from padc.passes.support import edit, maps, shapes, symbolic
 from padc.passes.support.symbolic import is_open
 
 # Besides the ops that give a tensor, these take sizes whose form is worth knowing.
 COMPARISONS = arith.CmpIOp, arith.MaxSIOp, arith.MinSIOp
 SIGNED = [arith.CmpIPredicate[name] for name in ("eq", "ne", "slt", "sle", "sgt", "sge")]
+# A reshape after one of these would keep a kernel from absorbing it.
+PADS = tensor.PadOp, dma.PadOp, dma.WaitForTensorCopyOp
 
 
 def resolve_sizes(module: ir.Operation) -> None:
@@ -67,7 +70,7 @@ def unify_operands(op: maps.Structured) -> None:
             extent = extents[min(terms)] if list(terms.values()) == [1] else None
             if is_open(shape[axis]) and is_open(extent):
                 wanted[axis] = extent
-        if wanted != shape and shapes.is_known(value):
+        if wanted != shape and shapes.is_known(value) and not isinstance(value.owner, PADS):
             sizes = shapes.dynamic(shape), shapes.dynamic(wanted)
             op.op.operands[number] = flow.TensorReshapeOp(value.type, value, *sizes).result
 

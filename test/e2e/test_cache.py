@@ -104,7 +104,7 @@ def test_the_key_covers_state_and_the_names_of_arguments():
 
 def test_a_miss_exports_once(compiles, monkeypatch):
     exports, real = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *given: exports.append(1) or real(*given))
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: exports.append(1) or real(*a, **k))
     padc.compile(layer(), torch.randn(1, 4, 6, 6))
     assert (len(exports), len(compiles)) == (1, 1)
 

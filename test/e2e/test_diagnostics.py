@@ -24,10 +24,10 @@ from padc.tools import compile as padc_compile
 from padc.tools import opt as padc_opt
 
 LEFT_TO_IREE = """
-func.func @main(%a: tensor<?x8xf32>, %b: tensor<8x8xf32>, %c: tensor<?x8xf32>) -> tensor<?x8xf32> {
-  %y = linalg.matmul ins(%a, %b : tensor<?x8xf32>, tensor<8x8xf32>)
-      outs(%c : tensor<?x8xf32>) -> tensor<?x8xf32>
-  return %y : tensor<?x8xf32>
+func.func @main(%x: tensor<?xf32>, %w: tensor<?xf32>, %c: tensor<8xf32>) -> tensor<8xf32> {
+  %y = linalg.conv_1d ins(%x, %w : tensor<?xf32>, tensor<?xf32>)
+      outs(%c : tensor<8xf32>) -> tensor<8xf32>
+  return %y : tensor<8xf32>
 }
 """
 
@@ -66,7 +66,7 @@ def test_explain_says_why_iree_got_an_op(capsys):
     paragraphs = capsys.readouterr().out.split("\n\n")[:-1]
     assert [text.partition(",")[0] for text in paragraphs] == [kernel.name for kernel in kernels]
     (product,) = [text for text in paragraphs if "arith.mulf" in text]
-    assert "source    open.mlir:3\n" in product and "why       a kernel needs static" in product
+    assert "source    open.mlir:3\n" in product and "why       a kernel needs a static" in product
 
 
 def test_dump_to_writes_each_step_and_the_assembly(own_cache):

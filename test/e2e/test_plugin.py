@@ -176,6 +176,11 @@ module @mine {
       outs(%x : tensor<?x?xf32>) -> tensor<?x?xf32>
     return %y : tensor<?x?xf32>
   }
+  func.func @any_taps(%x: tensor<?xf32>, %w: tensor<?xf32>, %c: tensor<3xf32>) -> tensor<3xf32> {
+    %y = linalg.conv_1d ins(%x, %w : tensor<?xf32>, tensor<?xf32>)
+      outs(%c : tensor<3xf32>) -> tensor<3xf32>
+    return %y : tensor<3xf32>
+  }
 }
 """
 
@@ -187,13 +192,16 @@ def test_the_documented_command_keeps_every_function_and_says_what_it_left(tmp_p
     done = subprocess.run(["sh", "-c", line, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "padc.padc_matmul_0" in done.stderr
-    assert "iree.any_size_dispatch_" in done.stderr
-    assert f"{source}:17:10: left to IREE: a kernel needs static sizes" in done.stderr
+    assert "iree.any_size_dispatch_" not in done.stderr
+    assert "iree.any_taps_dispatch_" in done.stderr
+    assert f"{source}:22:10: left to IREE: a kernel needs a static number of taps" in done.stderr
     assert not os.listdir(os.environ["TMPDIR"])
     x = torch.randn(2, 3, 3, dtype=torch.float64)
     close(run_module(source, "second_of", [x]), [x[1] @ x[1] + 0.1], 1e-10)
     x = torch.randn(5, 5)
     close(run_module(source, "any_size", [x]), [x @ x + x])
+    x, w, c = torch.randn(6), torch.randn(4), torch.randn(3)
+    close(run_module(source, "any_taps", [x, w, c]), [x.unfold(0, 4, 1) @ w + c])
 
 
 PRODUCTS = {

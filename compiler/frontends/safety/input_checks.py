@@ -7,10 +7,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, cf, tensor
 
 from padc.passes.support import edit
-from padc.passes.support.integer_ops import is_integer, operator_of, signed_value
 from padc.runtime.conditions import Condition
 from padc.runtime.integers import CONSTANT, SIZE, Step
 from padc.runtime.signature import Signature
+from padc.support.integer_ops import is_integer, operator_of, signed_value
 
 
 def find(main: ir.OpView) -> dict[cf.AssertOp, list[ir.OpView]]:
