@@ -105,7 +105,10 @@ class KernelCompiler:
         missing = sorted((x for x in keys if x not in results), key=len, reverse=True)
         if len(missing) >= WORTH_PROCESSES:
             self.workers.start_processes()
-        for x, result in zip(missing, self.workers.map(partial(job, self.target), missing)):
+        # Passes gain nothing from threads. And while one thread imports a dialect, nanobind may
+        # give another the descriptor of `Location.current` in place of its value.
+        done = self.workers.map(partial(job, self.target), missing, use_threads=job is translate)
+        for x, result in zip(missing, done):
             cache.store(cache.KERNELS, keys[x], result)
             results[x] = result
         return [results[x] for x in inputs]

@@ -85,11 +85,15 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
             )
 
     def map(
-        self, function: Callable[[Argument], Result], arguments: Sequence[Argument]
+        self,
+        function: Callable[[Argument], Result],
+        arguments: Sequence[Argument],
+        *,
+        use_threads: bool = True,
     ) -> list[Result]:
         """The function, its arguments and its results must be such that they can be pickled."""
         if (server := self.server) is None or len(arguments) < 2:
-            return in_threads(function, arguments)
+            return in_threads(function, arguments) if use_threads else [*map(function, arguments)]
         assert server.stdin and server.stdout
         try:
             send((function, arguments), server.stdin)
