@@ -1,12 +1,11 @@
 """The back end of `torch.compile(model, backend="padc")`.
 
-AOTAutograd makes each of dynamo's graphs functional, and derives its backward. `specialise` fixes
-the sizes of such a graph when it is called, `partition` cuts it around the ops that stay in torch,
-and `parts` compiles the rest.
+AOTAutograd makes each of dynamo's graphs functional, and derives its backward. `specialise`
+chooses whether such a graph keeps its symbolic sizes, `partition` cuts it around the ops that stay
+in torch, and `parts` compiles the rest.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch.export import exported_program
 from torch.utils import _pytree as pytree
 
 from padc.dynamo import overlap, placement
-from padc.dynamo.specialise import Specialisations
+from padc.dynamo.specialise import AnySize, Specialisations
 from padc.errors import Error
 from padc.frontends.torch.decompositions import GRADIENTS
 from padc.frontends.torch.export.layouts import as_in_eager
@@ -43,12 +42,14 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Ca
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    trace = functools.partial(aot_autograd, fw_compiler=lambda graph, _: Specialisations(graph))
-    if needs_decomposing(module.graph):
+    if needs_decomposing(module.graph):  # The kernels of gradients need static sizes.
+        trace = aot_autograd(
+            fw_compiler=lambda graph, _: Specialisations(graph), decompositions=FOR_TRAINING
+        )
         with as_in_eager():
-            return trace(decompositions=FOR_TRAINING)(module, inputs)
+            return trace(module, inputs)
     with as_in_eager(), keeping_ops_whole():
-        return trace()(module, inputs)
+        return aot_autograd(fw_compiler=lambda graph, _: AnySize(graph))(module, inputs)
 
 
 def needs_decomposing(graph: fx.Graph) -> bool:

@@ -2,6 +2,7 @@
 
 A view belongs to no part: whoever reads it takes it again from its base. So a kernel sees through
 the transpose of a weight, and a result that is a view shares memory as it does in eager torch.
+A symbolic size counts as a view.
 """
 
 import operator
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 
 @dataclass
@@ -58,7 +60,13 @@ def ops_of(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def views_among(ops: Sequence[fx.Node]) -> set[fx.Node]:
-    return set(with_items([op for op in ops if getattr(op.target, "is_view", False)]))
+    views = [op for op in ops if getattr(op.target, "is_view", False) or is_size(op.meta["val"])]
+    return set(with_items(views))
+
+
+def is_size(x: Any) -> bool:
+    """Whether `x` is a symbolic integer that the inputs' sizes and numbers decide."""
+    return isinstance(x, torch.SymInt) and not free_unbacked_symbols(x)
 
 
 def split(

@@ -1,14 +1,15 @@
-"""Compiles the parts of a static graph, and joins them by the ops that stay in torch."""
+"""Compiles the parts of a graph, and joins them by the ops that stay in torch."""
 
 import logging
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from padc.dynamo import partition, placement, refusals
+from padc.dynamo.open_parts import OpenPart
 from padc.dynamo.partition import Copies, Extract, Part, value
 from padc.errors import Error
 from padc.runtime.model import Model
@@ -16,7 +17,7 @@ from padc.runtime.tensors import Layout
 
 logger = logging.getLogger("padc.dynamo")
 
-Models = dict[tuple[fx.Node, ...], Model]
+Models = dict[tuple[fx.Node, ...], Model | OpenPart]
 
 
 def compile(module: fx.GraphModule) -> Callable[..., Any]:
@@ -25,18 +26,48 @@ def compile(module: fx.GraphModule) -> Callable[..., Any]:
     in_torch = {op: reason for op in ops if (reason := placement.objection(op))}
     models: Models = {}
     while True:
-        views = partition.views_among([op for op in ops if op not in in_torch])
-        places = {op: placement.device_of(op) for op in ops if op not in in_torch}
-        parts = partition.split(ops, views, places)
+        parts, views = split(ops, in_torch)
         refusal = compile_each(parts, views, models)
         if refusal is None:
             break
         in_torch |= {op: refusal.reason for op in ops if refusals.kind_of(op) == refusal.kind}
+    warn_of(in_torch)
+    return join(module, parts, views, models).forward
+
+
+def compile_open(
+    module: fx.GraphModule, specialising: Callable[[fx.GraphModule], Callable[[list[Any]], Any]]
+) -> Callable[..., Any]:
+    """Likewise for all sizes of a symbolic graph on the host. Any refusal is an `Error`."""
+    ops = partition.ops_of(module)
+    in_torch = {op: reason for op in ops if (reason := placement.objection(op))}
+    parts, views = split(ops, in_torch)
+    models: Models = {}
+    for part in parts:
+        if part.device and (extract := partition.extract(part.ops, views)).inputs:
+            compiled = models[tuple(part.ops)] = OpenPart(extract, specialising(extract.module))
+            log(compiled.model)
+    warn_of(in_torch)
+    return join(module, parts, views, models).forward
+
+
+def split(ops: Sequence[fx.Node], in_torch: Collection[fx.Node]) -> tuple[list[Part], set[fx.Node]]:
+    """The parts, and the views, which belong to none."""
+    taken = [op for op in ops if op not in in_torch]
+    views = partition.views_among(taken)
+    places = {op: placement.device_of(op) for op in taken if op not in views}
+    return partition.split(ops, views, places), views
+
+
+def warn_of(in_torch: Mapping[fx.Node, str]) -> None:
     for op, reason in in_torch.items():
         # Arithmetic on sizes is not worth a warning.
         if any(isinstance(x, torch.Tensor) for x in placement.values_of(op)):
             placement.warn(str(op.target), reason)
-    return join(module, parts, views, models).forward
+
+
+def log(model: Model) -> None:
+    logger.info("%r: %s", model, ", ".join(kernel.name for kernel in model.kernels))
 
 
 def compile_each(
@@ -52,7 +83,7 @@ def compile_each(
                     model = models[tuple(part.ops)] = refusals.compile(extract, part.device)
                 except Error as error:
                     return refusals.blame(extract, part.device, error)
-                logger.info("%r: %s", model, ", ".join(kernel.name for kernel in model.kernels))
+                log(model)
     return None
 
 
@@ -75,14 +106,16 @@ def join(
     return fx.GraphModule(module, copies.graph)
 
 
-def call(model: Model, extract: Extract, copies: Copies) -> None:
+def call(model: Model | OpenPart, extract: Extract, copies: Copies) -> None:
     """Results get the strides that were traced, since views of them are taken on that basis."""
     graph = copies.graph
     results = graph.call_function(model.__call__, tuple(copies[node] for node in extract.inputs))
-    for number, (node, result) in enumerate(zip(extract.outputs, model.signature.results)):
+    for number, node in enumerate(extract.outputs):
         copies[node] = graph.call_function(operator.getitem, (results, number))
+        if isinstance(model, OpenPart):  # It sees to the strides itself.
+            continue
         traced = value(node)
-        if not Layout(result, traced.device).has_order_of(traced):
+        if not Layout(model.signature.results[number], traced.device).has_order_of(traced):
             copies[node] = graph.call_function(with_strides, (copies[node], traced.stride()))
 
 

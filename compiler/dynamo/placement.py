@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import _pytree as pytree
 
-from padc.dynamo.partition import value, with_items
+from padc.dynamo.partition import is_size, value, with_items
 from padc.errors import Error
 from padc.runtime.cuda import driver
 
@@ -47,6 +47,8 @@ def unusable_gpu(graph: fx.Graph) -> str | None:
 
 def objection(op: fx.Node) -> str | None:
     """Why `op` must run in torch, if it must."""
+    if is_size(value(op)):
+        return None
     values = values_of(op)
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
     if not isinstance(op.target, torch._ops.OpOverload):
@@ -61,13 +63,13 @@ def objection(op: fx.Node) -> str | None:
         return "it has an effect"
     if any(x.layout is not torch.strided for x in tensors):
         return "it has a sparse operand or result"
-    if len(tensors) < len(values) or has_free_symbols(tensors):
+    if len(tensors) < len(values) or free_unbacked_symbols(tensors):
         return "it has a size or a number that depends on the data"
     if takes_indices(op):
         return "only torch checks that its indices are in range"
     # A batch norm has empty results that nothing reads.
     used = [value(node) for node in (*op.all_input_nodes, *with_items([op]))]
-    if any(isinstance(x, torch.Tensor) and not x.numel() for x in used):
+    if any(isinstance(x, torch.Tensor) and statically_known_true(x.numel() == 0) for x in used):
         return "it has an empty operand or result"
     # As in torch, a 0-d operand may be on the host.
     if any(x.device != device_of(op) and (x.ndim or not x.is_cpu) for x in tensors):
@@ -78,9 +80,9 @@ def objection(op: fx.Node) -> str | None:
 
 
 def values_of(op: fx.Node) -> list[Any]:
-    """The results of `op`, then those of its operands that are not constants."""
+    """The results of `op`, then those of its operands that are not constants or sizes."""
     leaves = pytree.tree_leaves([value(node) for node in (op, *op.all_input_nodes)])
-    return [leaf for leaf in leaves if leaf is not None]
+    return [leaf for leaf in leaves if leaf is not None and not is_size(leaf)]
 
 
 def device_of(op: fx.Node) -> torch.device:

@@ -1,19 +1,26 @@
-"""Fixes the sizes of a graph when it is called, since padc's kernels have static shapes."""
+"""Compiles a graph when it is called: once for all its symbolic sizes, or for each set of them."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from padc.dynamo import parts
+from padc.errors import Error
 from padc.frontends.torch.decompositions.composites import Traceable
 from padc.frontends.torch.export.layouts import as_in_eager
 
 aten = torch.ops.aten
+logger = logging.getLogger("padc.dynamo")
+
+# With open sizes, these would be loops on the host, and not one kernel.
+RECURRENCES = aten.gru, aten.lstm, aten.rnn_relu, aten.rnn_tanh
 
 
 class Specialisations:
@@ -45,6 +52,40 @@ class Specialisations:
         return program(*arguments)
 
 
+class AnySize(Specialisations):
+    """Compiles an inference graph once for all sizes, if its kernels can take them."""
+
+    program: Callable[[list[Any]], Any] | None = None
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        if self.program is None:
+            with _disable_current_modes():
+                self.program = self.compile_open() or super().__call__
+        return self.program(arguments)
+
+    def compile_open(self) -> Callable[[list[Any]], Any] | None:
+        if not (self.numbers or self.tensors) or not suits_open_sizes(self.module.graph):
+            return None
+        try:
+            function = parts.compile_open(tidied(self.module), Specialisations)
+        except Error as error:
+            logger.info("compiling for each set of sizes, since %s", error)
+            return None
+        return lambda arguments: function(*arguments)
+
+
+def suits_open_sizes(graph: fx.Graph) -> bool:
+    values = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
+    is_on_host = all(x.is_cpu for x in values if isinstance(x, torch.Tensor))
+    ops = {getattr(node.target, "overloadpacket", None) for node in graph.nodes}
+    return is_on_host and ops.isdisjoint(RECURRENCES)
+
+
+def tidied(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy of `module` as `specialise` gives one, but with its symbols."""
+    return with_values(module, {node: node.meta.get("val") for node in module.graph.nodes})
+
+
 def specialise(module: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphModule:
     """A copy of `module` for the sizes of `arguments`, with a number for each node that gives one.
 
@@ -55,9 +96,13 @@ def specialise(module: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphModu
     interpreter = fx.Interpreter(module, garbage_collect_values=False)
     with mode, as_in_eager(), torch.no_grad(), Traceable():
         interpreter.run(*fakes)
+    return with_values(module, interpreter.env)
+
+
+def with_values(module: fx.GraphModule, values: Mapping[fx.Node, Any]) -> fx.GraphModule:
     graph = fx.Graph()
     copies: dict[fx.Node, Any] = {}
-    for node, value in interpreter.env.items():
+    for node, value in values.items():
         if node.target is not aten._assert_tensor_metadata.default:
             copy = graph.node_copy(node, copies.__getitem__)
             copy.meta = {"val": value, "stack_trace": node.stack_trace}

@@ -68,7 +68,7 @@ def test_inference_sees_new_weights_and_new_sizes(target, calls):
         convolution.weight.normal_()
         convolution.bias = nn.Parameter(torch.randn(8, device=target))
         model[1].running_mean.normal_()
-    assert [calls.index(call) for call in calls] == [0, 0, 2, 3, 2]
+    assert [calls.index(call) for call in calls] == [0, 0, 2, 2 if target == "cpu" else 3, 2]
     assert {call.target for call in calls} == {target}
     assert kernels(calls).count("conv") == 5
     assert "pad" not in kernels(calls)
@@ -202,3 +202,33 @@ def test_training_follows_eager_torch(target, calls):
 def test_options_are_refused():
     with pytest.raises(Exception, match="takes no mode or options, but got {'mode': 'fast'}"):
         torch.compile(lambda x: x + 1, backend="padc", mode="fast")(torch.ones(2))
+
+
+@torch.no_grad()
+def test_one_compile_serves_every_length_around_an_op_in_torch(calls):
+    front, back = nn.Conv1d(2, 8, 5, stride=3), nn.Linear(8, 4)
+
+    def model(x):
+        frames = F.gelu(front(x)).transpose(1, 2)
+        heads = frames.view(len(x), frames.shape[1], 2, 4).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads)
+        return back(mixed.transpose(1, 2).reshape(frames.shape) + frames).view(-1, 4)
+
+    compiled = torch.compile(model, backend="padc", dynamic=True, fullgraph=True)
+    with pytest.warns(UserWarning, match="scaled_dot_product"):
+        for shape in [(3, 2, 50), (4, 2, 51), (3, 2, 200), (7, 2, 17)]:
+            close(compiled(x := torch.randn(shape)), model(x))
+    assert (len(calls), len(set(map(id, calls)))) == (8, 2)
+    assert {"conv", "matmul"} <= set(kernels(calls))
+
+
+@torch.no_grad()
+def test_one_compile_serves_every_integer_that_is_not_negative(calls):
+    def model(x, n):
+        return (x * n).tanh() + (n + 1) // 2
+
+    compiled, x = torch.compile(model, backend="padc", dynamic=True), torch.randn(5, 3)
+    for n in (2, 3, 2**40, 7):
+        close(compiled(x, n), model(x, n))
+    assert len(set(map(id, calls))) == 1
+    close(compiled(x, -4), model(x, -4))

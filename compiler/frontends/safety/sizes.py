@@ -123,7 +123,9 @@ def pad_needs(op: dma.PadOp) -> Needs:
     padding = op.padding
     for axis, size in enumerate(shape(op.source)):
         amounts = Int.of(padding.low[axis]), Int.of(padding.high[axis])
-        yield size + amounts[0] + amounts[1] >= 0, f"more elements to crop on axis {axis}"
+        added, gap = amounts[0] + amounts[1], padding.interior_of(axis)
+        fits = size + (size - 1) * gap + added >= 0
+        yield any_of(added >= 0, fits) if gap else fits, f"more elements to crop on axis {axis}"
         for amount in amounts:
             least = {dma.Mode.REFLECT: amount + 1, dma.Mode.CIRCULAR: amount}.get(op.mode, 1)
             if op.mode.reads_source:

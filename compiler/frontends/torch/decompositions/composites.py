@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -161,9 +162,17 @@ def correlation(x: torch.Tensor) -> torch.Tensor:
     return result.squeeze().to(torch.result_type(x, 1.0))
 
 
+def padded(x: torch.Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
+    """Torch cannot trace a circular pad that also crops an open size."""
+    if mode == "circular" and has_free_symbols(x) and min(pad) < 0:
+        x, pad = F.pad(x, [min(n, 0) for n in pad]), [max(n, 0) for n in pad]
+    return F.pad(x, pad, mode, value)
+
+
 # The calls that export cannot trace, most because they check their operands' values.
 UNTRACEABLE: dict[Any, Callable[..., Any]] = {
     F.ctc_loss: ctc_loss,
+    F.pad: padded,
     F.pdist: pairwise_distances,  # Torch 2.11 traces that of a single row to the wrong rank.
     aten.istft.default: torch._refs.istft,
     torch.corrcoef: correlation,
