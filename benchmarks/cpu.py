@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 import padc
 from padc.api import compile_stock
 from padc.benchmarks import machine, onnx_peers, wall_time, workloads
-from padc.benchmarks.report import PADC, TORCH, Ceilings, Report, Row, Timing
+from padc.benchmarks.report import PADC, STATIC, TORCH, Ceilings, Report, Row, Timing
 from padc.benchmarks.suites import SUITES, Suite
 from padc.benchmarks.wall_time import Call
 from padc.runtime.model import require_threads
@@ -27,11 +28,16 @@ def stock_iree(module: torch.nn.Module, inputs: Inputs, threads: int) -> Call:
     return partial(compile_stock(module, inputs, "cpu", threads=threads), *inputs)
 
 
+def static_padc(module: torch.nn.Module, inputs: Inputs, threads: int) -> Call:
+    return partial(padc.compile(module, inputs, threads=threads), *inputs)
+
+
 PEERS = {
     TORCH: torch_eager,
     "onnxruntime": onnx_peers.onnx_runtime,
     "openvino": onnx_peers.openvino,
     "iree": stock_iree,
+    STATIC: static_padc,
 }
 
 
@@ -73,14 +79,18 @@ def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
 
 
 def measure(row: Row, suite: Suite, peers: Sequence[str], threads: int) -> None:
-    module, inputs = workloads.build(suite.cases[row.name], "cpu")
+    case: Any = suite.cases[row.name]
+    module, inputs = workloads.build(case, "cpu")
     row.flops, row.bytes = suite.work(module, inputs)
     expected = suite.reference(module, inputs)
     calls: dict[str, Call] = {}
     for runtime in (PADC,) if row.name in suite.twins else (PADC, *peers):
         with row.attempt(runtime):
             if runtime == PADC:
-                model = padc.compile(module, inputs, target="cpu", threads=threads)
+                if suite.open_sizes:
+                    model = case.compile(threads)
+                else:
+                    model = padc.compile(module, inputs, target="cpu", threads=threads)
                 row.kernels = model.kernels
                 call: Call = partial(model, *inputs)
             else:

@@ -12,6 +12,7 @@ from padc.runtime import Kernel
 FORMAT_VERSION = 1
 PADC, TORCH, FASTEST, TWIN = "padc", "torch", "fastest", "twin"
 COMPILE = "torch.compile"
+STATIC = "static"  # padc itself, compiled for the sizes of the call
 CUDNN = "cudnn"  # A case's convolution alone. It does less work, so it is never `FASTEST`.
 
 

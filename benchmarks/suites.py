@@ -11,10 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from padc.benchmarks import workloads
 from padc.benchmarks.networks import NETWORKS
+from padc.benchmarks.open_sizes import OPEN_CONVS, OPEN_ZOO
 from padc.benchmarks.other_convs import OTHER_CONVS, TWINS
 from padc.benchmarks.recurrent import RECURRENT
 from padc.benchmarks.reference import ModelReference, Reference
-from padc.benchmarks.report import COMPILE, CUDNN, TORCH
+from padc.benchmarks.report import COMPILE, CUDNN, STATIC, TORCH
 from padc.benchmarks.zoo import ZOO
 
 
@@ -27,10 +28,12 @@ class Suite:
     twins: Mapping[str, str] = field(default_factory=dict)  # likewise; padc's own case is the peer
     conv_blocks: bool = False  # each case without a twin is a `workloads.ConvBlock`
     whole_models: bool = False  # checked and, on cuda, compiled and compared as whole models are
+    open_sizes: bool = False  # each case is an `open_sizes.Resized`; only on cpu
 
     def default_peers(self, offered: Iterable[str]) -> list[str]:
         """Those of a target's peers that run unless others are named."""
         fitting = [peer for peer in offered if peer != CUDNN or self.conv_blocks]
+        fitting = [peer for peer in fitting if peer != STATIC or self.open_sizes]
         return [peer for peer in fitting if self.peers is None or peer in self.peers]
 
     def reference(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Reference:
@@ -76,4 +79,6 @@ SUITES = {
     "models": Suite(NETWORKS | workloads.MODELS),
     "recurrent": Suite(RECURRENT),
     "zoo": Suite(ZOO, peers=(TORCH, "onnxruntime", "openvino", COMPILE), whole_models=True),
+    "open-convs": Suite(OPEN_CONVS, peers=(TORCH, STATIC), open_sizes=True),
+    "open-zoo": Suite(OPEN_ZOO, peers=(TORCH, STATIC), whole_models=True, open_sizes=True),
 }
