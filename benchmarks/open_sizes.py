@@ -38,7 +38,9 @@ class Resized:
 
     def __call__(self, device: str) -> tuple[torch.nn.Module, list[torch.Tensor]]:
         module, inputs = self.example(device)
-        return module, list(map(self.resized, inputs))
+        image, *residuals = inputs
+        image = self.resized(image)
+        return module, [image, *(module(image).detach().normal_() for _ in residuals)]
 
     def resized(self, x: torch.Tensor) -> torch.Tensor:
         axes, shape = open_axes(x, self.axes), list(x.shape)
@@ -59,7 +61,7 @@ def compile_open(
     example: Callable[[str], Any], axes: tuple[int, ...] | None, threads: int
 ) -> padc.Model:
     module, inputs = workloads.build(example, "cpu")
-    sizes = [{axis: OpenAxis(name=f"n{axis}") for axis in open_axes(x, axes)} for x in inputs]
+    sizes = [dict.fromkeys(open_axes(x, axes), OpenAxis()) for x in inputs]
     return padc.compile(module, inputs, threads=threads, dynamic_shapes=dict(enumerate(sizes)))
 
 

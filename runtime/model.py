@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -13,11 +13,11 @@ import numpy as np
 
 from padc.errors import Error
 from padc.runtime import arguments, arrays, artifact, devices, forks, overlap, targets
-from padc.runtime.session import HOST, Session
+from padc.runtime.cpu.open_calls import OpenCalls
+from padc.runtime.session import HOST, Call, Session
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Mismatch, Signature, nest
 from padc.runtime.state import State
 
-Call = Callable[[Sequence[Any]], list[Any]]
 REMEMBERED_SHAPES = 1024  # sets of shapes that are known to meet a model's conditions
 
 
@@ -147,13 +147,16 @@ class Model:
             raise Error(f"the model is compiled for {self.target}, but got inputs on {device}")
         index = None if device.type == HOST else device.index
         if device.type == self._kind.MEMORY and self._takes_buffers:
-            return tensors.InPlaceCall(self._session(index or 0), self._entry, device)
+            run = tensors.runner(self._session(index or 0), device)
+            return tensors.InPlaceCall(run, self._entry, device)
 
         def call_through_arrays(inputs: Sequence[Any]) -> list[Any]:
             host = [tensors.on_host(self._entry, *given, device) for given in enumerate(inputs)]
             results = self._call_with_arrays(host, index)
             return [tensors.from_numpy(np.asarray(y)).to(device) for y in results]
 
+        if self._kind.MEMORY == HOST and isinstance(calls := self._session(0).call_open, OpenCalls):
+            return tensors.OpenCall(calls, call_through_arrays)
         return call_through_arrays
 
     def _call_with_arrays(self, inputs: Sequence[Any], index: int | None = None) -> list[Any]:

@@ -19,6 +19,9 @@ HOST = "cpu"  # torch's name for the host's memory
 # A module is also a zip archive, in which each executable is a file.
 CODE_SUFFIXES = (".so", "_nvptx_fb.fb")
 
+Call = Callable[[Sequence[Any]], list[Any]]  # from the flat inputs to the flat results
+Runner = Callable[[list[int]], None]  # runs a call on the addresses of its inputs and results
+
 
 def has_commands(module: rt.VmModule) -> bool:
     return module.lookup_function(commands.MAIN_CONSTANTS) is not None
@@ -55,7 +58,7 @@ class Session:
     # Torch's name for the memory that the kernels use in place. With None, each call copies.
     MEMORY: ClassVar[str | None] = None
     # What takes the place of `call` for a model with open sizes, on arrays where they lie.
-    call_open: Callable[[Sequence[np.ndarray]], list[np.ndarray]] | None = None
+    call_open: Call | None = None
 
     @classmethod
     def open(
@@ -98,7 +101,7 @@ class Session:
         """What a simulator knows about this thread's latest call."""
         return None
 
-    def runner(self) -> Callable[[list[int]], None]:
+    def runner(self) -> Runner:
         """The quickest function that does what `call_into` does."""
         return self.call_into
 

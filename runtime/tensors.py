@@ -1,8 +1,9 @@
 """Calls with torch tensors. This module is imported only once a caller has passed one."""
 
 import ctypes
+import functools
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -13,10 +14,11 @@ from torch.utils import _pytree as pytree
 
 from padc.errors import Error
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
+from padc.runtime.cpu.open_calls import REMEMBERED_SHAPES, OpenCalls, Shapes
 from padc.runtime.cuda import graphs
 from padc.runtime.cuda.session import CudaSession
 from padc.runtime.records import Output
-from padc.runtime.session import Session, has_commands
+from padc.runtime.session import Call, Runner, Session, has_commands
 from padc.runtime.signature import Signature, Value, describe
 
 FRESH_BYTES = 32 << 20  # glibc maps a block of this size anew each time
@@ -93,11 +95,10 @@ class InPlaceCall:
     A small model takes no longer than this class does, so the usual way through it is kept short.
     """
 
-    def __init__(self, session: Session, signature: Signature, device: torch.device) -> None:
-        self.signature, self.device = signature, device
+    def __init__(self, run: Runner, signature: Signature, device: torch.device) -> None:
+        self.run, self.signature, self.device = run, signature, device
         self.inputs = [Layout(value, device) for value in signature.inputs]
         self.results = [Layout(value, device) for value in signature.results]
-        self.run = runner(session, device)
         # For each result that replaces the whole of an input, the number of that input.
         changed = enumerate(signature.mutated, len(self.results) - len(signature.mutated))
         self.overwrites = [(y, x) for y, x in changed if x in signature.unread]
@@ -136,8 +137,26 @@ class InPlaceCall:
         return dense if number in self.signature.unread else dense.copy_(given.detach())
 
 
-def runner(session: Session, device: torch.device) -> Callable[[list[int]], None]:
-    """What runs a call on the addresses of its inputs and results."""
+class OpenCall:
+    """An `InPlaceCall` for each set of shapes that has one. Any other call goes to `otherwise`."""
+
+    def __init__(self, calls: OpenCalls, otherwise: Call) -> None:
+        @functools.lru_cache(REMEMBERED_SHAPES)
+        def choose(shapes: Shapes) -> Call:
+            fixed = calls.in_place(shapes)
+            return InPlaceCall(*fixed, torch.device("cpu")) if fixed else otherwise
+
+        self.choose, self.otherwise = choose, otherwise
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
+        try:
+            call = self.choose(tuple([x.shape for x in inputs]))
+        except (AttributeError, RuntimeError, TypeError):  # An input is no plain tensor.
+            call = self.otherwise
+        return call(inputs)
+
+
+def runner(session: Session, device: torch.device) -> Runner:
     if not isinstance(session, CudaSession):
         return session.runner()
 

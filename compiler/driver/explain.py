@@ -57,7 +57,8 @@ class Explanation:
             facts = self.facts.setdefault(function.name.value, {})
             if step == "choose-tiles" and KERNEL in function.attributes:
                 kind = function.type
-                self.arities[function.name.value] = len(kind.inputs), len(kind.results)
+                tensors = sum(not isinstance(x, ir.IndexType) for x in kind.inputs)
+                self.arities[function.name.value] = tensors, len(kind.results)
                 facts |= kernel_facts(function)
             elif L1_BYTES in function.attributes:
                 used = function.attributes[L1_BYTES].value
@@ -125,6 +126,8 @@ def kernel_facts(function: func.FuncOp) -> Facts:
     except IRError:
         return {}  # It is of a kind that has its own form, or it came already tiled.
     facts = {"loops": describe_sizes(kernel.extents)}
+    if kernel.open_extents:
+        facts["open"] = f"{' '.join(kernel.open_extents)}, which are shown at their likely extents"
     if kernel.filter and kernel.is_product:
         m, k = (prod(map(kernel.extent, loops)) for loops in (kernel.pixels, kernel.reduced))
         counts = {"groups": kernel.extent("g"), "gates": kernel.extent("q"), "steps": kernel.steps}
@@ -177,7 +180,8 @@ def describe_types(call: flow.DispatchOp, arity: tuple[int, int] | None) -> str:
         return ", ".join(str(x.type).removeprefix("tensor<").removesuffix(">") for x in values)
 
     inputs, results = arity or (None, None)
-    return f"{describe(call.arguments[:inputs])} -> {describe(call.results[:results])}".strip()
+    tensors = [x for x in call.arguments if isinstance(x.type, ir.RankedTensorType)]
+    return f"{describe(tensors[:inputs])} -> {describe(call.results[:results])}".strip()
 
 
 def describe_place(stack: list[str]) -> str:

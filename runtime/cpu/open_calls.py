@@ -2,6 +2,9 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +13,8 @@ from padc.runtime import arrays
 from padc.runtime.arrays import ALIGNMENT
 from padc.runtime.cpu.queue import Code, Steps
 from padc.runtime.plan import Call, Plan
-from padc.runtime.signature import Signature
+from padc.runtime.session import Runner
+from padc.runtime.signature import Signature, Value
 
 REMEMBERED_SHAPES = 256  # sets of shapes whose commands are kept
 Shapes = tuple[tuple[int, ...], ...]
@@ -28,7 +32,8 @@ class OpenCalls:
         threads: int | None,
     ) -> None:
         self.signature, self.code, self.constants = signature, code, constants
-        self.scratch = arrays.empty([0], "uint8")
+        self.scratch = allocated(0)
+        self.scratch_address = self.scratch.ctypes.data
 
         @functools.lru_cache(REMEMBERED_SHAPES)
         def prepare(shapes: Shapes) -> tuple[Call, Steps]:
@@ -42,20 +47,57 @@ class OpenCalls:
         buffers = [arrays.dense(x.transpose(value.order)) for x, value in zip(inputs, values)]
         call, steps = self.prepare(tuple([x.shape for x in buffers]))
         with self.code.lock:
-            try:
-                buffers += self.allocate(call.allocates)
-            except (MemoryError, ValueError) as error:
-                raise Error(f"the model failed: {error}") from error
+            buffers += self.allocate(call.allocates)
             steps([x.ctypes.data for x in buffers])
             return self.results(call, [*buffers, *self.constants])
 
+    def in_place(self, shapes: Shapes) -> tuple[Runner, Signature] | None:
+        """The call for inputs of these logical shapes, as a model of static sizes would make it.
+
+        None if the model refuses them, or unless each result is a whole buffer of its own.
+        """
+        if not all(map(Value.admits, self.signature.inputs, shapes)):
+            return None
+        inputs = [replace(x, shape=tuple(n)) for x, n in zip(self.signature.inputs, shapes)]
+        try:
+            call, steps = self.prepare(tuple(permuted(x.shape, x.order) for x in inputs))
+        except Error:
+            return None
+        first, results = len(inputs), {}
+        for ((buffer, offset), shape), value in zip(call.results, self.signature.results):
+            if offset or shape is None or buffer in results:
+                return None
+            results[buffer] = replace(value, shape=permuted(shape, value.inverse_order))
+        lasting = {
+            first + n: aligned(size) for n, (size, lasts) in enumerate(call.allocates) if lasts
+        }
+        if lasting != {buffer: aligned(value.nbytes) for buffer, value in results.items()}:
+            return None
+        starts = [0, *accumulate(transient_sizes(call.allocates))]
+
+        def run(addresses: list[int]) -> None:
+            with self.code.lock:
+                self.make_room(starts[-1])
+                buffers = addresses[:first] + [
+                    self.scratch_address + start for start in starts[:-1]
+                ]
+                for buffer, address in zip(results, addresses[first:]):
+                    buffers[buffer] = address
+                steps(buffers)
+
+        return run, replace(self.signature, inputs=tuple(inputs), results=tuple(results.values()))
+
+    def make_room(self, size: int) -> None:
+        if size > self.scratch.size:
+            self.scratch = allocated(size)
+            self.scratch_address = self.scratch.ctypes.data
+
     def allocate(self, wanted: Sequence[tuple[int, bool]]) -> list[np.ndarray]:
-        sizes = [0 if lasts else size + -size % ALIGNMENT for size, lasts in wanted]
-        if sum(sizes) > self.scratch.size:
-            self.scratch = arrays.empty([sum(sizes)], "uint8")
+        sizes = transient_sizes(wanted)
+        self.make_room(sum(sizes))
         buffers, used = [], 0
         for (size, lasts), taken in zip(wanted, sizes):
-            buffers.append(arrays.empty([size], "uint8") if lasts else self.scratch[used:])
+            buffers.append(allocated(size) if lasts else self.scratch[used:])
             used += taken
         return buffers
 
@@ -73,3 +115,23 @@ class OpenCalls:
             y = y.transpose(value.inverse_order)
             results.append(y if is_own else arrays.laid_out(y, value))
         return results
+
+
+def allocated(size: int) -> np.ndarray:
+    try:
+        return arrays.empty([size], "uint8")
+    except (MemoryError, ValueError) as error:
+        raise Error(f"the model failed: {error}") from error
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def transient_sizes(wanted: Sequence[tuple[int, bool]]) -> list[int]:
+    """What each allocation takes of the scratch memory."""
+    return [0 if lasts else aligned(size) for size, lasts in wanted]
+
+
+def permuted(sizes: Sequence[Any], order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sizes[axis] for axis in order)
