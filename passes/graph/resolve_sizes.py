@@ -10,7 +10,7 @@ from padc.passes.support.symbolic import is_open
 # Besides the ops that give a tensor, these take sizes whose form is worth knowing.
 COMPARISONS = arith.CmpIOp, arith.MaxSIOp, arith.MinSIOp
 SIGNED = [arith.CmpIPredicate[name] for name in ("eq", "ne", "slt", "sle", "sgt", "sge")]
-# A reshape after one of these would keep a kernel from absorbing it.
+# New sizes after one of these would keep a kernel from absorbing it.
 PADS = tensor.PadOp, dma.PadOp, dma.WaitForTensorCopyOp
 
 
@@ -71,8 +71,7 @@ def unify_operands(op: maps.Structured) -> None:
             if is_open(shape[axis]) and is_open(extent):
                 wanted[axis] = extent
         if wanted != shape and shapes.is_known(value) and not isinstance(value.owner, PADS):
-            sizes = shapes.dynamic(shape), shapes.dynamic(wanted)
-            op.op.operands[number] = flow.TensorReshapeOp(value.type, value, *sizes).result
+            op.op.operands[number] = flow.tensor_tie_shape(value, shapes.dynamic(wanted))
 
 
 def normalise_operands(op: ir.OpView) -> None:

@@ -49,7 +49,8 @@ def import_graph(
         for number, (example, value, shape) in enumerate(zip(examples, values, physical)):
             names = [symbols.name_of(signature.parameters, number, axis) for axis in value.order]
             importer.sizes.bind(example.shape, shape, names)
-        results = importer.run(*map(Tensor.with_shape, inputs, physical))
+        merged = [importer.sizes.merged(x.shape, shape) for x, shape in zip(examples, physical)]
+        results = importer.run(*map(Tensor.with_shape, inputs, merged))
         for guard in guards:  # They come last, since an op says more plainly what it needs.
             importer.sizes.require(guard)
         return results

@@ -120,6 +120,15 @@ class Sizes:
                 self.known.setdefault(size.node._expr, actual)
                 self.names.setdefault(size.node._expr, sympy.Symbol(name, integer=True))
 
+    def merged(self, traced: Sequence[Any], shape: Shape) -> list[Size]:
+        """The `shape` of an input, with one size for the symbols that a guard has made one."""
+        result = list(shape)
+        for axis, size in enumerate(traced):
+            if is_open(size) and size.node.expr.is_Symbol and size.node.expr != size.node._expr:
+                self.require(sympy.Eq(size.node._expr, size.node.expr))
+                result[axis] = self.known[size.node.expr]
+        return result
+
     def require(self, guard: sympy.Basic) -> None:
         """Check, as the model runs, what torch assumed while it traced."""
         condition, text = self.of(guard), GuardPrinter().doprint(guard.xreplace(self.names))
