@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -182,6 +183,13 @@ class Build:
 
     def imported(self) -> Program:
         program = frontends.import_model(self.source, self.inputs)
+        has_open_sizes = any(None in value.shape for value in program.signature.inputs)
+        if has_open_sizes and not self.target.fusion.open_sizes:
+            warnings.warn(
+                f"padc's kernels for {self.options.target} need static sizes, so IREE's slower "
+                "code takes the ops on open ones: give example inputs, and leave no axis open",
+                stacklevel=1,
+            )
         with reporting(program.module.context):
             if self.target.has_tf32:
                 record_tf32(program)

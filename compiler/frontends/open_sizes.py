@@ -11,9 +11,8 @@ from padc.frontends.primitives.arithmetic import equal
 from padc.frontends.primitives.checks import require
 from padc.frontends.primitives.dtypes import Unsupported
 from padc.frontends.primitives.tensor import Shape, Size
+from padc.passes.support.shapes import LIKELY_SHAPE
 from padc.runtime.signature import Parameter, Value
-
-LIKELY_SHAPE = "padc.likely_shape"  # on an argument: its example's shape, which guides the tiling
 
 
 def constrain(

@@ -25,6 +25,7 @@ from padc.benchmarks import (
     kernel_time,
     markdown,
     onnx_peers,
+    open_sizes,
     reference,
     wall_time,
     workloads,
@@ -629,3 +630,14 @@ def test_cuda(run):
     assert (status, row["errors"]) == (0, {})
     assert list(row["timings"]) == ["padc", "torch", "torch.compile", "cudnn"]
     assert all(timing["kernels_us"] for timing in row["timings"].values())
+
+
+def test_open_sizes_are_timed_beside_static_ones_at_another_size(run, monkeypatch):
+    cases = open_sizes.at_each_size({"conv": SMALL})
+    monkeypatch.setitem(SUITES, "open-convs", replace(SUITES["open-convs"], cases=cases))
+    status, _, report = run("open-convs", "--only", "conv_4x", "--threads", "1")
+    (row,) = report["rows"]
+    assert (status, row["errors"], list(row["timings"])) == (0, {}, ["padc", "torch", "static"])
+    assert row["flops"] == 2 * (6 * 10 * 14) * (2 * 3 * 3)
+    status, text, _ = run("open-convs", "--target", "cuda")
+    assert status == 1 and "runs only on cpu" in text

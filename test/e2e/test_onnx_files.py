@@ -84,8 +84,12 @@ def test_an_op_that_only_iree_lowers_compiles_with_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("[noise] y = RandomNormalLike(x)", "RandomNormalLike node 'noise': .*no random numbers"),
-        ("y = Bernoulli(x)", "Bernoulli node 'y': .*no random numbers"),
+        ("[noise] y = RandomNormalLike<dtype=7>(x)", "RandomNormalLike node 'noise': .*a float"),
+        (
+            "n = Constant<value_int=2>() y = Loop(n, ) <body = b (int64 i, bool c) => (bool d, z) "
+            "{ d = Identity(c) z = Bernoulli(x) }>",
+            "Bernoulli node 'z': .*no random numbers in a subgraph",
+        ),
         ("t = Constant<value=bool{1}>() y = Dropout(x, , t)", "Dropout node 'y': .*training"),
         ("y = Nonsense(x)", "Nonsense node 'y': padc has no lowering"),
         ("y = com.microsoft.Inverse(x)", "com.microsoft.Inverse node 'y': padc has no lowering"),

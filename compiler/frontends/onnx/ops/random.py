@@ -11,7 +11,6 @@ from padc.frontends.primitives.dtypes import is_float
 from padc.frontends.primitives.random import Generator
 from padc.frontends.primitives.tensor import Size, Tensor
 
-# Bernoulli's function body calls RandomUniformLike.
 RANDOM_OPS = {"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 FLOAT = 1  # ONNX's code for f32
 
@@ -74,3 +73,10 @@ def random_uniform_like(
     x: Tensor, *, generator: Generator, dtype: int = 0, **options: float
 ) -> Tensor:
     return uniform(generator, x.shape, dtype_of(dtype) if dtype else x.dtype, **options)
+
+
+@lowers("Bernoulli")
+def bernoulli(odds: Tensor, *, generator: Generator, dtype: int = 0, seed: float = 0.0) -> Tensor:
+    """As the op's text says. Its function body gives a 1 with the opposite probability."""
+    fraction = generator.uniform(odds.shape, float_type(odds.dtype), bits_of(seed))
+    return (fraction < odds.astype(fraction.dtype)).astype(dtype_of(dtype) if dtype else odds.dtype)
