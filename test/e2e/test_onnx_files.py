@@ -91,6 +91,7 @@ def test_an_op_that_only_iree_lowers_compiles_with_a_warning(tmp_path):
             "Bernoulli node 'z': .*no random numbers in a subgraph",
         ),
         ("t = Constant<value=bool{1}>() y = Dropout(x, , t)", "Dropout node 'y': .*training"),
+        ("[pick] y = Multinomial(x)", "Multinomial node 'pick': padc has no lowering"),
         ("y = Nonsense(x)", "Nonsense node 'y': padc has no lowering"),
         ("y = com.microsoft.Inverse(x)", "com.microsoft.Inverse node 'y': padc has no lowering"),
         ("y = local.Relu(x)", "local.Relu node 'y': padc has no lowering"),

@@ -114,6 +114,14 @@ def test_crops_of_a_transposed_convolution_and_of_a_circular_pad():
         close(model(x := torch.randn(1, 2, length)), module(x))
 
 
+def test_a_window_far_larger_than_the_image_reads_only_the_image():
+    """With the whole window, the padded image would take 640 GB."""
+    layer, axes = nn.AvgPool2d((50, 2**29), ceil_mode=True), {0: dict.fromkeys((2, 3), Dim.DYNAMIC)}
+    model = padc.compile(layer, [torch.randn(2, 3, 7, 7)], dynamic_shapes=axes)
+    for sides in ((7, 7), (1, 30), (120, 9)):
+        close(model(x := torch.randn(2, 3, *sides)), layer(x))
+
+
 @pytest.mark.parametrize(
     ("sizes", "fault"),
     [

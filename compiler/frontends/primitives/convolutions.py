@@ -333,7 +333,9 @@ def sum_pool(x: Tensor, window: SlidingWindow, positions: Shape) -> Tensor:
     are_adjacent = all(gap == 1 and (count == 1 or stride == n) for count, n, stride, gap in axes)
     if prod(taps) <= LONGEST_WINDOW or not are_adjacent:
         return pool(x, window, positions, operator.add, Scalar.of(0, dtype))
-    pairs = list(zip(positions, taps))
+    # A window that is longer than an open axis has one position, and need not reach past the end.
+    reaches = (extent + low for extent, low in zip(x.shape[2:], window.low))
+    pairs = list(zip(positions, map(arithmetic.minimum, taps, reaches)))
     high = [
         count * n - low - extent for (count, n), low, extent in zip(pairs, window.low, x.shape[2:])
     ]

@@ -109,6 +109,8 @@ class Scope:
                 return self.call(function, node, operands, attributes)
         if domain not in self.opsets:
             raise Unsupported(f"the model imports no opset for the domain '{domain}'")
+        if op == "Multinomial" and not domain:  # IREE's lowering needs a global seed.
+            raise Unsupported(fallback.NO_LOWERING)
         if is_random(node) and self.generator is None:
             raise Unsupported("padc draws no random numbers in a subgraph: make them its input")
         if lowering := table.find(domain, op, self.opsets[domain]):
