@@ -19,7 +19,7 @@ from padc.runtime.cuda import graphs
 from padc.runtime.cuda.session import CudaSession
 from padc.runtime.records import Output
 from padc.runtime.session import Call, Runner, Session, has_commands
-from padc.runtime.signature import Signature, Value, describe
+from padc.runtime.signature import Mismatch, Signature, Value, describe
 
 FRESH_BYTES = 32 << 20  # glibc maps a block of this size anew each time
 # What Inductor's code allocates with. It takes a third of the time of `torch.empty_strided`.
@@ -152,8 +152,11 @@ class OpenCall:
         try:
             call = self.choose(tuple([x.shape for x in inputs]))
         except (AttributeError, RuntimeError, TypeError):  # An input is no plain tensor.
-            call = self.otherwise
-        return call(inputs)
+            return self.otherwise(inputs)
+        try:
+            return call(inputs)
+        except Mismatch:  # Its message would have the sizes fixed.
+            return self.otherwise(inputs)
 
 
 def runner(session: Session, device: torch.device) -> Runner:

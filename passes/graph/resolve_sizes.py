@@ -41,9 +41,12 @@ def resolve(function: ir.OpView) -> None:
                 normalise_operands(op)
             elif op.operation.name.startswith(("tensor.", "dma.")):
                 normalise_operands(op)
-            elif structured := maps.Structured.match(op, several_outputs=True):
-                unify_operands(structured)
     edit.run_upstream(function, "canonicalize,cse")
+    # This comes last, since a reshape that renames only one size would be folded away.
+    for op in edit.find(function, ir.OpView, host_only=True):
+        if structured := maps.Structured.match(op, several_outputs=True):
+            with ir.InsertionPoint(op), op.location:
+                unify_operands(structured)
 
 
 def decide(op: ir.OpView) -> None:
@@ -71,7 +74,9 @@ def unify_operands(op: maps.Structured) -> None:
             if is_open(shape[axis]) and is_open(extent):
                 wanted[axis] = extent
         if wanted != shape and shapes.is_known(value) and not isinstance(value.owner, PADS):
-            op.op.operands[number] = flow.tensor_tie_shape(value, shapes.dynamic(wanted))
+            # A `tie_shape` would not do: IREE would take its sizes for the check's too.
+            sizes = shapes.dynamic(shape), shapes.dynamic(wanted)
+            op.op.operands[number] = flow.TensorReshapeOp(value.type, value, *sizes).result
 
 
 def normalise_operands(op: ir.OpView) -> None:

@@ -258,7 +258,7 @@ def test_ctrl_c_stops_the_compile_and_its_child() -> None:
     Path("out").write_text("old")
     command = [Path(sys.executable).with_name("padc-compile"), "sum.mlir", "--target", "cuda"]
     with subprocess.Popen(
-        [*command, "-o", "out"],
+        [*command, "--input", "a.npy", "b.npy", "-o", "out"],
         env=os.environ | {"IREE_TOOL_PATH": os.getcwd()},
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),

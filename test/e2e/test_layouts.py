@@ -53,7 +53,7 @@ def test_the_code_is_the_same_from_the_gpu_as_from_the_host(route):
 
 def test_torch_compile_copies_no_result_on_the_gpu(monkeypatch):
     graphs, models = [], []
-    monkeypatch.setattr(dynamo, "Specialisations", lambda graph: graphs.append(graph) or graph)
+    monkeypatch.setattr(dynamo, "AnySize", lambda graph: graphs.append(graph) or graph)
     compile_part = refusals.compile
     monkeypatch.setattr(
         refusals, "compile", lambda *part: models.append(compile_part(*part)) or models[-1]

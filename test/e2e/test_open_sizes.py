@@ -74,6 +74,18 @@ def test_a_residual_with_sizes_of_its_own_is_in_the_kernel():
         model(x, residual[..., 1:])
 
 
+def test_two_inputs_of_one_length_are_in_one_kernel_and_still_checked(tmp_path):
+    text = """g (float[n,8] x, float[8,8] w, float[m,8] residual) => (y) {
+        product = MatMul(x, w)
+        y = Add(product, residual)
+    }"""
+    model, x = padc.compile(saved(parsed(text)[0], tmp_path)), torch.randn(4000, 8)
+    assert kinds(model) == ["matmul"]
+    close(model(x, x[:8], -x), x @ x[:8] - x)
+    with pytest.raises(padc.Error, match="4000"):
+        model(x, x[:8], x[:3])
+
+
 def test_results_share_no_memory_and_may_be_empty():
     def function(x):
         y = x.tanh() + 1

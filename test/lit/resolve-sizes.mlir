@@ -26,8 +26,9 @@ func.func @size_of_a_pad(%x: tensor<?xf32>, %fill: f32) -> tensor<?xf32> {
 
 // CHECK-LABEL: func.func @one_size_for_a_loop(
 // CHECK-SAME:    %[[X:[^:]+]]: tensor<?xf32>, %[[Y:.+]]: tensor<?xf32>)
+// CHECK:         tensor.dim %[[Y]]
 // CHECK:         %[[N:.+]] = tensor.dim %[[X]]
-// CHECK:         %[[TIED:.+]] = flow.tensor.tie_shape %[[Y]] : tensor<?xf32>{%[[N]]}
+// CHECK:         %[[TIED:.+]] = flow.tensor.reshape %[[Y]] {{.*}} -> tensor<?xf32>{%[[N]]}
 // CHECK:         linalg.elementwise {{.*}} ins(%[[X]], %[[TIED]]
 func.func @one_size_for_a_loop(%x: tensor<?xf32>, %y: tensor<?xf32>) -> tensor<?xf32> {
   %c0 = arith.constant 0 : index
