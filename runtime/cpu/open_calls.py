@@ -69,18 +69,16 @@ class OpenCalls:
                 return None
             results[buffer] = replace(value, shape=permuted(shape, value.inverse_order))
         lasting = {
-            first + n: aligned(size) for n, (size, lasts) in enumerate(call.allocates) if lasts
+            first + n: rounded_up(size) for n, (size, lasts) in enumerate(call.allocates) if lasts
         }
-        if lasting != {buffer: aligned(value.nbytes) for buffer, value in results.items()}:
+        if lasting != {buffer: rounded_up(value.nbytes) for buffer, value in results.items()}:
             return None
-        starts = [0, *accumulate(transient_sizes(call.allocates))]
+        *starts, total = scratch_starts(call.allocates)
 
         def run(addresses: list[int]) -> None:
             with self.code.lock:
-                self.make_room(starts[-1])
-                buffers = addresses[:first] + [
-                    self.scratch_address + start for start in starts[:-1]
-                ]
+                self.make_room(total)
+                buffers = addresses[:first] + [self.scratch_address + start for start in starts]
                 for buffer, address in zip(results, addresses[first:]):
                     buffers[buffer] = address
                 steps(buffers)
@@ -93,13 +91,12 @@ class OpenCalls:
             self.scratch_address = self.scratch.ctypes.data
 
     def allocate(self, wanted: Sequence[tuple[int, bool]]) -> list[np.ndarray]:
-        sizes = transient_sizes(wanted)
-        self.make_room(sum(sizes))
-        buffers, used = [], 0
-        for (size, lasts), taken in zip(wanted, sizes):
-            buffers.append(allocated(size) if lasts else self.scratch[used:])
-            used += taken
-        return buffers
+        *starts, total = scratch_starts(wanted)
+        self.make_room(total)
+        return [
+            allocated(size) if lasts else self.scratch[start:]
+            for (size, lasts), start in zip(wanted, starts)
+        ]
 
     def results(self, call: Call, buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
         """A result is copied only if it would share memory with an input, a weight or another."""
@@ -124,13 +121,13 @@ def allocated(size: int) -> np.ndarray:
         raise Error(f"the model failed: {error}") from error
 
 
-def aligned(size: int) -> int:
+def rounded_up(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def transient_sizes(wanted: Sequence[tuple[int, bool]]) -> list[int]:
-    """What each allocation takes of the scratch memory."""
-    return [0 if lasts else aligned(size) for size, lasts in wanted]
+def scratch_starts(wanted: Sequence[tuple[int, bool]]) -> list[int]:
+    """Each allocation's offset in the scratch memory, then its size. A lasting one takes none."""
+    return [0, *accumulate(0 if lasts else rounded_up(size) for size, lasts in wanted)]
 
 
 def permuted(sizes: Sequence[Any], order: Sequence[int]) -> tuple[int, ...]:
