@@ -16,10 +16,12 @@ from padc.passes.graph.expand_f64_math import expand_f64_math
 from padc.passes.graph.expand_pads import expand_pads
 from padc.passes.graph.refine_pads import refine_pads
 from padc.passes.graph.resolve_sizes import resolve_sizes
+from padc.passes.graph.shorten_concatenations import shorten_concatenations
 from padc.passes.graph.split_long_sums import split_long_sums
 from padc.passes.graph.split_phases import split_phases
 from padc.passes.memory.assign_ring_slots import assign_ring_slots
 from padc.passes.memory.bufferize import bufferize
+from padc.passes.memory.expand_attention import expand_attention
 from padc.passes.memory.expand_winograd import expand_winograd
 from padc.passes.memory.pipeline_copies import pipeline_copies
 from padc.passes.memory.plan_l1 import plan_l1
@@ -74,6 +76,7 @@ PASSES: dict[str, Pass] = {
     "select-for-ascend": select_for_ascend,
     "form-kernels": form_kernels,
     "refine-pads": refine_pads,
+    "shorten-concatenations": shorten_concatenations,
     **{name: fusion_pass(stage) for name, stage in STAGES.items()},
     "form-elementwise-kernels": form_elementwise_kernels,
     "legalize-for-ascend": legalize_for_ascend,
@@ -84,6 +87,7 @@ PASSES: dict[str, Pass] = {
     "promote-pads-to-l1": promote_pads_to_l1,
     "expand-pads": expand_pads,
     "bufferize": bufferize,
+    "expand-attention": expand_attention,
     "assign-ring-slots": assign_ring_slots,
     "expand-winograd": expand_winograd,
     "pipeline-copies": pipeline_copies,
@@ -132,6 +136,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "expand-pads": {},
         # Kernels on buffers: every tile has its place in L1, and every copy its side.
         "bufferize": {},
+        **({"expand-attention": {}} if target.attention_tiling else {}),
         "assign-ring-slots": {},
         **{expansion: {} for expansion in target.expansions},
         **({"pipeline-copies": {}} if target.pipelines_copies else {}),

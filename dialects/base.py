@@ -5,7 +5,7 @@ form. Each op's docstring is its contract.
 """
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from iree.compiler import ir
 
@@ -24,6 +24,11 @@ class CheckedOp(ir.OpView):
     def require(self, condition: object, message: str) -> None:
         if not condition:
             raise IRError(self, message)
+
+    def attribute(self, name: str, kind: type) -> Any:
+        found = self.attributes[name] if name in self.attributes else None  # noqa: SIM401 (no dict)
+        self.require(isinstance(found, kind), f"needs '{name}' to be a {kind.__name__}")
+        return found
 
     def check_kinds(self, what: str, values: Sequence[ir.Value], kinds: Sequence[str]) -> None:
         found = len(values)

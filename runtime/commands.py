@@ -13,6 +13,10 @@ MAIN_CONSTANTS = "main_constants"
 # A comment in the PTX of a kernel whose blocks wait for each other, and so must all be resident.
 # Such a kernel also works on a grid of fewer blocks than it asks for.
 COOPERATIVE = "// padc.cooperative"
+# The instruction of a kernel that may start early: it waits there for the kernel before it.
+WAITS_FOR_PREDECESSOR = "griddepcontrol.wait"
+# A comment in such a kernel, with the size of its last binding, which it writes before it waits.
+EARLY_BYTES = "// padc.early_bytes"
 
 # A buffer and a byte offset. The buffers are the arguments of `main_into`, then the constants.
 Place = tuple[int, int]

@@ -225,7 +225,7 @@ class Lowering(ABC):
 
         def body(counter: Int, carried: list[ir.Value]) -> list[ir.Value]:
             self.values[op.induction_variable] = counter
-            self.block(op.body)
+            self.trip(op)
             return carried
 
         has_own_worker = step.offset == 0
@@ -233,6 +233,10 @@ class Lowering(ABC):
             body(start, [])
         else:
             index.loop(start, stop, step.offset, [], body)
+
+    def trip(self, loop: scf.ForOp) -> None:
+        """Emit one trip of `loop`."""
+        self.block(loop.body)
 
     def window(self, op: dma.WindowOp) -> Window:
         source, padding, window = self.values[op.source], op.padding, op.window

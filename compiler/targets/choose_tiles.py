@@ -7,7 +7,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import func
 
 from padc import targets
-from padc.passes.support.kernel import KERNEL, TF32, TILING, Kernel, kernels
+from padc.dialects.diagnostics import IRError
+from padc.passes.memory.expand_attention import attention_of
+from padc.passes.support.kernel import KERNEL, TF32, TILING, Kernel, is_attention, kernels
 from padc.passes.support.tiling import from_attribute
 
 
@@ -16,15 +18,22 @@ def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:
 
     A kernel that has one already keeps it.
     """
-    choose = targets.of(module, target).choose_tiling
+    record = targets.of(module, target)
     for function, kernel in untiled(module):
-        function.attributes[TILING] = choose(kernel).attribute()
+        function.attributes[TILING] = record.choose_tiling(kernel).attribute()
+    for function in filter(is_attention, kernels(module, bufferized=False)):
+        if record.attention_tiling is None:
+            raise IRError(function, f"is an attention, which the target {target} has no kernel for")
+        if TILING not in function.attributes:
+            function.attributes[TILING] = record.attention_tiling(
+                attention_of(function)
+            ).attribute()
 
 
 def untiled(module: ir.Operation) -> Iterator[tuple[func.FuncOp, Kernel]]:
-    """The kernels that have no tiling yet."""
+    """The kernels that have no tiling yet, other than attentions."""
     tf32 = from_attribute(module.attributes[TF32]) if TF32 in module.attributes else ()
     for function in kernels(module, bufferized=False):
-        if TILING not in function.attributes:
+        if TILING not in function.attributes and not is_attention(function):
             may_round = function.attributes[KERNEL].value in tf32
             yield function, replace(Kernel.read(function), tf32=may_round)

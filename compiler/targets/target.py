@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from padc.dialects.kernel import AttentionOp
 from padc.errors import Error
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.support.kernel import Kernel
@@ -90,6 +91,8 @@ class Target:
     pipelines_copies: bool = False
     # The names of the passes after its lowering, if IREE cannot compile what that gives.
     finishing: Sequence[str] = ()
+    # The cost model for attentions, if `fusion` forms them.
+    attention_tiling: Callable[[AttentionOp], Tiling] | None = None
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

@@ -1,16 +1,27 @@
 """The `kernel` dialect: a loop nest with a role for each loop, and the stages that run in it."""
 
+from padc.dialects.kernel.attention import AttentionOp, RunningSoftmaxOp
 from padc.dialects.kernel.loops import LOOP_NAME, STEP, Loop, Role
-from padc.dialects.kernel.ops import AnyNotFiniteOp, CarriedOp, ComputeOp, PreviousOp, YieldOp
+from padc.dialects.kernel.ops import (
+    AllReduceOp,
+    AnyNotFiniteOp,
+    CarriedOp,
+    ComputeOp,
+    PreviousOp,
+    YieldOp,
+)
 
 __all__ = [
     "LOOP_NAME",
     "STEP",
+    "AllReduceOp",
     "AnyNotFiniteOp",
+    "AttentionOp",
     "CarriedOp",
     "ComputeOp",
     "Loop",
     "PreviousOp",
     "Role",
+    "RunningSoftmaxOp",
     "YieldOp",
 ]

@@ -1,6 +1,7 @@
 """The ops of the `kernel` dialect."""
 
 from collections.abc import Sequence
+from math import inf
 
 from iree.compiler import ir
 from iree.compiler.dialects._ods_common import _cext
@@ -101,7 +102,7 @@ class ComputeOp(CheckedOp):
 
 @register
 class YieldOp(CheckedOp):
-    """Ends a `kernel.compute`, and names its results."""
+    """Ends a `kernel.compute` and names its results, or gives a `kernel.attention` its score."""
 
     OPERATION_NAME = "kernel.yield"
     OPERANDS = None
@@ -112,8 +113,45 @@ class YieldOp(CheckedOp):
     def check(self) -> None:
         super().check()
         ends_block = self.operation.block.operations[-1] == self
-        is_in_compute = isinstance(self.operation.parent.opview, ComputeOp)
-        self.require(ends_block and is_in_compute, "must end a kernel.compute")
+        is_in_kernel = self.operation.parent.name in ("kernel.compute", "kernel.attention")
+        self.require(ends_block and is_in_kernel, "must end a kernel.compute or a kernel.attention")
+
+
+@register
+class AllReduceOp(CheckedOp):
+    """In an epilogue, combines a value over the loop `g`, and gives every trip the result.
+
+        %sum = "kernel.all_reduce"(%x) {combiner = "arith.addf", extent = 768} : (f32) -> f32
+
+    A tile must hold the whole loop. Its trips from `extent` on only round it up, and do not count.
+    """
+
+    OPERATION_NAME = "kernel.all_reduce"
+    OPERANDS = RESULTS = ("f32",)
+    LOOP = "g"
+    # Each combiner, with its neutral element.
+    COMBINERS = {"arith.addf": 0.0, "arith.maximumf": -inf, "arith.minimumf": inf}
+
+    def __init__(self, value: ir.Value, combiner: str, extent: int) -> None:
+        attributes = {
+            "combiner": ir.StringAttr.get(combiner),
+            "extent": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), extent),
+        }
+        super().__init__(self.build_generic([value.type], [value], attributes))
+
+    @property
+    def combiner(self) -> str:
+        return self.attribute("combiner", ir.StringAttr).value
+
+    @property
+    def extent(self) -> int:
+        return self.attribute("extent", ir.IntegerAttr).value
+
+    def check(self) -> None:
+        super().check()
+        self.require(self.combiner in self.COMBINERS, f"cannot combine by '{self.combiner}'")
+        self.require(self.extent > 0, "needs a positive 'extent'")
+        self.require(self.operation.parent.name == "linalg.generic", "must be in a generic")
 
 
 class StateOp(CheckedOp):

@@ -80,6 +80,10 @@ def build_in_order(stored: ir.Value, order: Sequence[Dim], axes: list[list[Dim]]
     if flat(order) == flat(logical):
         return views.build_reshape(stored, shape)
     order = [dim for dim in logical if dim.extent == 1] + flat(order)
+    by_place = sorted(range(len(groups)), key=lambda axis: order.index(groups[axis][0]))
+    if order == [dim for axis in by_place for dim in groups[axis]]:  # No axis is torn apart.
+        value = views.build_reshape(stored, [shape[axis] for axis in by_place])
+        return views.build_transpose(value, list(map(by_place.index, range(len(shape)))))
     value = views.build_reshape(stored, [dim.extent for dim in order])
     value = views.build_transpose(value, [order.index(dim) for dim in logical])
     if len(logical) == len(shape):

@@ -8,6 +8,7 @@ from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects.diagnostics import IRError, remark
 from padc.dialects.kernel import Role
+from padc.passes.fusion import attention, row_kernels
 from padc.passes.fusion.dims import Dim
 from padc.passes.fusion.expression import operands_of
 from padc.passes.fusion.form_pad_kernels import fuse_pad
@@ -38,17 +39,38 @@ def form_contraction_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) 
     roots are visited in one walk, in program order.
     """
     materializer = Materializer(outliner, policy)
-    for op in [op for op in outliner.find(ir.OpView) if decides_layout(op)]:
-        if isinstance(op, pads.PAD_OPS):
-            if policy.min_elements:
-                fuse_pad(op, materializer)
-        elif fuse_reduction(op, materializer) or maps.LOOPS not in op.attributes:
-            continue
-        elif root := contraction_root(Structured.read(op), policy):
-            if materialize_inputs(Structured.read(op), materializer):
-                root = contraction_root(Structured.read(op), policy) or root
-            fuse(root, outliner, second_result=policy.second_results)
+    roots = [op for op in outliner.find(ir.OpView) if decides_layout(op)]
+    # An attention waits for its last root, before which the layouts of its operands are settled.
+    attentions = {op: found.roots for op in roots if (found := attention.match(op, policy))}
+    postponed = {op for members in attentions.values() for op in members[:-1]}
+    pending = [attentions.get(op, [op]) for op in reversed(roots) if op not in postponed]
+    while pending:
+        *earlier, op = pending.pop()
+        if earlier:
+            found = attention.match(op, policy)
+            if found and list(found.roots) == [*earlier, op]:
+                attention.fuse_attention(found, outliner)
+            else:
+                pending += [[root] for root in reversed([*earlier, op])]
+        elif rows := row_kernels.match(op, materializer):
+            pending = [each for each in pending if each[-1] not in rows.reductions]
+            row_kernels.fuse_rows(rows, materializer)
+        else:
+            fuse_root(op, materializer)
     edit.erase_unused(outliner.module)
+
+
+def fuse_root(op: ir.OpView, materializer: Materializer) -> None:
+    policy = materializer.policy
+    if isinstance(op, pads.PAD_OPS):
+        if policy.min_elements:
+            fuse_pad(op, materializer)
+    elif fuse_reduction(op, materializer) or maps.LOOPS not in op.attributes:
+        return
+    elif root := contraction_root(Structured.read(op), policy):
+        if materialize_inputs(Structured.read(op), materializer):
+            root = contraction_root(Structured.read(op), policy) or root
+        fuse(root, materializer.outliner, policy)
 
 
 def decides_layout(op: ir.OpView) -> bool:
@@ -72,7 +94,7 @@ def contraction_root(op: Structured, policy: FusionPolicy) -> Root | None:
         op.op.result,
         op.output[1],
         op.extents,
-        deepest_view(image, image_axes, padded=True),
+        deepest_view(image, image_axes, padded=True, sliced=policy.slices),
         None if is_pooling else deepest_view(weights, filter_axes, padded=False),
         op,
     )
@@ -108,12 +130,14 @@ def exact_loops(op: Structured) -> list[str]:
     return Role.TAP.among(op.loops) if is_product else list(filter(is_reduction, op.loops))
 
 
-def deepest_view(value: ir.Value, axes: Sequence[maps.Terms], *, padded: bool) -> Argument:
+def deepest_view(
+    value: ir.Value, axes: Sequence[maps.Terms], *, padded: bool, sliced: bool = False
+) -> Argument:
     """An operand through as many ops as leave no broadcast along a reduced loop or along `k`."""
     needed = [any(is_reduction(loop) or loop == "k" for loop in terms) for terms in axes]
     return next(
         argument(view, axes)
-        for view in views.views_of(value, padded=padded, widened=True)
+        for view in views.views_of(value, padded=padded, widened=True, sliced=sliced)
         if is_storable(view.base.type)
         and all(axis.stride or axis.extent == 1 for axis, n in zip(view.axes, needed) if n)
     )
@@ -122,17 +146,18 @@ def deepest_view(value: ir.Value, axes: Sequence[maps.Terms], *, padded: bool) -
 def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
     """Store the image of `op` and the inputs of its epilogue with their channels last."""
     (value, axes), policy = op.inputs[0], materializer.policy
-    image = views.views_of(value, padded=True, widened=True)[0]
+    allowed = {"padded": True, "widened": True, "sliced": policy.slices}
+    image = views.views_of(value, **allowed)[0]
     changed = materializer.materialize(image.base, channels_last(image, axes))
     if not changed and is_transposed_repeatedly(op, image, policy.channels_per_copy):
         user = op.op
         while value != image.base:
-            user, value = value.owner, views.viewed(value.owner, padded=True, widened=True)
+            user, value = value.owner, views.viewed(value.owner, **allowed)
         copy = edit.copy_operand(user, image.base)
         changed = materializer.materialize(copy, channels_last(image, axes))
     while policy.is_large(views.num_elements(op.op.result)) and any(
         materializer.materialize(view.base, channels_last(view, op.output[1]))
-        for view in operands_of(grow(op.op.result, second_result=policy.second_results).expression)
+        for view in operands_of(grow(op.op.result, policy).expression)
     ):
         changed = True
     return changed

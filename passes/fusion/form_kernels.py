@@ -6,6 +6,7 @@ from padc.passes.fusion.form_map_kernels import form_fp8_kernels, form_map_kerne
 from padc.passes.fusion.form_pad_kernels import form_pad_kernels
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.graph.refine_pads import refine_pads
+from padc.passes.graph.shorten_concatenations import shorten_concatenations
 from padc.passes.support import dispatch
 
 STAGES = {
@@ -18,10 +19,12 @@ STAGES = {
 
 
 def form_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) -> None:
-    """Run refine-pads, then form the contraction, pad, fill, map and fp8 kernels.
+    """Run refine-pads and shorten-concatenations, then form each kind of kernel.
 
     The stages share `outliner`, so equal kernels are outlined once.
     """
     refine_pads(outliner.module)
+    if policy.min_elements:
+        shorten_concatenations(outliner.module)
     for stage in STAGES.values():
         stage(outliner, policy)

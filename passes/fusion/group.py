@@ -19,12 +19,14 @@ from padc.passes.fusion.fusible import (
     MAX_OPS,
     elementwise,
     erase_with_producers,
+    is_fusible,
     is_storable,
     reads_only_parameters,
     stored_operands,
 )
 from padc.passes.fusion.kernel_body import Blueprint, recast
 from padc.passes.fusion.layout import Argument, Problem, argument
+from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Shift, Trace
 from padc.passes.support import dispatch, edit, maps, shapes, views
 from padc.passes.support.kernel import is_reduction
@@ -34,6 +36,7 @@ from padc.passes.support.symbolic import Size
 from padc.passes.support.views import View
 
 MAX_EPILOGUE_INPUTS = 8
+PLAIN = FusionPolicy()  # An epilogue then has one result, and reads whole tensors.
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,13 @@ class Group:
         return other.select(self.view.storage_order()).reshape(shape_of(self.view.base))
 
 
-def fuse(root: Root, outliner: dispatch.Outliner, *, second_result: bool = False) -> None:
+def fuse(root: Root, outliner: dispatch.Outliner, policy: FusionPolicy = PLAIN) -> None:
     """Replace the root's op and the consumers that fuse with it by a dispatch."""
-    group = grow(root.result, second_result=second_result)
+    group = grow(root.result, policy)
     results = [(each, choose_layout(root, each)) for each in (group.earlier, group) if each]
     layout = results[0][1]
     if layout.axes != results[-1][1].axes:  # One order of stores must suit both results.
-        return fuse(root, outliner)
+        return fuse(root, outliner, replace(policy, second_results=False))
     with ir.InsertionPoint.after(group.ops[-1]), root.result.owner.location:
         epilogues = [each.expression for each, _ in results]
         stored = build_dispatch(root, epilogues, layout, group.value.type, outliner)
@@ -157,10 +160,10 @@ def build_value(group: Group, stored: ir.Value, layout: View) -> ir.Value:
     return views.build_view(replace(group.view, base=views.build_view(result)))
 
 
-def grow(result: ir.Value, *, second_result: bool = False) -> Group:
+def grow(result: ir.Value, policy: FusionPolicy) -> Group:
     """The largest group from a root's `result` of which only the last value is used outside.
 
-    With `second_result`, it may go on past that value to one that a map kernel would compute:
+    With the policy's `second_results`, it may go on past that value to one that a map kernel would compute:
 
         %x = conv(...)               also the residual of a later layer
         %y = leaky_relu(%x)          the image of the next convolution
@@ -174,20 +177,27 @@ def grow(result: ir.Value, *, second_result: bool = False) -> Group:
         op = next(iter(consumers))
         for other in consumers:
             op = other if other.is_before_in_block(op) else op
-        larger = with_consumer(group, op, members)
+        larger = with_consumer(group, op, members, policy)
         if larger is None or belongs_to_later_kernel(op, members, root):
             break
         consumers.remove(op)
         members[larger.value] = group = larger
-        if not consumers and is_storable(group.value.type):
+        is_wasteful = policy.row_elements and is_widened_for_maps(group.value)
+        if not consumers and is_storable(group.value.type) and not is_wasteful:
             single = best = group
-        elif second_result:
+        elif policy.second_results:
             live = {value for user in consumers for value in user.operands if value in members}
             live.discard(group.value)
             if len(live) == 1 and saves_kernel(single, earlier := members[live.pop()], group):
                 best = replace(group, earlier=earlier)
         consumers.update(edit.users(group.value))
     return best
+
+
+def is_widened_for_maps(value: ir.Value) -> bool:
+    """Whether `value` is a widening, or a view of one, that its users can compute themselves."""
+    is_widened = views.widens(views.views_of(value)[0].base.owner)
+    return is_widened and all(map(is_fusible, edit.users(value)))
 
 
 def saves_kernel(single: Group, *results: Group) -> bool:
@@ -204,7 +214,9 @@ def is_stored_by(use: ir.OpOperand) -> bool:
     return use.operand_number in stored_operands(use.owner.operation.opview)
 
 
-def with_consumer(group: Group, op: ir.OpView, members: Mapping[ir.Value, Group]) -> Group | None:
+def with_consumer(
+    group: Group, op: ir.OpView, members: Mapping[ir.Value, Group], policy: FusionPolicy
+) -> Group | None:
     """`group` with `op` added, if each element of its result needs one element of the root's."""
     if len(op.results) != 1 or not shapes.is_known(value := op.results[0]):
         return None
@@ -224,6 +236,7 @@ def with_consumer(group: Group, op: ir.OpView, members: Mapping[ir.Value, Group]
         return None
     larger = Group([*group.ops, op], value, placed[0])
     trace = EpilogueTrace(larger, members)
+    trace.sees_through_slices = policy.slices
     found = trace.of((value, trace.dims))
     if not found or len(operands_of(*found)) > MAX_EPILOGUE_INPUTS:
         return None
@@ -243,7 +256,14 @@ class EpilogueTrace(Trace):
         self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift]
     ) -> Expression | None:
         member = self.members.get(value)
+        if member and shifts:
+            return None
         return member.expression if member else super().express(value, at, shifts)
+
+    def concatenation(
+        self, op: tensor.ConcatOp, axes: list[list[Dim]], shifts: Sequence[Shift]
+    ) -> None:
+        """An epilogue has too few registers to load every piece."""
 
     def absorbs(self, op: Structured, at: Sequence[Dim]) -> bool:
         is_consumer = op.op == self.group.ops[-1]

@@ -125,6 +125,8 @@ class Materializer:
         if not self.forced and all(constants.is_constant(view.base) for view in operands):
             return False  # IREE computes it once, when the module loads.
         if isinstance(expression, View):
+            if self.policy.slices and is_scattered(expression):
+                return True
             # A reshape moves nothing, and IREE reads a slice where it lies.
             free = tensor.ExtractSliceOp, tensor.CollapseShapeOp, tensor.ExpandShapeOp
             rearranges = any(not isinstance(fused.owner, free) for fused, _ in trace.fused)
@@ -148,6 +150,12 @@ def is_strided(view: View, trace: Trace, dim: Dim) -> bool:
     """Whether `view` is large, and its elements along `dim` are not contiguous."""
     is_large = num_elements(view.base) * MAX_RECOMPUTATION >= volume(trace.dims)
     return is_large and view.axes[trace.dims.index(dim)].stride > 1
+
+
+def is_scattered(view: View) -> bool:
+    """Whether `view` is a slice that is not one run of memory."""
+    stored = [view.axes[axis] for axis in view.storage_order() if view.axes[axis].is_stored]
+    return any(axis.is_padded for axis in stored[1:])
 
 
 def will_absorb_its_user(value: ir.Value) -> bool:

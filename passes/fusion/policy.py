@@ -36,6 +36,12 @@ class FusionPolicy:
     prologue_inputs: int = 0
     # Whether a contraction may store a second result, where that saves a map kernel.
     second_results: bool = False
+    # Whether a contraction reads a slice where it lies, and a map kernel makes any other copy of one.
+    slices: bool = False
+    # The widest head of an attention that becomes one kernel. With 0, none does.
+    attention_channels: int = 0
+    # The longest row whose reductions a map kernel computes along the way. With 0, it does none.
+    row_elements: int = 0
     # Whether a kernel may have sizes that are known only when it runs.
     open_sizes: bool = False
 

@@ -4,8 +4,8 @@ Producers that read further tensors, as a variance reads its mean, become the ke
 No thread of a kernel sees another's accumulators, so a long reduction with few results runs in
 stages. Each stage is a kernel that reduces some of the dims, and stores partial results.
 
-The number of stages cannot follow an open size. Open dims get one stage, whose last window is
-filled up with the reduction's neutral element, and IREE combines its partial results.
+A dim that does not divide well is reduced in windows, the last filled up with the reduction's neutral
+element. So are open dims. The number of stages cannot follow their size, so IREE does the rest.
 """
 
 from collections.abc import Sequence
@@ -29,14 +29,16 @@ from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
 from padc.passes.graph.totals import EXTREMES, SUMS, finish
 from padc.passes.support import edit, maps, pads, shapes, views
-from padc.passes.support.kernel import REDUCE, loop_order
+from padc.passes.support.kernel import REDUCE, ceil_div, loop_order
 from padc.passes.support.symbolic import fixed, is_open
 from padc.passes.support.views import View, num_elements
 
 LOAD_LANES = 8  # the elements that one load is taken to bring
 # The loads of one thread in one stage. The fewer they are, the less a sum is rounded too.
 FEWEST_LOADS, SHORT_LOADS, MOST_LOADS = 32, 128, 256
-LARGEST_PRIME = 2048  # A stage must divide an axis evenly.
+# A stage divides an axis evenly, unless that has a prime factor larger than this: for a core that
+# reads in order, and for a GPU's thread, which would wait for one load after the other.
+LARGEST_PRIME, LARGEST_PRIME_OF_THREADS = 2048, 64
 
 
 Reads = Sequence[tuple[ir.Value, Sequence[Dim]]]
@@ -74,27 +76,50 @@ def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
     reads = [(view.base, stored_dims(view, trace.dims)) for view in operands]
     if any(is_open(dim.extent) for dim in order if dim not in kept):
         return fuse_open_reduction(op, reduction, term, reads, order, materializer)
+    largest = LARGEST_PRIME if policy.reduce_innermost_first else LARGEST_PRIME_OF_THREADS
+
+    def indivisible() -> Dim | None:
+        reduced = (dim for dim in flat(order) if dim not in kept)
+        return next(
+            (dim for dim in reduced if has_prime_factor_over(largest, fixed(dim.extent))), None
+        )
+
+    if indivisible() and (is_contraction or policy.reduce_innermost_first):
+        return False
     wants_single_stage = policy.single_stage_reductions and not is_contraction
     if is_last_stage(order, kept, threads) and not wants_single_stage:
         return False
     loads = fixed(min(max(volume(order) // (LOAD_LANES * threads), FEWEST_LOADS), MOST_LOADS))
-    stages = []
+    stages: list[tuple[linalg.GenericOp, bool]] = []  # each with whether it has a prologue
     with ir.InsertionPoint(op), op.location:
         while True:
-            reduced = choose_stage(flat(order), kept, policy, loads)
-            stages.append(build_stage(reduction, term, reads, flat(order), reduced))
-            order = [dim for dim in flat(order) if dim not in reduced]
+            has_prologue = not stages and len(operands) > 1
+            if dim := indivisible():
+                window = (
+                    min(loads, SHORT_LOADS, fixed(dim.extent) // 2) // FEWEST_LOADS * FEWEST_LOADS
+                )
+                stages.append(
+                    (build_stage(reduction, term, reads, flat(order), [dim], window), True)
+                )
+                windows = Dim(ceil_div(fixed(dim.extent), window))
+                order = [windows if each is dim else each for each in flat(order)]
+            else:
+                reduced = choose_stage(flat(order), kept, policy, loads)
+                stages.append(
+                    (build_stage(reduction, term, reads, flat(order), reduced), has_prologue)
+                )
+                order = [dim for dim in flat(order) if dim not in reduced]
+            partials = stages[-1][0].result
             if len(order) == len(kept):
                 break
-            reads, term = [(stages[-1].result, order)], View(stages[-1].result, [])
+            reads, term = [(partials, order)], View(partials, [])
             left = fixed(volume(order) // volume(kept))
             loads = min(max(2 * isqrt(left), FEWEST_LOADS), SHORT_LOADS)
-        partials = build_in_order(stages[-1].result, order, reduction.kept)
+        partials = build_in_order(partials, order, reduction.kept)
         op.results[0].replace_all_uses_with(finish(partials, op.results[0], None))
     erase_with_producers(op)
-    for number, stage in enumerate(stages):
-        root = stage_root(stage, has_prologue=number == 0 and len(operands) > 1)
-        fuse(root, materializer.outliner)
+    for stage, has_prologue in stages:
+        fuse(stage_root(stage, has_prologue=has_prologue), materializer.outliner)
     return True
 
 
@@ -244,8 +269,7 @@ def read(op: ir.OpView) -> Reduction | None:
         return None
     kept = [sum((loops[loop] for loop in terms), []) for terms in output[1]]
     reduced = [dim for dim in flat(dims) if dim not in sum(kept, [])]
-    static = [dim.extent for dim in reduced if isinstance(dim.extent, int)]
-    if not reduced or any(map(has_large_prime_factor, static)):
+    if not reduced:
         return None
 
     def term(*values: ir.Value) -> ir.Value:
@@ -256,8 +280,8 @@ def read(op: ir.OpView) -> Reduction | None:
     return Reduction(type(combiner), start, Apply(term, []), known, dims, kept)
 
 
-def has_large_prime_factor(extent: int) -> bool:
-    for factor in range(2, min(extent, LARGEST_PRIME) + 1):
+def has_prime_factor_over(most: int, extent: int) -> bool:
+    for factor in range(2, min(extent, most) + 1):
         while extent % factor == 0:
             extent //= factor
     return extent > 1

@@ -9,7 +9,16 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import PreviousOp
 from padc.passes.support import edit, maps, pads, stages
-from padc.passes.support.kernel import RESULTS, Name, is_tiled, kernels, name_of, named, size_count
+from padc.passes.support.kernel import (
+    RESULTS,
+    Name,
+    is_attention,
+    is_tiled,
+    kernels,
+    name_of,
+    named,
+    size_count,
+)
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling, to_attribute
 
@@ -28,6 +37,8 @@ def bufferize(module: ir.Operation) -> None:
     with no buffer and no transfer. Upstream's one-shot bufferization does the rest.
     """
     for function in kernels(module, bufferized=False):
+        if is_attention(function):
+            continue
         if not is_tiled(function) or edit.find(function, WHOLE_TENSOR_OPS):
             needed = "--tile-for-l1, --pack-constants and --promote-pads-to-l1"
             raise IRError(function, f"cannot be bufferized before {needed} have taken all of it")

@@ -7,7 +7,7 @@ from iree.compiler.dialects import func, linalg, scf
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import PreviousOp
+from padc.dialects.kernel import PreviousOp, RunningSoftmaxOp
 from padc.passes.support import edit
 from padc.passes.support.kernel import kernels
 
@@ -53,8 +53,8 @@ def copies(op: ir.OpView) -> bool:
 
 
 def computes(op: ir.OpView) -> bool:
-    effects = linalg.FillOp | linalg.GenericOp | dma.ReleaseOp | dma.WaitForTransferOp
-    return isinstance(op, effects)
+    effects = linalg.FillOp | linalg.GenericOp | RunningSoftmaxOp
+    return isinstance(op, effects | dma.ReleaseOp | dma.WaitForTransferOp)
 
 
 def prune(holder: ir.OpView, keeps: Callable[[ir.OpView], bool]) -> bool:

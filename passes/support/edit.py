@@ -210,7 +210,16 @@ def inline_all(
     copy: Callable[[ir.OpView, Sequence[ir.Value]], ir.OpView] = copy_op,
 ) -> list[ir.Value]:
     """As `inline`, for all that the body yields or for several `results`."""
-    values = dict(zip(body.arguments, arguments))
+    wanted = results or body.operations[-1].operands
+    return inline_known(dict(zip(body.arguments, arguments)), wanted, copy)
+
+
+def inline_known(
+    values: dict[ir.Value, Any],
+    results: Iterable[ir.Value],
+    copy: Callable[[ir.OpView, Sequence[ir.Value]], ir.OpView] = copy_op,
+) -> list[ir.Value]:
+    """Compute `results` of a body from its `values` that are known, and add to those."""
 
     def compute(value: ir.Value) -> ir.Value:
         if value not in values:
@@ -219,23 +228,24 @@ def inline_all(
             values.update(zip(op.results, clone.results))
         return values[value]
 
-    return list(map(compute, results or body.operations[-1].operands))
+    return list(map(compute, results))
 
 
 def yielded(body: ir.Block) -> ir.Value:
     return body.operations[-1].operands[0]
 
 
-def is_scalar_code(body: ir.Block) -> bool:
+def is_scalar_code(body: ir.Block, *also: str) -> bool:
     """Whether `body` is arithmetic on its arguments and on constants, which can never trap.
 
     A kernel computes the elements past the end of a tensor too, where a divisor would be zero.
+    The ops named in `also` count as arithmetic.
     """
     ops = list(body.operations)
     known = {*body.arguments, *(result for op in ops for result in op.results)}
     operands = [value for op in ops for value in op.operands]
     return (
-        all(op.name.startswith(("arith.", "math.")) for op in ops[:-1])
+        all(op.name.startswith(("arith.", "math.", *also)) for op in ops[:-1])
         and all(value in known or is_constant(value) for value in operands)
         and not any(isinstance(value.type, ir.ShapedType) for value in operands)
         and all(is_constant(op.operands[1]) for op in ops if op.name in INTEGER_DIVISIONS)

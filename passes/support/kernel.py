@@ -46,6 +46,8 @@ STEPS = "padc.steps"  # on a loop: each trip must see what all workers wrote in 
 RESULTS = "padc.results"  # on a kernel on buffers: how many last arguments it writes, if not 1
 
 MAP, REDUCE = "map", "reduce"  # the kinds of kernel for elementwise ops, and for plain reductions
+ROWS = "rows"  # the kind of a map that reduces rows along the way, as a layer norm does
+ATTENTION = "attention"  # the kind that is a `kernel.attention`, and so no `Kernel`
 
 PANELS = "k0"  # in a tile product: the loop over the panels of a packed filter, outside `k`
 
@@ -268,6 +270,10 @@ class Kernel:
     @property
     def output(self) -> Operand:
         return self.outputs[0]
+
+
+def is_attention(function: func.FuncOp) -> bool:
+    return function.attributes[KERNEL].value == ATTENTION
 
 
 def is_tiled(function: func.FuncOp) -> bool:

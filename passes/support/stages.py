@@ -26,6 +26,7 @@ class Stage(StrEnum):
     PROLOGUE = "prologue"  # gives the elements of an operand, as they are read
     PRODUCT = "product"  # reduces two operands into an accumulator
     EPILOGUE = "epilogue"  # makes a tile of each result from the accumulators
+    SCORE = "score"  # maps the accumulator of an attention's first product, in place
     TRANSFORM = "transform"  # maps some elements of buffers to some of others
 
 

@@ -138,8 +138,16 @@ class View:
         )
         return exact or element == self.base.type.element_type
 
+    @property
+    def is_slice(self) -> bool:
+        """Whether all that its padding does is to crop."""
+        only_crops = all(max(axis.low, axis.high, axis.interior) <= 0 for axis in self.axes)
+        return only_crops and self.mode == dma.Mode.POISON
+
     def continues_as(self, padding: dma.Padding) -> bool:
-        """Whether a further `padding` just widens this view's own."""
+        """Whether a further `padding` just widens this view's own, or fills round its slice."""
+        if self.is_slice and padding.mode == dma.Mode.CONSTANT:
+            return True
         same_fill = edit.same(self.fill, padding.fill) or (
             edit.is_zero(self.fill) and edit.is_zero(padding.fill)
         )
@@ -175,15 +183,26 @@ def widens(op: ir.OpView | ir.Block) -> bool:
     return sole_input(op, widened=True) is not None
 
 
+def as_crop(op: ir.OpView | ir.Block) -> dma.Padding | None:
+    """The negative padding that `op` is, if it is a static slice with unit strides."""
+    if not isinstance(op, tensor.ExtractSliceOp) or len(op.operands) > 1:
+        return None
+    if not is_static(op.source) or set(op.static_strides) != {1}:
+        return None
+    box = list(zip(op.static_offsets, op.static_sizes, op.source.type.shape))
+    low, high = [-first for first, _, _ in box], [first + n - whole for first, n, whole in box]
+    return dma.Padding(low, high, dma.Mode.POISON)
+
+
 def viewed(
-    op: ir.OpView | ir.Block, *, padded: bool = False, widened: bool = False
+    op: ir.OpView | ir.Block, *, padded: bool = False, widened: bool = False, sliced: bool = False
 ) -> ir.Value | None:
-    """The tensor that `op` merely rearranges, or pads or widens if those are allowed."""
+    """The tensor that `op` merely rearranges, or pads, widens or slices if those are allowed."""
     if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
         source = op.src if num_elements(op.src) == num_elements(op.result) else None
     elif padded and (pad := pads.read_pad(op)):
         source = None if pad.window else pad.source
-    elif widened and widens(op):
+    elif (widened and widens(op)) or (sliced and as_crop(op)):
         source = op.operands[0]
     else:
         source = sole_input(op, widened=False)
@@ -197,6 +216,9 @@ def apply(op: ir.OpView, view: View) -> View | None:
     if pad := pads.read_pad(op):
         takes = view.takes(pad.padding, op.results[0].type.element_type)
         return view.pad(pad.padding) if takes else None
+    if crop := as_crop(op):
+        cropped = view.pad(crop)
+        return cropped and cropped.reshape(shape_of(op.results[0]))
     if copy := maps.Structured.match(op):
         return in_result_shape(copy, view, copy.inputs[0][1])
     return view.reshape(shape_of(op.results[0]))
@@ -209,10 +231,13 @@ def in_result_shape(op: maps.Structured, view: View, axes: Sequence[maps.Terms])
     return by_loop and by_loop.select(order).reshape(shape_of(op.output[0]))
 
 
-def views_of(value: ir.Value, *, padded: bool = False, widened: bool = False) -> list[View]:
+def views_of(
+    value: ir.Value, *, padded: bool = False, widened: bool = False, sliced: bool = False
+) -> list[View]:
     """The ways to see `value` as a view, the one that looks through the most ops first."""
-    source = viewed(value.owner, padded=padded, widened=widened)
-    deeper = [] if source is None else views_of(source, padded=padded, widened=widened)
+    allowed = {"padded": padded, "widened": widened, "sliced": sliced}
+    source = viewed(value.owner, **allowed)
+    deeper = [] if source is None else views_of(source, **allowed)
     return [*filter(None, (apply(value.owner, view) for view in deeper)), View.whole(value)]
 
 

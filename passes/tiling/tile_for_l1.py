@@ -23,6 +23,7 @@ from padc.passes.support.kernel import (
     Product,
     Sizes,
     ceil_div,
+    is_attention,
     is_tiled,
     kernels,
     named,
@@ -55,7 +56,7 @@ def tile_for_l1(module: ir.Operation) -> None:
     A resident filter is sliced once, outside the loop over pixels.
     """
     for function in kernels(module, bufferized=False):
-        if not is_tiled(function):
+        if not is_tiled(function) and not is_attention(function):
             kernel, tiling = Kernel.read(function), Tiling.read(function)
             check(function, kernel, tiling)
             with ir.InsertionPoint(kernel.epilogue.op), kernel.reduction.op.location:

@@ -11,7 +11,7 @@ from ctypes import byref, c_int, c_uint64, c_void_p
 from padc.runtime import forks
 from padc.runtime.cuda.driver import check, library
 
-CAPTURE_ACTIVE = 1  # of `CUstreamCaptureStatus`
+CAPTURE_NONE, CAPTURE_ACTIVE = 0, 1  # of `CUstreamCaptureStatus`
 NO_DESTRUCTOR_SYNC, MOVE_REFERENCE = 1, 1  # the flags of a new user object, and of its transfer
 
 
@@ -36,13 +36,15 @@ _holds: dict[tuple[int, int], Hold] = {}
 forks.keep_forever(_holds)
 
 
-def hold_if_capturing(stream: int, owner: object) -> None:
+def hold_if_capturing(stream: int, owner: object) -> bool:
+    """Tell whether `stream` is being captured."""
     status, capture, graph = c_int(), c_uint64(), c_void_p()
     outputs = byref(status), byref(capture), byref(graph), None, None
     check(library().cuStreamGetCaptureInfo_v2(c_void_p(stream), *outputs))
     if status.value == CAPTURE_ACTIVE and (capture.value, id(owner)) not in _holds:
         forget_destroyed()
         _holds[capture.value, id(owner)] = Hold(owner, graph)
+    return status.value != CAPTURE_NONE
 
 
 def forget_destroyed() -> None:

@@ -15,6 +15,7 @@ from padc.runtime import arrays, devices
 from padc.runtime.commands import COOPERATIVE
 from padc.runtime.cuda import driver, graphs
 from padc.runtime.cuda.driver import Context, Isa
+from padc.runtime.cuda.early_start import EarlyMemory
 from padc.runtime.cuda.queue import CudaQueue, assemble_side_by_side, ptx_modules
 from padc.runtime.session import Session, code_files, has_commands
 from padc.runtime.signature import Signature
@@ -70,11 +71,16 @@ class CudaSession(Session):
             device = devices.cuda(index)
             assemble_side_by_side(modules, self.primary)
         super().__init__(module, signature, device, current=current)
+        if has_commands(module):
+            scratch = len(signature.inputs) + len(signature.results)
+            self.early_memory = EarlyMemory(ptx.decode(), scratch, self.scratch_bytes)
+            self.scratch_bytes = self.early_memory.end
 
     @cached_property
     def queue(self) -> CudaQueue:
         with self.current:
-            return CudaQueue(*self.listing(), self.index)
+            code, commands, constants = self.listing()
+            return CudaQueue(code, self.early_memory.assign(commands), constants, self.index)
 
     def enqueue(self, addresses: list[int], stream: int) -> None:
         """Queue `main_into` on `stream`, for the inputs, results and scratch at `addresses`."""

@@ -10,7 +10,7 @@ from math import prod
 import pytest
 import torch
 from batches import kinds
-from layers import BF16, F32, LAYERS, Call, assert_matches, build, call, channels_last, conv
+from layers import BF16, F16, F32, LAYERS, Call, assert_matches, build, call, channels_last, conv
 from torch import nn
 from torch.nn import functional as F
 
@@ -49,7 +49,7 @@ def without_data(factory):
 @pytest.mark.parametrize(
     ("name", "present", "absent"),
     [
-        ("ck_grouped", [TMA, WGMMA, "setmaxnreg", "st.global.v4"], [GATHER]),
+        ("ck_grouped", [TMA, WGMMA, "griddepcontrol.wait", "setmaxnreg", "st.global.v4"], [GATHER]),
         ("vae_512_256", [TMA, WGMMA, "cvt.rn.bf16x2.f32"], [GATHER]),
         ("aspp_dilated", [TMA, WGMMA], [GATHER]),
         ("reflect", [TMA, GATHER, WGMMA], []),
@@ -183,6 +183,44 @@ def test_an_op_that_is_left_to_iree_keeps_nan():
     x = torch.tensor([1.0, float("nan"), -2.0, 7.0])
     model = padc.compile(Call(lambda x: F.hardtanh(x).amax(0, keepdim=True) + x), [x], "cuda")
     assert model(x.cuda()).isnan().all()
+
+
+ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_by_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "elu": F.elu,
+    **{name: getattr(torch, name) for name in ("sigmoid", "tanh", "erf", "sin", "cos", "expm1")},
+}
+
+
+def every_number(dtype):
+    return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_by_tanh", "silu"])
+def test_a_16_bit_activation_takes_the_hardwares_tanh(name, tmp_path):
+    ptx = ptx_of(Call(ACTIVATIONS[name]), [every_number(F16)], tmp_path)
+    assert "tanh.approx" in ptx
+    assert "ex2" not in ptx
+
+
+def test_an_activation_that_stays_in_f32_is_exact(tmp_path):
+    magnified = Call(lambda x: ((F.gelu(x.float()) - x) * 1000).half())
+    assert "tanh.approx" not in ptx_of(magnified, [every_number(F16)], tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_activations_at_every_number(dtype):
+    """Each is within one step of the type. A gated one may also be off by 5e-5."""
+    x, limits = every_number(dtype), torch.finfo(dtype)
+    x = torch.where(x.isinf(), 0, x)
+    model = padc.compile(Call(lambda x: [f(x) for f in ACTIVATIONS.values()]), [x], "cuda")
+    for (name, function), y in zip(ACTIVATIONS.items(), model(x.cuda())):
+        atol = 5e-5 if name in ("gelu", "gelu_by_tanh", "silu") else limits.smallest_normal
+        expected = function(x.double()).to(dtype)
+        torch.testing.assert_close(y.cpu(), expected, rtol=limits.eps, atol=atol, equal_nan=True)
 
 
 def family(choice):

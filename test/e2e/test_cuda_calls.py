@@ -1,7 +1,9 @@
 """A call on the GPU: a list of commands that is queued on torch's current stream."""
 
 import gc
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,6 +11,10 @@ from layers import Call, assert_matches, build, conv
 
 import padc
 from padc.runtime import commands
+from padc.runtime.cuda import queue
+from padc.runtime.cuda.early_start import EarlyMemory
+from padc.runtime.cuda.replay import Replay
+from padc.runtime.session import code_files
 from padc.runtime.signature import MAIN_INTO
 
 SLOW_CYCLES = 200_000_000  # a tenth of a second
@@ -137,3 +143,40 @@ def test_a_model_may_be_dropped_before_its_call_has_run():
     del model
     gc.collect()
     assert_matches(y, module, [x])
+
+
+def chain():
+    """Enough kernels for a graph, of which each reuses the memory of those before."""
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(64, 64, 3, padding=1) for _ in range(7)]
+    module = torch.nn.Sequential(*layers).half().to(memory_format=torch.channels_last)
+    x = torch.randn(2, 64, 20, 24).half().to(memory_format=torch.channels_last)
+    return padc.compile(module, [x], "cuda"), x
+
+
+def test_kernels_that_may_overlap_keep_their_descriptors_apart():
+    model, _ = chain()
+    ptx = b"".join(queue.ptx_modules(code_files(model._module))).decode()
+    listed = model._module.lookup_function(MAIN_INTO).reflection[commands.COMMANDS]
+    memory = EarlyMemory(ptx, scratch=2, scratch_bytes=1000)
+    places = [launch.places[-1] for launch in memory.assign(commands.from_json(listed))]
+    assert all(buffer == 2 and offset >= 1000 for buffer, offset in places)
+    needed = max(memory.sizes.values())
+    assert all(abs(first[1] - second[1]) >= needed for first, second in pairwise(places))
+    assert max(offset for _, offset in places) + needed <= memory.end
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_its_inputs_results_and_stream():
+    model, x = chain()
+    inputs = [(x * n).cuda() for n in range(1, 5)]
+    # The first call of a loaded model launches its kernels one by one.
+    expected = [pickle.loads(pickle.dumps(model))(given).cpu() for given in inputs]
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(SLOW_CYCLES)  # Calls are changed while earlier ones are queued.
+            results = [model(given) for given in inputs * 10]
+            assert all(map(torch.equal, (y.cpu() for y in results), expected * 10))
+    assert not torch.equal(*expected[:2])
+    steps = [s for each in model._session(0).queue.placements.values() for s in each or ()]
+    assert any(isinstance(step, Replay) for step in steps)

@@ -89,7 +89,7 @@ def test_only_a_recurrence_is_launched_cooperatively(tmp_path):
     model = padc.compile(nn.GRU(8, 16), [torch.randn(5, 2, 8)], "cuda", dump_to=tmp_path)
     (path,) = tmp_path.glob("*.ptx")
     assert len(model.kernels) > 1
-    assert queue.cooperative_kernels(path.read_text()) == {"padc_recurrence_0"}
+    assert queue.kernels_with(queue.COOPERATIVE, path.read_text()) == {"padc_recurrence_0"}
 
 
 def run_script(script, *arguments):

@@ -15,15 +15,15 @@ from padc.frontends.primitives.arithmetic import (
     equal,
     fma,
     in_f32,
-    round_even,
     signbit,
     where,
 )
-from padc.frontends.primitives.dtypes import FLOAT64, INT32, INT64, UINT64
+from padc.frontends.primitives.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64
 from padc.frontends.primitives.functions import polynomial
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import elementwise
 
+ROUNDER = 1.5 * 2**23  # A sum with it is whole in f32, and has that number in its last bits.
 WORDS = 19  # of 64 bits of 1 / 2π, which reach past the largest exponent of an f64
 
 
@@ -86,11 +86,20 @@ def reduced(x: Scalar) -> tuple[Scalar, Scalar]:
     return where(is_small, 0, where(signbit(x), -quarters, quarters)), where(is_small, x, angle)
 
 
-def reduced_cheaply(x: Scalar) -> tuple[Scalar, Scalar]:
-    """`reduced` for an f32 in the range of f16, by π / 2 in two parts."""
-    quarters, head = round_even(x * (2 / math.pi)), float(np.float32(math.pi / 2))
-    angle = fma(quarters, head - math.pi / 2, fma(quarters, -head, x))
-    return where(absolute(x) < math.inf, quarters, 0).astype(INT32), angle
+def short_range_sine(x: Scalar, extra_quarters: int) -> Scalar:
+    """The sine of an f32 in the range of f16, plus no quarter turn or one.
+
+    Half turns are taken off, by π in two parts, and each changes the sign.
+    """
+    head = float(np.float32(math.pi))
+    halves = fma(x, 1 / math.pi, 0.5) if extra_quarters else x * (1 / math.pi)
+    rounded = halves + ROUNDER
+    taken = rounded - ROUNDER - 0.5 if extra_quarters else rounded - ROUNDER
+    angle = fma(taken, head - math.pi, fma(taken, -head, x))
+    square, series = angle * angle, Scalar.of(-1 / math.factorial(11), FLOAT32)
+    for n in reversed(range(5)):
+        series = fma(series, square, (-1) ** n / math.factorial(2 * n + 1))
+    return ((angle * series).view(INT32) ^ rounded.view(INT32) << 31).view(FLOAT32)
 
 
 def sine(quarters: Scalar, angle: Scalar) -> Scalar:
@@ -105,11 +114,11 @@ def sine(quarters: Scalar, angle: Scalar) -> Scalar:
 
 
 def shifted_sine(x: Scalar, extra_quarters: int) -> Scalar:
-    reduce = reduced_cheaply if x.dtype == np.float16 else reduced
-
     @in_f32
     def of_wide(wide: Scalar) -> Scalar:
-        quarters, angle = reduce(wide)
+        if x.dtype == np.float16:
+            return short_range_sine(wide, extra_quarters)
+        quarters, angle = reduced(wide)
         return sine(quarters + extra_quarters, angle)
 
     return of_wide(x)

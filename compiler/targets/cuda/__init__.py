@@ -2,6 +2,7 @@
 
 from padc.passes.fusion.policy import FusionPolicy
 from padc.targets.cuda import device, local_gpu, tiling
+from padc.targets.cuda.attention import tiling as attention_tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
 from padc.targets.target import PhaseOptions, Recurrences, Target
 
@@ -13,9 +14,16 @@ TARGET = Target(
     lowering="lower-to-cuda",
     iree_flags=IREE_FLAGS,
     candidates=tiling.tunable,
+    attention_tiling=attention_tiling.choose,
     recurrences=Recurrences(f64=False, step_rows=8),
     fusion=FusionPolicy(
-        min_elements=1 << 16, reduction_threads=1 << 16, channels_per_copy=256, prologue_inputs=4
+        min_elements=1 << 16,
+        reduction_threads=1 << 16,
+        channels_per_copy=256,
+        prologue_inputs=4,
+        slices=True,
+        attention_channels=512,
+        row_elements=1 << 14,
     ),
     phases=PhaseOptions(least_cells=1 << 20, least_saved=1500),
     after_translation=device.align_shared_memory,

@@ -33,7 +33,12 @@ def candidates(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
     )
     row_bytes = kernel.extent("c") * kernel.image.itemsize
     if fits_tensor_cores and ("k" in kernel.extents or row_bytes >= min(ROW_BYTES)):
-        yield from wgmma_candidates(kernel)
+        yield from wgmma_candidates(kernel, wgmma.WARPGROUPS)
+        for candidate in wgmma_candidates(kernel, 1) if kernel.image.itemsize > 1 else ():
+            if trips(kernel, candidate.tiling.tile, kernel.pixels) > 1 and (
+                trips(kernel, candidate.tiling.tile, kernel.parallel) > gpu.multiprocessors
+            ):
+                yield candidate
     has_few_channels = row_bytes <= max(ROW_BYTES) // 2 and kernel.image.itemsize == 2
     if fits_tensor_cores and "k" in kernel.extents and has_few_channels:
         yield from mma_candidates(kernel)
@@ -52,7 +57,8 @@ def factorings(count: int, loops: Sequence[str], kernel: Kernel) -> Iterator[dic
                 yield {loops[0]: size, **rest}
 
 
-def wgmma_candidates(kernel: Kernel) -> Iterator[Candidate]:
+def wgmma_candidates(kernel: Kernel, warpgroups: int) -> Iterator[Candidate]:
+    """The tiles that so many `warpgroups` share. If it is one, the two play ping-pong."""
     features, channels = kernel.extent("k"), kernel.extent("c")
     depths = [size // kernel.image.itemsize for size in reversed(ROW_BYTES)]
     depth = min(depths, key=lambda n: round_up(channels, n) * (1 + depths[-1] / 2 / n))
@@ -60,10 +66,10 @@ def wgmma_candidates(kernel: Kernel) -> Iterator[Candidate]:
     widths = sorted({even_split(features, most, multiple) for most in range(32, 257, 32)})
     widths = widths if features > 1 else [1]
     for blocks in range(1, 5):
-        boxes = pixel_boxes(kernel, blocks * wgmma.ROWS * wgmma.WARPGROUPS)
+        boxes = pixel_boxes(kernel, blocks * wgmma.ROWS * warpgroups, warpgroups)
         for columns in (n for n in widths if blocks * n <= 2 * most_accumulators(kernel)):
             for pixels in boxes:
-                yield from wgmma_taps(kernel, {**pixels, "k": columns, "c": depth})
+                yield from wgmma_taps(kernel, {**pixels, "k": columns, "c": depth}, warpgroups)
 
 
 def most_accumulators(kernel: Kernel) -> int:
@@ -84,10 +90,12 @@ def most_accumulators(kernel: Kernel) -> int:
     return wgmma.HELD_REGISTERS if is_plain else HOPPER.accumulator_registers
 
 
-def pixel_boxes(kernel: Kernel, rows: int) -> list[dict[str, int]]:
+def pixel_boxes(kernel: Kernel, rows: int, warpgroups: int) -> list[dict[str, int]]:
     """The boxes of exactly `rows` pixels, and a few smaller ones that need fewer tiles."""
     loops = kernel.pixels[-4:]
     full = list(factorings(rows, loops, kernel))
+    if warpgroups == 1:  # Only two can share the pixels of a smaller box.
+        return full
     boxes: list[dict[str, int]] = [{}]
     for loop in reversed(loops[1:]):
         sizes = {even_split(kernel.extent(loop), most) for most in range(1, rows + 1)}
@@ -95,17 +103,19 @@ def pixel_boxes(kernel: Kernel, rows: int) -> list[dict[str, int]]:
     first = kernel.extent(loops[0])
     boxes = [{loops[0]: even_split(first, rows // prod(box.values())), **box} for box in boxes]
     fewest = min(trips(kernel, box, loops) for box in full)
-    boxes = [box for box in boxes if 2 * wgmma.share_of(prod(box.values())) == rows]
+    boxes = [box for box in boxes if 2 * wgmma.share_of(prod(box.values()), 2) == rows]
     boxes = [box for box in boxes if prod(box.values()) > rows // 2]
     boxes.sort(key=lambda box: (trips(kernel, box, loops), -box[loops[-1]]))
     return full + [box for box in boxes[:SHORT_BOXES] if trips(kernel, box, loops) < fewest]
 
 
-def wgmma_taps(kernel: Kernel, tile: dict[str, int]) -> Iterator[Candidate]:
+def wgmma_taps(kernel: Kernel, tile: dict[str, int], warpgroups: int) -> Iterator[Candidate]:
     """The ways to take the taps: each with its own copy, from a halo, or all in one product."""
     columns = max(tile["k"], wgmma.CORE_ROWS)
     reads = (columns + wgmma.ROWS) * wgmma.DEPTH_BYTES / SHARED_BYTES_PER_CYCLE
-    count = 2 * wgmma.share_of(volume(tile, kernel.pixels)) * tile["c"] * kernel.image.itemsize
+    rows = warpgroups * wgmma.share_of(volume(tile, kernel.pixels), warpgroups)
+    count = rows * tile["c"] * kernel.image.itemsize
+    product = "pingpong" if warpgroups == 1 else "wgmma"
     per_tap = max(columns * WGMMA_CYCLES_PER_COLUMN, 1.05 * reads) + 0.02 * reads
     per_tap *= count / (wgmma.ROWS * wgmma.DEPTH_BYTES)
     most_taps = 16 if kernel.image.itemsize > 1 else 1
@@ -118,14 +128,15 @@ def wgmma_taps(kernel: Kernel, tile: dict[str, int]) -> Iterator[Candidate]:
     for first in range(len(kernel.taps) + 1):
         halo = kernel.taps[first:]
         whole = {tap: kernel.extent(tap) for tap in halo}
-        if halo and not reaches(kernel, tile, whole):
+        if halo and not reaches(kernel, tile, whole, warpgroups):
             continue
         for taps in [{}, whole] if halo and volume(whole, halo) <= most_taps else [{}]:
-            tiling = Tiling(tile | taps, "c", product="wgmma", halo=() if taps else halo)
-            yield Candidate(tiling, per_tap * volume(taps, halo), epilogue, asynchronous=True)
+            tiling = Tiling(tile | taps, "c", product=product, halo=() if taps else halo)
+            cycles = per_tap * volume(taps, halo)
+            yield Candidate(tiling, cycles, epilogue, asynchronous=True, overlaps=warpgroups == 1)
 
 
-def reaches(kernel: Kernel, tile: Sizes, taps: Sizes) -> bool:
+def reaches(kernel: Kernel, tile: Sizes, taps: Sizes, warpgroups: int) -> bool:
     """Whether `wgmma` can read each tap's pixels from within a halo."""
     covered, strides, rows = {**tile, **taps}, dict[str, int](), 1
     sliding = [terms for terms in kernel.image.axes if not {"g", "c"} & set(terms)]
@@ -134,7 +145,8 @@ def reaches(kernel: Kernel, tile: Sizes, taps: Sizes) -> bool:
         strides |= {loop: rows * scale // step for loop, scale in terms.items()}
         rows *= size
     sizes = [tile.get(loop, 1) for loop in kernel.pixels]
-    return wgmma.row_blocks(sizes, [strides.get(loop, 0) for loop in kernel.pixels]) is not None
+    apart = [strides.get(loop, 0) for loop in kernel.pixels]
+    return wgmma.row_blocks(sizes, apart, warpgroups) is not None
 
 
 def mma_candidates(kernel: Kernel) -> Iterator[Candidate]:

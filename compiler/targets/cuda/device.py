@@ -8,7 +8,16 @@ from iree.compiler.dialects import arith, llvm, nvvm
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.targets.cuda.hopper import HOPPER, QUAD, WARP
-from padc.targets.gpu.values import GLOBAL, SHARED, advanced, base_address, i32, int_type, pointer
+from padc.targets.gpu.values import (
+    GLOBAL,
+    SHARED,
+    advanced,
+    base_address,
+    i32,
+    i64,
+    int_type,
+    pointer,
+)
 
 CLUSTER_SHARED = 7  # an address space
 DYNAMIC_SHARED = "__dynamic_shared_memory__"  # IREE's name for a kernel's shared memory
@@ -37,6 +46,27 @@ def trap_if_misaligned(shared: ir.Value) -> None:
     """
     with index.when(Int.of(base_address(shared, 32)) % HOPPER.l1_alignment >= 1):
         llvm.intr_trap()
+
+
+def wait_for_predecessor() -> None:
+    """Block until the kernel before this one has ended. Until then, memory may still change.
+
+    A compiler may move the load of a read-only binding past this wait, but not past a branch that
+    depends on the clock. That branch is never taken.
+    """
+    nvvm.GriddepcontrolOp(nvvm.GridDepActionKind.wait)
+    with index.when(arith.cmpi(arith.CmpIPredicate.slt, nvvm.Clock64Op().result, i64(0))):
+        llvm.intr_trap()
+
+
+def let_successor_start() -> None:
+    """Let the next kernel set itself up on whatever multiprocessors become free."""
+    nvvm.GriddepcontrolOp(nvvm.GridDepActionKind.launch_dependents)
+
+
+def comment(text: str) -> None:
+    """Leave a comment in the PTX, for the runtime."""
+    llvm.inline_asm(None, [], text, "", has_side_effects=True)
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,18 @@
-"""The last step on Hopper: one warpgroup copies tiles into rings, and two multiply them.
-
-A kernel that keeps every operand in place has no rings, and only the computing threads.
-"""
-
-from collections.abc import Sequence
-from typing import Any
+"""The last step on Hopper, which gives each kernel to the lowering of its tile product."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, nvvm
+from iree.compiler.dialects import func
 
 from padc.codegen import executable
 from padc.codegen.lowering import Lowering
-from padc.codegen.memory import Buffer
-from padc.dialects import dma
-from padc.dialects.diagnostics import IRError
-from padc.passes.support import edit, index
-from padc.passes.support.index import Int
-from padc.passes.support.kernel import L1_BYTES, kernels, name_of
+from padc.passes.support.kernel import kernels
 from padc.passes.support.tiling import Tiling
-from padc.targets.cuda import device, natives, tma, wgmma
+from padc.targets.cuda.attention.lowering import AttentionLowering
 from padc.targets.cuda.cells.lowering import CellLowering
-from padc.targets.cuda.hopper import DEVICE_TARGETS, HOPPER, RESERVED_BYTES, WARP, WARPGROUP
-from padc.targets.cuda.mma import Mma
-from padc.targets.cuda.producer import Producer
-from padc.targets.cuda.ring import RING_BARRIER_BYTES, Filler, Ring
+from padc.targets.cuda.hopper import DEVICE_TARGETS
+from padc.targets.cuda.lowering import CudaLowering
+from padc.targets.cuda.pingpong import PingpongLowering
 from padc.targets.gpu import rewrites
-from padc.targets.gpu.lowering import GpuLowering
-from padc.targets.gpu.products import Fma
-from padc.targets.gpu.values import SHARED, int_type, pointer, shared_memory
 
 
 def lower_to_cuda(module: ir.Operation) -> None:
@@ -41,116 +26,8 @@ def lower_to_cuda(module: ir.Operation) -> None:
 
 
 def lowering_of(kernel: func.FuncOp) -> Lowering:
-    is_cell = Tiling.read(kernel).product in CellLowering.PRODUCTS
-    return CellLowering(kernel) if is_cell else CudaLowering(kernel)
-
-
-class CudaLowering(GpuLowering):
-    TARGET = "cuda"
-    PRODUCTS = {"fma": Fma, "mma": Mma, "wgmma": wgmma.Wgmma}
-
-    def __init__(self, kernel: func.FuncOp) -> None:
-        super().__init__(kernel, HOPPER)
-        if self.ring_ops and not edit.find(kernel, dma.SidesOp):
-            raise IRError(kernel, "has no producer: run --specialize first")
-        self.threads += WARPGROUP if self.ring_ops else 0
-        self.rings: dict[ir.Value, Ring] = {}
-        self.in_flight = False  # whether `wgmma` may still be reading a slot
-
-    @property
-    def scratch_bytes(self) -> int:
-        """A descriptor for each ring of each worker, and room to align them."""
-        count = self.workers * len(self.ring_ops)
-        return count and (count + 1) * tma.DESCRIPTOR_BYTES
-
-    def attributes(self) -> dict[str, ir.Attribute]:
-        attributes = super().attributes()
-        if self.ring_ops:  # ptxas honours `setmaxnreg` only if it knows how many there are.
-            attributes["nvvm.minctasm"] = ir.IntegerAttr.get(int_type(32), 1)
-        return attributes
-
-    def thread_number(self) -> Int:
-        return device.thread_number(self.threads)
-
-    def prefetch(self, memory: ir.Value, offset: Int) -> None:
-        device.prefetch(memory, offset)
-
-    def start(self, scratch: ir.Value | None) -> None:
-        super().start(scratch)
-        if scratch is None:
-            return
-        # After the tiles come the rings' barriers, then the drafts of the descriptors.
-        end = self.kernel.attributes[L1_BYTES].value
-        shared = shared_memory(end + RESERVED_BYTES, HOPPER.l1_alignment)
-        device.trap_if_misaligned(shared)
-        for op in self.ring_ops:
-            self.rings[op.result] = Ring(op, shared, end)
-            end += RING_BARRIER_BYTES
-        drafts = pointer(shared, Int.of(end), SHARED)
-        self.producer = Producer(self.thread, drafts, scratch, self.worker_number * len(self.rings))
-
-    def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
-        super().build(bindings, worker)
-        if str(self.epilogue_op.outputs[0].type.element_type) in ("f16", "bf16"):
-            function = ir.InsertionPoint.current.block.owner
-            natives.approximate_exp(function)
-            natives.divide_without_branches(function)
-
-    def lower(self, op: ir.OpView) -> Any:
-        match op:
-            case dma.RingOp():
-                return self.rings[op.result]
-            case dma.SidesOp():
-                return self.split_warpgroups(op)
-            case dma.AcquireOp():
-                return None  # The threads that copy wait for the slot.
-            case dma.StartTransferOp() if isinstance(op.target.owner, dma.AcquireOp):
-                ring = op.target.owner.ring
-                itemsize = edit.element_bytes(ring.slot.element_type)
-                swizzle = self.tile_product.swizzle(self.tiling, name_of(ring), itemsize)
-                return self.producer.copy(self.values[op.source], self.rings[ring.result], swizzle)
-            case dma.PublishOp():
-                return self.rings[op.ring.result].advance()
-            case dma.WaitForSlotOp():
-                return self.wait_for_slot(self.rings[op.ring.result])
-            case dma.ReleaseOp():
-                return self.release(self.rings[op.ring.result])
-        return super().lower(op)
-
-    def split_warpgroups(self, op: dma.SidesOp) -> None:
-        def produce() -> list[ir.Value]:
-            self.producer.begin()
-            self.block(op.copying)
-            self.producer.end()
-            return []
-
-        def consume() -> list[ir.Value]:
-            registers = (HOPPER.registers - self.producer.registers) // 2
-            nvvm.SetMaxRegisterOp(registers, nvvm.SetMaxRegisterAction.increase)
-            self.block(op.computing)
-            return []
-
-        is_producer = device.uniform(self.thread) >= HOPPER.computing_threads
-        index.branch(is_producer, [], produce, consume)
-
-    def wait_for_slot(self, ring: Ring) -> Buffer:
-        ring.wait_until_full()
-        if ring.filler is Filler.CP_ASYNC and self.tile_product.ASYNCHRONOUS:
-            device.fence_shared_for_async()
-        return ring.slot()
-
-    def release(self, ring: Ring) -> None:
-        if self.in_flight and ring.depth > 1:
-            return ring.release_later()
-        if self.in_flight:
-            wgmma.wait(0)
-        ring.release(self.thread % WARP < 1, ordinary_reads=not self.tile_product.ASYNCHRONOUS)
-
-    def wait_for_products(self, in_flight: int) -> None:
-        """Wait for all but the latest products, and release the slots that they read."""
-        if self.tile_product.ASYNCHRONOUS:
-            wgmma.wait(in_flight)
-            for ring in self.rings.values():
-                if ring.depth > 1:
-                    ring.release_held(self.thread % WARP < 1)
-            self.in_flight = in_flight > 0
+    product = Tiling.read(kernel).product
+    for kind in (AttentionLowering, CellLowering, PingpongLowering):
+        if product in kind.PRODUCTS:
+            return kind(kernel)
+    return CudaLowering(kernel)

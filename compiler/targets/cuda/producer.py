@@ -38,17 +38,22 @@ class Producer:
 
     def begin(self) -> None:
         self.block = ir.InsertionPoint.current.block
+        self.gathers = False
 
     def end(self) -> None:
         with ir.InsertionPoint.at_block_begin(self.block):
             nvvm.SetMaxRegisterOp(self.registers, nvvm.SetMaxRegisterAction.decrease)
+            if self.gathers:
+                with index.when(self.thread >= WARP):
+                    device.wait_for_predecessor()
         nvvm.CpAsyncCommitGroupOp()
         nvvm.CpAsyncWaitGroupOp(0)  # A thread must outlive its copies.
 
-    def copy(self, window: Window, ring: Ring, swizzle: Swizzle) -> None:
+    def copy(self, window: Window, ring: Ring, swizzle: Swizzle, is_constant: bool) -> None:
         """Wait for the ring's next slot, and start filling it.
 
         Only the threads that copy wait, so each ring runs as far ahead as its own slots allow.
+        The copy of a constant need not wait for the kernel before this one.
         """
         box = tma.plan(window, swizzle)
         with self.barrier_setup:
@@ -59,10 +64,13 @@ class Producer:
             self.descriptors += 1
             with ir.InsertionPoint.at_block_begin(self.block), index.when(self.leads(warp)):
                 tma.write_descriptor(box, *(advanced(p, at) for p in (self.drafts, self.kept)))
+                if not is_constant:
+                    device.wait_for_predecessor()
             with index.when(self.leads(warp)):
                 ring.wait_until_free()
                 tma.start(box, advanced(self.kept, at), ring.slot(), ring.full())
         else:
+            self.gathers = True
             with index.when(self.thread >= WARP):
                 ring.wait_until_free()
                 gather = CudaGather(HOPPER, window, ring.slot(), swizzle)

@@ -32,8 +32,12 @@ class Filler(Enum):
 class Ring:
     """A ring, in which each thread keeps its own place and the parity to wait for."""
 
-    def __init__(self, op: dma.RingOp, shared: ir.Value, barriers: int) -> None:
-        """The ring's barriers start at the byte `barriers` of `shared`."""
+    def __init__(self, op: dma.RingOp, shared: ir.Value, barriers: int, readers: int) -> None:
+        """The ring's barriers start at the byte `barriers` of `shared`.
+
+        So many threads are the `readers` of each slot.
+        """
+        self.readers = readers
         self.depth, self.shape = op.depth, op.slot.shape
         self.memory = view_as(shared, op.slot.element_type)
         self.shared, self.barriers = shared, barriers
@@ -62,7 +66,7 @@ class Ring:
     def initialize(self, copying_threads: int) -> None:
         for number in range(self.depth):
             self.barrier(Int.of(number)).initialize(copying_threads)
-            self.barrier(Int.of(number + self.depth)).initialize(HOPPER.computing_threads // WARP)
+            self.barrier(Int.of(number + self.depth)).initialize(self.readers // WARP)
 
     def wait_until_free(self) -> None:
         """Wait until the consumers have released the slot. On the first lap that is at once."""
@@ -71,11 +75,13 @@ class Ring:
     def wait_until_full(self) -> None:
         self.full().wait(self.parity.get())
 
-    def advance(self) -> None:
-        following = arith.addi(self.place.get(), i32(1))
-        wraps = arith.cmpi(arith.CmpIPredicate.eq, following, i32(self.depth))
-        self.place.set(arith.select(wraps, i32(0), following))
-        self.parity.set(arith.xori(self.parity.get(), arith.extui(self.parity.kind, wraps)))
+    def advance(self, slots: int = 1) -> None:
+        laps, rest = divmod(slots, self.depth)
+        following = arith.addi(self.place.get(), i32(rest))
+        wraps = arith.cmpi(arith.CmpIPredicate.sge, following, i32(self.depth))
+        self.place.set(arith.select(wraps, arith.subi(following, i32(self.depth)), following))
+        flips = arith.xori(arith.extui(self.parity.kind, wraps), i32(laps % 2))
+        self.parity.set(arith.xori(self.parity.get(), flips))
 
     def release(self, leads_warp: Condition, ordinary_reads: bool) -> None:
         """Give the slot back. This thread has read it with `ordinary_reads`, or with `wgmma`."""

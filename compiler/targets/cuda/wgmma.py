@@ -32,31 +32,34 @@ HELD_REGISTERS = 192  # of a thread, that accumulators and early loads may take
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 
-def share_of(pixels: int) -> int:
-    """How many of a tile's `pixels` each of the two warpgroups computes, in whole instructions.
+def share_of(pixels: int, warpgroups: int) -> int:
+    """How many of a tile's `pixels` each of its warpgroups computes, in whole instructions.
 
-    If that is more than half of them, both compute the pixels in the middle.
+    If that is more than their due, two of them both compute the pixels in the middle.
     """
-    return ceil_div(pixels, ROWS * WARPGROUPS) * ROWS
+    return ceil_div(pixels, ROWS * warpgroups) * ROWS
 
 
-def row_blocks(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[int], int, int] | None:
+def row_blocks(
+    sizes: Sequence[int], strides: Sequence[int], warpgroups: int
+) -> tuple[list[int], int, int] | None:
     """How descriptors reach a box of pixels, given its sizes and its strides in rows of L1.
 
     Gives the first row of each of a warpgroup's blocks of 64 pixels, the distance from one
     warpgroup to the next, and the distance between groups of 8 pixels; None if there are none.
     """
     rows = [sum(i * n for i, n in zip(at, strides)) for at in every(*map(range, sizes))]
-    if len(rows) < (share := share_of(len(rows))):
+    if len(rows) < (share := share_of(len(rows), warpgroups)):
         return None
     firsts, apart, gap = rows[:share:ROWS], rows[-share], rows[CORE_ROWS]
     reached = [
         group * apart + first + row // CORE_ROWS * gap + row % CORE_ROWS
-        for group in range(WARPGROUPS)
+        for group in range(warpgroups)
         for first in firsts
         for row in range(ROWS)
     ]
-    return (firsts, apart, gap) if reached == rows[:share] + rows[-share:] else None
+    wanted = rows if warpgroups == 1 else rows[:share] + rows[-share:]
+    return (firsts, apart, gap) if reached == wanted else None
 
 
 def interleaves(tiling: Tiling) -> bool:
@@ -76,6 +79,7 @@ class Wgmma(Product):
     """Each warpgroup multiplies its share of the pixels by all output channels of the tile."""
 
     ASYNCHRONOUS = True
+    WARPGROUPS = WARPGROUPS  # those that share a tile
 
     def __init__(
         self, gpu: Gpu, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
@@ -105,15 +109,21 @@ class Wgmma(Product):
         structs = llvm.mlir_undef(llvm.StructType.get_literal([value.type] * count))
         for number in range(count):
             structs = llvm.insertvalue(structs, pinned(value), [number])
-        return [structs] * (share_of(prod(self.pixels.values())) // ROWS)
+        return [structs] * (share_of(prod(self.pixels.values()), self.WARPGROUPS) // ROWS)
 
-    def multiply(self, product: Generic) -> None:
+    def discard(self) -> None:
+        """Free the accumulators' registers, until a product overwrites them."""
+        for variable in self.accumulators:
+            variable.set(llvm.mlir_undef(variable.kind))
+
+    def multiply(self, product: Generic, *, overwrites: bool = False) -> None:
+        """With `overwrites`, the accumulators start from zero, whatever they hold."""
         image, weights = product.inputs
         assert image and weights
         channels, itemsize = self.tiling.size("c"), edit.element_bytes(image.memory.element)
         depth = DEPTH_BYTES // itemsize
         strides = [offset_of(image, {loop: Int.of(1)}) // channels for loop in self.pixels]
-        reach = row_blocks(list(self.pixels.values()), strides)
+        reach = row_blocks(list(self.pixels.values()), strides, self.WARPGROUPS)
         if reach is None or channels * itemsize not in SWIZZLE_CODES or self.columns % 8:
             raise IRError(product.op.op, f"has a tile that wgmma cannot read: {self.tiling.tile}")
         firsts, apart, gap = reach
@@ -130,11 +140,13 @@ class Wgmma(Product):
         nvvm.WgmmaFenceAlignedOp()
         for step in every(*steps.values()):
             at = dict(zip(steps, map(Int.of, step)))
+            starts_anew = overwrites and not any(step)
+            keeps = nvvm.WGMMAScaleOut.zero if starts_anew else nvvm.WGMMAScaleOut.one
             for number, first in enumerate(firsts):
                 structs[number] = nvvm.WgmmaMmaAsyncOp(
                     *(structs[number].type, structs[number]),
                     *(a.at(offset_of(image, at) + first * channels), b.at(offset_of(weights, at))),
-                    *(shape, kind, kind, nvvm.WGMMATypes.f32, nvvm.WGMMAScaleOut.one),
+                    *(shape, kind, kind, nvvm.WGMMATypes.f32, keeps),
                     *(nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one),
                     *(nvvm.MMALayout.row, nvvm.MMALayout.col),
                 ).result
@@ -188,6 +200,12 @@ class Wgmma(Product):
             yield vector.from_elements(kind, row) if "k" in self.loops else row[0]
 
 
+class Pingpong(Wgmma):
+    """Each warpgroup has whole tiles of its own, and multiplies during the other's epilogue."""
+
+    WARPGROUPS = 1
+
+
 def wait(in_flight: int) -> None:
     """Block until at most `in_flight` of the latest groups of `wgmma` are unfinished."""
     nvvm.WgmmaWaitGroupSyncOp(in_flight)
@@ -207,15 +225,22 @@ def pinned(value: ir.Value) -> ir.Value:
 
 
 class Descriptors:
-    """The descriptors of matrices in one swizzled buffer, whose rows hold `channels` elements."""
+    """The descriptors of matrices in one swizzled buffer, whose rows hold `channels` elements.
 
-    def __init__(self, operand: Operand, shift: Int, channels: int, gap: int) -> None:
+    A transposed matrix that is wider than a row goes on `chunk` elements later.
+    """
+
+    def __init__(
+        self, operand: Operand, shift: Int, channels: int, gap: int, chunk: int = 0
+    ) -> None:
         buffer = operand.memory
         assert isinstance(buffer, Buffer)
         self.per_unit = 16 // buffer.itemsize  # Addresses and distances count units of 16 bytes.
         offset = ((buffer.offset + shift) * buffer.itemsize).cast(32)
         address = arith.addi(base_address(buffer.memory, 32), offset)
         self.low = arith.andi(arith.shrui(address, i32(4)), i32(0x3FFF))
+        if chunk:
+            self.low = arith.ori(self.low, i32(chunk // self.per_unit << 16))
         swizzle = SWIZZLE_CODES[channels * buffer.itemsize]
         self.high = (gap * channels // self.per_unit) | swizzle << 30
 

@@ -22,6 +22,7 @@ class Candidate:
     product: float
     epilogue: float
     asynchronous: bool = False  # whether a product still reads its slots when the next one starts
+    overlaps: bool = False  # whether a tile's epilogue runs during the next tile's products
 
 
 def epilogue_cycles(kernel: Kernel, tile: Sizes, run: float) -> float:

@@ -160,7 +160,9 @@ def least_cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate, memory: float) 
 def compute_cycles(gpu: Gpu, candidate: Candidate, steps: int) -> float:
     """The cycles of one tile of so many products, if its operands are always there."""
     step = max(candidate.product, gpu.costs.shortest_product) + gpu.costs.per_product
-    return steps * step + 0.7 * candidate.epilogue + gpu.costs.per_tile
+    products, rest = steps * step, 0.7 * candidate.epilogue + gpu.costs.per_tile
+    # Half of the threads take longer over an epilogue than all of them would.
+    return max(products, (products + 1.5 * rest) / 2) if candidate.overlaps else products + rest
 
 
 def memory_cycles(gpu: Gpu, kernel: Kernel) -> float:

@@ -6,8 +6,9 @@ from iree.compiler.dialects import arith
 
 from padc.dialects import dma
 from padc.passes.support import edit, maps
-from padc.passes.support.kernel import MAP, REDUCE, Kernel, Name, Sizes, ceil_div
+from padc.passes.support.kernel import MAP, REDUCE, ROWS, Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
+from padc.targets.gpu import rows
 from padc.targets.gpu.machine import Gpu
 from padc.targets.search import even_split, trips
 
@@ -19,6 +20,8 @@ def choose(gpu: Gpu, kernel: Kernel) -> Tiling | None:
     """The tiling of `kernel`, or None if it needs shared memory."""
     if kernel.kind == MAP:
         return for_map(gpu, kernel)
+    if kernel.kind == ROWS:
+        return rows.choose(gpu, kernel)
     if kernel.kind == REDUCE:
         return for_reduction(gpu, kernel)
     is_copied = kernel.filter and not kernel.image.prologue  # A copy engine cannot apply one.

@@ -18,6 +18,7 @@ from padc.passes.support.stages import Stage
 from padc.targets.gpu.epilogue import Epilogue
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.products import Product
+from padc.targets.gpu.rows import Rows
 
 
 class GpuLowering(Lowering):
@@ -50,6 +51,10 @@ class GpuLowering(Lowering):
     def prefetch(self, memory: ir.Value, offset: Int) -> None:
         """Start bringing the line of an element of a binding to L2, if the GPU can."""
 
+    def thread_in_tile(self) -> Int:
+        """The number of this thread among those that share a tile."""
+        return self.thread
+
     def wait_for_products(self, in_flight: int) -> None:
         """Block until at most `in_flight` of the latest tile products are unfinished."""
 
@@ -62,7 +67,7 @@ class GpuLowering(Lowering):
         epilogue = maps.Structured.read(self.epilogue_op)
         zero = edit.zero(self.epilogue_op.inputs[0].type.element_type)
         product = self.PRODUCTS[self.tiling.product]
-        self.tile_product = product(self.gpu, self.tiling, epilogue, zero, self.thread)
+        self.tile_product = product(self.gpu, self.tiling, epilogue, zero, self.thread_in_tile())
         count = most_runs(edit.find(self.kernel, linalg.GenericOp)[0], per_tile=True)
         self.tile_epilogue = Epilogue(self.epilogue_op, self.tile_product, count, self.prefetch)
 
@@ -81,6 +86,8 @@ class GpuLowering(Lowering):
         self.wait_for_products(1)
 
     def epilogue(self, op: linalg.GenericOp) -> None:
+        if isinstance(self.tile_product, Rows):
+            return self.tile_product.finish(self.generic(op))
         self.wait_for_products(0)
         with index.when(self.tile_product.takes_part()):
             self.tile_epilogue.end(self.generic(op))

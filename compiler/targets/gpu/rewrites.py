@@ -58,17 +58,22 @@ def replace_in_f32(kernel: ir.OpView, kind: type, build: Callable[..., ir.Value]
     """Replace each op of `kind` on f32 or a narrower float, lane by lane."""
 
     def in_f32(*operands: ir.Value) -> ir.Value:
-        result = operands[0].type
-        if isinstance(result, ir.VectorType):
-            lanes = ([vector.extract(x, [], [n]) for x in operands] for n in range(*result.shape))
-            return vector.from_elements(result, [in_f32(*lane) for lane in lanes])
         wide = build(*(edit.convert_float(x, ir.F32Type.get()) for x in operands))
-        return edit.convert_float(wide, result)
+        return edit.convert_float(wide, operands[0].type)
 
     for op in edit.find(kernel, kind):
         if str(edit.element_of(op.result.type)) in ("f16", "bf16", "f32"):
             with ir.InsertionPoint(op), op.location:
-                edit.replace(op, in_f32(*op.operands))
+                edit.replace(op, by_lanes(in_f32, *op.operands))
+
+
+def by_lanes(build: Callable[..., ir.Value], *operands: ir.Value) -> ir.Value:
+    """Apply `build`, which takes scalars and keeps their type, to scalars or to vectors."""
+    kind = operands[0].type
+    if not isinstance(kind, ir.VectorType):
+        return build(*operands)
+    lanes = ([vector.extract(x, [], [n]) for x in operands] for n in range(*kind.shape))
+    return vector.from_elements(kind, [build(*lane) for lane in lanes])
 
 
 def load_in_words(kernel: ir.OpView) -> None:

@@ -17,7 +17,11 @@ from padc.frontends.torch.export.guards import unguarded
 
 aten = torch.ops.aten
 
-NEAREST = aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec
+NEAREST = [
+    getattr(aten, f"{name}{rank}d").vec
+    for name in ("upsample_nearest", "_upsample_nearest_exact")
+    for rank in (1, 2, 3)
+]
 # Torch's own decompositions, which take any sizes.
 BY_GATHERS = get_decompositions([*NEAREST, aten.upsample_bilinear2d.vec])
 
@@ -139,6 +143,8 @@ def bilinear(
 ) -> Any:
     """By whole factors, each element mixes four of its source's nine neighbours, with no gather."""
     factors = whole_factors(x, size, scales)
+    if factors == [1, 1]:
+        return x.clone()
     if align_corners or factors is None or min(factors) < 2 or not x.is_floating_point():
         return BY_GATHERS[aten.upsample_bilinear2d.vec](x, size, align_corners, scales)
     padded, (height, width) = aten.pad(x, [1] * 4, "replicate"), x.shape[2:]

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, gpu, linalg, llvm, math, memref, nvvm, scf
+from iree.compiler.dialects import func, gpu, linalg, math, memref, nvvm, scf
 
 from padc.codegen import executable
 from padc.codegen.blocks import At
@@ -75,7 +75,7 @@ class CellLowering(Lowering):
         self.early: list[dict[int, ir.Value]] = []
         if self.state:
             assert self.flags is not None
-            llvm.inline_asm(None, [], COOPERATIVE, "", has_side_effects=True)
+            device.comment(COOPERATIVE)
             shape = self.state.result.type.shape
             self.exchange = Exchange(self.flags, shape, self.thread, self.threads)
             for product in self.products.values():

@@ -1,0 +1,1 @@
+"""Attention on Hopper: both products on `wgmma`, and the softmax in registers between them."""

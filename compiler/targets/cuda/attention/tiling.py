@@ -1,0 +1,78 @@
+"""The tiles of an attention: as many keys at a time as registers and shared memory hold."""
+
+from collections.abc import Iterator
+
+from padc.dialects import dma
+from padc.dialects.kernel import AttentionOp
+from padc.dialects.kernel.attention import CHANNEL, FEATURE, KEY
+from padc.passes.memory.expand_attention import KEYS, QUERIES, VALUES, AttentionTile
+from padc.passes.support import edit
+from padc.passes.support.kernel import Name, ceil_div
+from padc.passes.support.tiling import Tiling
+from padc.targets.cuda import local_gpu, wgmma
+from padc.targets.cuda.hopper import HOPPER
+from padc.targets.search import divisors, even_split, round_up
+
+PRODUCT = "attention"
+ITEMSIZE = 2
+WIDTHS = 64, 32, 16  # of a chunk, which is a row of a swizzle
+KEY_STEP = wgmma.DEPTH_BYTES // ITEMSIZE
+MOST_KEYS, MOST_COLUMNS = 176, 256
+MOST_SLOTS = 4  # of a ring whose slots are whole blocks of keys
+
+
+def choose(op: AttentionOp) -> Tiling:
+    tile, depth = next((tile, depth) for tile in tiles(op) if (depth := rings(op, tile)))
+    return Tiling(
+        tile.sizes,
+        "c",
+        product=PRODUCT,
+        workers=local_gpu.multiprocessors(),
+        depth=depth,
+        in_place=(Name.EPILOGUE_INPUT, Name.OUTPUT),
+        accumulator=dma.Space.REGISTERS,
+    )
+
+
+def chunk_width(extent: int) -> int:
+    """One chunk may reach past a narrow head. Those of a wider head divide it."""
+    if extent <= WIDTHS[0]:
+        return min(width for width in WIDTHS if width >= extent)
+    return max(width for width in WIDTHS if round_up(extent, WIDTHS[-1]) % width == 0)
+
+
+def tiles(op: AttentionOp) -> Iterator[AttentionTile]:
+    """Those that fit the registers, the best first."""
+    extents, queries = op.extents, wgmma.ROWS * wgmma.WARPGROUPS
+    channels, features = chunk_width(extents[CHANNEL]), chunk_width(extents[FEATURE])
+    columns = even_split(extents[FEATURE], MOST_COLUMNS, features)
+    # For each key, a thread holds half a score, a quarter of a weight and half of each input.
+    inputs = op.tensors[3:-1]
+    input_bytes = sum(max(edit.element_bytes(x.value.type.element_type), 2) for x in inputs)
+    per_key = (4 + ITEMSIZE + input_bytes) / 8
+    most_keys = min(int((wgmma.HELD_REGISTERS - columns // 2) / per_key), MOST_KEYS)
+    for most in range(max(most_keys, KEY_STEP), KEY_STEP - 1, -KEY_STEP):
+        keys = even_split(extents[KEY], most, KEY_STEP)
+        for chunks in reversed(divisors(ceil_div(extents[CHANNEL], channels))):
+            yield AttentionTile(queries, keys, channels, chunks, features, columns // features)
+
+
+def rings(op: AttentionOp, tile: AttentionTile) -> dict[str, int] | None:
+    """The depth of each ring, or None if the keys and the values cannot have two slots each."""
+    chunks = ceil_div(op.extents[CHANNEL], tile.channels)
+    elements = {
+        QUERIES: tile.queries * chunks * tile.channels,
+        KEYS: tile.keys * tile.key_chunks * tile.channels,
+        VALUES: tile.keys * tile.value_chunks * tile.features,
+    }
+    sizes = {name: round_up(n * ITEMSIZE, HOPPER.l1_alignment) for name, n in elements.items()}
+    is_in_parts = tile.key_chunks < chunks
+    depth = {QUERIES: 1, KEYS: 4 if is_in_parts else 2, VALUES: 2}
+    free = HOPPER.l1_bytes - sum(sizes[name] * depth[name] for name in sizes)
+    is_short = op.extents[KEY] <= 2 * tile.keys  # The next queries are then needed soon.
+    most = {QUERIES: MOST_SLOTS if is_short else 2, VALUES: MOST_SLOTS}
+    most[KEYS] = HOPPER.max_depth if is_in_parts else MOST_SLOTS
+    for name in [QUERIES, KEYS, VALUES] * HOPPER.max_depth:
+        if depth[name] < most[name] and sizes[name] <= free:
+            depth[name], free = depth[name] + 1, free - sizes[name]
+    return depth if free >= 0 else None

@@ -1,0 +1,160 @@
+"""A kernel on Hopper: one warpgroup copies tiles into rings, and two multiply them.
+
+A kernel that keeps every operand in place has no rings, and only the computing threads.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import func, nvvm
+
+from padc.codegen.memory import Buffer
+from padc.dialects import dma
+from padc.dialects.diagnostics import IRError
+from padc.passes.support import edit, index
+from padc.passes.support.index import Int
+from padc.passes.support.kernel import L1_BYTES, Name, name_of
+from padc.runtime.commands import EARLY_BYTES
+from padc.targets.cuda import device, natives, tma, wgmma
+from padc.targets.cuda.hopper import HOPPER, RESERVED_BYTES, WARP, WARPGROUP
+from padc.targets.cuda.mma import Mma
+from padc.targets.cuda.producer import Producer
+from padc.targets.cuda.ring import RING_BARRIER_BYTES, Filler, Ring
+from padc.targets.gpu.lowering import GpuLowering
+from padc.targets.gpu.products import Fma
+from padc.targets.gpu.rows import Rows
+from padc.targets.gpu.swizzle import Swizzle
+from padc.targets.gpu.values import SHARED, int_type, pointer, shared_memory
+
+
+class CudaLowering(GpuLowering):
+    TARGET = "cuda"
+    PRODUCTS = {"fma": Fma, "mma": Mma, "rows": Rows, "wgmma": wgmma.Wgmma}
+
+    def __init__(self, kernel: func.FuncOp) -> None:
+        super().__init__(kernel, HOPPER)
+        if self.ring_ops and not edit.find(kernel, dma.SidesOp):
+            raise IRError(kernel, "has no producer: run --specialize first")
+        self.threads += WARPGROUP if self.ring_ops else 0
+        self.rings: dict[ir.Value, Ring] = {}
+        self.in_flight = False  # whether `wgmma` may still be reading a slot
+
+    @property
+    def scratch_bytes(self) -> int:
+        """A descriptor for each ring of each worker, and room to align them."""
+        count = self.workers * len(self.ring_ops)
+        return count and (count + 1) * tma.DESCRIPTOR_BYTES
+
+    def attributes(self) -> dict[str, ir.Attribute]:
+        attributes = super().attributes()
+        if self.ring_ops:  # ptxas honours `setmaxnreg` only if it knows how many there are.
+            attributes["nvvm.minctasm"] = ir.IntegerAttr.get(int_type(32), 1)
+        return attributes
+
+    def thread_number(self) -> Int:
+        return device.thread_number(self.threads)
+
+    def prefetch(self, memory: ir.Value, offset: Int) -> None:
+        device.prefetch(memory, offset)
+
+    def start(self, scratch: ir.Value | None) -> None:
+        super().start(scratch)
+        if scratch is None:
+            return self.follow_predecessor()
+        self.start_producer(scratch)
+
+    def follow_predecessor(self) -> None:
+        device.wait_for_predecessor()
+        device.let_successor_start()
+
+    def readers(self, ring: dma.RingOp) -> int:
+        """How many threads read each slot of `ring`."""
+        return HOPPER.computing_threads
+
+    def start_producer(self, scratch: ir.Value) -> None:
+        device.comment(f"{EARLY_BYTES} {self.scratch_bytes}")
+        # After the tiles come the rings' barriers, then the drafts of the descriptors.
+        end = self.kernel.attributes[L1_BYTES].value
+        shared = shared_memory(end + RESERVED_BYTES, HOPPER.l1_alignment)
+        device.trap_if_misaligned(shared)
+        for op in self.ring_ops:
+            self.rings[op.result] = Ring(op, shared, end, self.readers(op))
+            end += RING_BARRIER_BYTES
+        drafts = pointer(shared, Int.of(end), SHARED)
+        self.producer = Producer(self.thread, drafts, scratch, self.worker_number * len(self.rings))
+
+    def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
+        super().build(bindings, worker)
+        function = ir.InsertionPoint.current.block.owner
+        natives.approximate_activations(function)
+        if str(self.epilogue_op.outputs[0].type.element_type) in ("f16", "bf16"):
+            natives.approximate_exp(function)
+            natives.divide_without_branches(function)
+
+    def lower(self, op: ir.OpView) -> Any:
+        match op:
+            case dma.RingOp():
+                return self.rings[op.result]
+            case dma.SidesOp():
+                return self.split_warpgroups(op)
+            case dma.AcquireOp():
+                return None  # The threads that copy wait for the slot.
+            case dma.StartTransferOp() if isinstance(op.target.owner, dma.AcquireOp):
+                ring = op.target.owner.ring
+                is_constant = self.tiling.packed and name_of(ring) == Name.FILTER
+                window, slots = self.values[op.source], self.rings[ring.result]
+                return self.producer.copy(window, slots, self.swizzle(ring), is_constant)
+            case dma.PublishOp():
+                return self.rings[op.ring.result].advance()
+            case dma.WaitForSlotOp():
+                return self.wait_for_slot(self.rings[op.ring.result])
+            case dma.ReleaseOp():
+                return self.release(self.rings[op.ring.result])
+        return super().lower(op)
+
+    def swizzle(self, ring: dma.RingOp) -> Swizzle:
+        itemsize = edit.element_bytes(ring.slot.element_type)
+        return self.tile_product.swizzle(self.tiling, name_of(ring), itemsize)
+
+    def consume(self, block: ir.Block) -> None:
+        self.block(block)
+
+    def split_warpgroups(self, op: dma.SidesOp) -> None:
+        def produce() -> list[ir.Value]:
+            self.producer.begin()
+            self.block(op.copying)
+            self.producer.end()
+            return []
+
+        def consume() -> list[ir.Value]:
+            registers = (HOPPER.registers - self.producer.registers) // 2
+            nvvm.SetMaxRegisterOp(registers, nvvm.SetMaxRegisterAction.increase)
+            self.follow_predecessor()
+            self.consume(op.computing)
+            return []
+
+        is_producer = device.uniform(self.thread) >= HOPPER.computing_threads
+        index.branch(is_producer, [], produce, consume)
+
+    def wait_for_slot(self, ring: Ring) -> Buffer:
+        ring.wait_until_full()
+        if ring.filler is Filler.CP_ASYNC and self.tile_product.ASYNCHRONOUS:
+            device.fence_shared_for_async()
+        return ring.slot()
+
+    def release(self, ring: Ring) -> None:
+        if self.in_flight and ring.depth > 1:
+            return ring.release_later()
+        if self.in_flight:
+            wgmma.wait(0)
+        ring.release(self.thread % WARP < 1, ordinary_reads=not self.tile_product.ASYNCHRONOUS)
+
+    def wait_for_products(self, in_flight: int) -> None:
+        """Wait for all but the latest products, and release the slots that they read."""
+        if self.tile_product.ASYNCHRONOUS:
+            wgmma.wait(in_flight)
+            for ring in self.rings.values():
+                if ring.depth > 1:
+                    ring.release_held(self.thread % WARP < 1)
+            self.in_flight = in_flight > 0

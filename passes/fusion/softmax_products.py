@@ -1,0 +1,165 @@
+"""Recognises a product whose image is the softmax of some scores, as importers write that.
+
+    %most = max(%scores)                      or, so that a row of -inf gives zeros,
+    %e = exp(%scores - %most)                 %e = exp(%scores - select(%most == -inf, 0, %most))
+    %total = sum(%e)                          %total = sum(%e)
+    %y = product(%e / %total, %value)         %y = product(%e, %value) / select(%total == 0, 1, ..)
+
+Reshapes may stand between any two of these. They keep the order of the elements, so every tensor
+here is taken as a matrix with a row for each query.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, math, tensor
+
+from padc.passes.fusion import reductions
+from padc.passes.fusion.dims import flat, volume
+from padc.passes.fusion.fusible import elementwise
+from padc.passes.fusion.group import is_reducing_generic
+from padc.passes.fusion.producers import constant_of
+from padc.passes.support import edit, maps, views
+from padc.passes.support.views import View, num_elements
+
+RESHAPES = tensor.ExpandShapeOp, tensor.CollapseShapeOp
+
+Operands = Sequence[ir.Value | float]
+
+
+@dataclass(frozen=True)
+class SoftmaxProduct:
+    scores: ir.Value
+    result: ir.Value  # in the order of the product's own result
+    reductions: Sequence[ir.OpView]
+    zero_if_masked: bool
+
+
+def match(product: maps.Structured) -> SoftmaxProduct | None:
+    """`product` must sum over the last axis of its image, which is the keys."""
+    keys, weights = product.extents["c"], uncast(product.inputs[0][0])
+    quotient = applied(weights, arith.DivFOp, keys)
+    powers = quotient[0] if quotient else weights
+    power = applied(powers, math.ExpOp, keys)
+    difference = power and applied(power[0], arith.SubFOp, keys)
+    if not difference or any(isinstance(x, float) for x in difference):
+        return None
+    scores, most = difference
+    if quotient:
+        result, total = product.op.result, quotient[1]
+    elif division := dividing(product.op.result, product.extents["k"]):
+        result, total = division.result, unless(unreshaped(division.operands[1]), 0, 1)
+        most = unless(most, -inf, 0)
+    else:
+        return None
+    maximum = row_reduction(most, arith.MaximumFOp, -inf, scores, keys)
+    summation = row_reduction(total, arith.AddFOp, 0, powers, keys)
+    if maximum is None or summation is None or str(scores.type.element_type) != "f32":
+        return None
+    found = SoftmaxProduct(scores, result, [maximum, summation], not quotient)
+    return found if only_leads_to(scores, product.op, result) else None
+
+
+def unreshaped(value: ir.Value) -> ir.Value:
+    return unreshaped(value.owner.src) if isinstance(value.owner, RESHAPES) else value
+
+
+def uncast(value: ir.Value) -> ir.Value:
+    """What `value` is a reshape of, or a rounding of to 16 bits."""
+    rounded = applied(unreshaped(value), arith.TruncFOp, 1)
+    return rounded[0] if rounded and value.type.element_type.width == 16 else unreshaped(value)
+
+
+def applied(value: ir.Value | float | None, kind: type, row: int) -> Operands | None:
+    """The operands of the one scalar op of `kind` that gives `value`, before their reshapes.
+
+    The first must be in the order of `value`. A second must be a number, or have one element for
+    each `row` of them.
+    """
+    op = elementwise(value.owner) if isinstance(value, ir.Value) else None
+    scalar = edit.yielded(op.body).owner if op else None
+    if op is None or scalar is None or not isinstance(scalar, kind):
+        return None
+    found: list[ir.Value | float] = []
+    for position, operand in enumerate(scalar.operands):  # type: ignore[attr-defined]
+        if (number := constant_of(operand)) is not None:
+            found.append(float(number.value))
+            continue
+        if not isinstance(operand.owner, ir.Block) or operand.owner != op.body:
+            return None
+        source, axes = [*op.inputs, op.output][operand.arg_number]
+        view = views.in_result_shape(op, View.whole(source), axes)
+        if view is None or not repeats_each(view, row if position else 1):
+            return None
+        found.append(unreshaped(source))
+    return found
+
+
+def repeats_each(view: View, times: int) -> bool:
+    """Whether `view` has the elements of its base in their order, each so many `times`."""
+    rows = view.reshape([num_elements(view.base), times])
+    return rows is not None and all(
+        axis.stride == stride or axis.extent == 1 for axis, stride in zip(rows.axes, (1, 0))
+    )
+
+
+def dividing(value: ir.Value, row: int) -> ir.OpView | None:
+    """The only user of `value` or of its reshape, if that divides each row by a number."""
+    while len(users := edit.users(value)) == 1 and isinstance(users[0], RESHAPES):
+        value = users[0].result
+    if len(users) != 1 or len(users[0].results) != 1:
+        return None
+    operands = applied(users[0].results[0], arith.DivFOp, row)
+    if not operands or any(isinstance(x, float) for x in operands):
+        return None
+    in_order = [unreshaped(x) for x in list(users[0].operands)[:2]] == list(operands)
+    return users[0] if in_order and operands[0] == unreshaped(value) else None
+
+
+def unless(value: ir.Value, special: float, replacement: float) -> ir.Value | None:
+    """`x`, if `value` is `select(x == special, replacement, x)`."""
+    choice = applied(value, arith.SelectOp, 1)
+    test = choice and applied(choice[0], arith.CmpFOp, 1)
+    if not choice or not test or not all(isinstance(x, float) for x in (choice[1], test[1])):
+        return None
+    assert isinstance(choice[0], ir.Value)
+    comparison = edit.yielded(choice[0].owner.regions[0].blocks[0]).owner
+    is_equality = comparison.predicate.value == arith.CmpFPredicate.OEQ
+    is_same = isinstance(choice[2], ir.Value) and isinstance(test[0], ir.Value)
+    has_numbers = (test[1], choice[1]) == (special, replacement)
+    return test[0] if is_equality and has_numbers and is_same and choice[2] == test[0] else None
+
+
+def row_reduction(
+    value: ir.Value | float | None, combiner: type, start: float, terms: ir.Value, row: int
+) -> ir.OpView | None:
+    """The op that gives `value`, if that combines each `row` of `terms`."""
+    op = value.owner if isinstance(value, ir.Value) else None
+    reduction = reductions.read(op) if op and is_reducing_generic(op) else None
+    if op is None or reduction is None or reduction.combiner is not combiner:
+        return None
+    body = op.regions[0].blocks[0]
+    if len(body.operations) != 2 or len(reduction.reads) != 1:
+        return None
+    ((source, dims),), kept = reduction.reads, flat(sum(reduction.kept, []))
+    is_by_rows = flat(dims)[: len(kept)] == kept and volume(reduction.dims) == volume(kept) * row
+    starts_right = reduction.start.owner.value.value == start
+    has_all = volume(dims) == volume(reduction.dims) and unreshaped(source) == terms
+    return op if is_by_rows and starts_right and has_all else None
+
+
+def only_leads_to(scores: ir.Value, product: ir.OpView, result: ir.Value) -> bool:
+    """Whether nothing but `result` needs the scores, so that they need not be stored."""
+    pending, seen = [scores], {result}
+    while pending:
+        for user in edit.users(pending.pop()):
+            is_before = user.operation.block == product.operation.block and (
+                user.is_before_in_block(result.owner) or user == result.owner
+            )
+            if not is_before or not user.results:
+                return False
+            pending += [value for value in user.results if value not in seen]
+            seen.update(user.results)
+    return True
