@@ -2,11 +2,13 @@
 
 AOTAutograd makes each of dynamo's graphs functional, and derives its backward. `specialise`
 chooses whether such a graph keeps its symbolic sizes, `partition` cuts it around the ops that stay
-in torch, and `parts` compiles the rest.
+in torch, and `parts` compiles the rest. With the option "freeze", `freeze` first turns the weights
+of an inference graph into constants.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +18,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.export import exported_program
 from torch.utils import _pytree as pytree
 
-from padc.dynamo import overlap, placement
+from padc.dynamo import overlap, placement, weights
+from padc.dynamo.freeze import Freezer
 from padc.dynamo.specialise import AnySize, Specialisations
 from padc.errors import Error
 from padc.frontends.torch.decompositions import GRADIENTS
@@ -32,24 +35,51 @@ FOR_TRAINING = GRADIENTS | get_decompositions(
 )
 
 
-def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
-    if options:
-        raise Error(f"the padc back end takes no mode or options, but got {options}")
+def backend(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    freeze = asks_to_freeze(**settings)
     if reason := placement.unusable_gpu(module.graph):
         placement.warn("the graphs on this GPU", reason)
         return module.forward
-    return overlap.guarded(module, inputs, compile_graph)
+    return overlap.guarded(module, inputs, partial(compile_graph, freeze=freeze))
 
 
-def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    if needs_decomposing(module.graph):  # The kernels of gradients need static sizes.
-        trace = aot_autograd(
-            fw_compiler=lambda graph, _: Specialisations(graph), decompositions=FOR_TRAINING
-        )
-        with as_in_eager():
-            return trace(module, inputs)
-    with as_in_eager(), keeping_ops_whole():
-        return aot_autograd(fw_compiler=lambda graph, _: AnySize(graph))(module, inputs)
+def asks_to_freeze(options: Mapping[str, Any] | None = None, **others: Any) -> bool:
+    if others:
+        raise Error(f"the padc back end takes only options, but got {others}")
+    unknown = dict(options or {})
+    freeze = unknown.pop("freeze", False)
+    if unknown:
+        raise Error(f"the padc back end has only the option 'freeze', but got {unknown}")
+    if not isinstance(freeze, bool):
+        raise Error(f"the option 'freeze' must be True or False, but is {freeze!r}")
+    return freeze
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], freeze: bool
+) -> Callable[..., Any]:
+    decompose = needs_decomposing(module.graph)
+    kind = Specialisations if decompose else AnySize  # The kernels of gradients need static sizes.
+    to_freeze = weights.identities(module, inputs) if freeze else set()
+
+    def for_training(graph: fx.GraphModule, _: Any) -> Specialisations:
+        if to_freeze:
+            placement.warn_once(
+                "padc does not freeze the weights of a graph that computes gradients: "
+                "for inference, call the model under `torch.no_grad()`"
+            )
+        return kind(graph)
+
+    def for_inference(graph: fx.GraphModule, _: Any) -> Freezer | Specialisations:
+        return Freezer(graph, kind, to_freeze) if freeze else kind(graph)
+
+    trace = aot_autograd(
+        fw_compiler=for_training,
+        inference_compiler=for_inference,
+        decompositions=FOR_TRAINING if decompose else None,
+    )
+    with as_in_eager(), contextlib.nullcontext() if decompose else keeping_ops_whole():
+        return trace(module, inputs)
 
 
 def needs_decomposing(graph: fx.Graph) -> bool:

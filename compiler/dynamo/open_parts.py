@@ -60,7 +60,7 @@ def taking_tensors(module: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
     for node in own:
         if not node.users:
             graph.erase_node(node)
-    return fx.GraphModule({}, graph), taken
+    return fx.GraphModule(module, graph), taken
 
 
 def shape_of(x: Any) -> Sequence[Any]:

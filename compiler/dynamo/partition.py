@@ -2,7 +2,7 @@
 
 A view belongs to no part: whoever reads it takes it again from its base. So a kernel sees through
 the transpose of a weight, and a result that is a view shares memory as it does in eager torch.
-A symbolic size counts as a view.
+A symbolic size counts as a view, and so does a frozen weight.
 """
 
 import operator
@@ -116,7 +116,8 @@ def extract(ops: Sequence[fx.Node], views: Collection[fx.Node]) -> Extract:
         copies.add(node)
     outputs = [node for node in nodes if is_read_outside(node)]
     copies.graph.output(tuple(copies[node] for node in outputs))
-    return Extract(fx.GraphModule({}, copies.graph), copies.inputs, outputs)
+    root: Any = ops[0].graph.owning_module
+    return Extract(fx.GraphModule(root, copies.graph), copies.inputs, outputs)
 
 
 def value(node: fx.Node) -> Any:

@@ -3,12 +3,13 @@
 import logging
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from padc.dynamo import partition, placement, refusals
+from padc.dynamo import constants, partition, placement, refusals
 from padc.dynamo.open_parts import OpenPart
 from padc.dynamo.partition import Copies, Extract, Part, value
 from padc.errors import Error
@@ -20,41 +21,55 @@ logger = logging.getLogger("padc.dynamo")
 Models = dict[tuple[fx.Node, ...], Model | OpenPart]
 
 
-def compile(module: fx.GraphModule) -> Callable[..., Any]:
-    """A function that does what `module` does, by calls to padc's models and to torch."""
+@dataclass(frozen=True)
+class Program:
+    """Does what a graph does, by calls to padc's models and to torch."""
+
+    function: Callable[..., Any]
+    is_all_padc: bool  # Then a call has no effect, and fails for no value of its inputs.
+
+
+def compile(module: fx.GraphModule, frozen: bool) -> Program:
+    """The tensors that a `frozen` module holds become constants of the models."""
     ops = partition.ops_of(module)
-    in_torch = {op: reason for op in ops if (reason := placement.objection(op))}
+    in_torch = {op: reason for op in ops if (reason := placement.objection(op, frozen))}
     models: Models = {}
     while True:
-        parts, views = split(ops, in_torch)
+        parts, views = split(module, in_torch, frozen)
         refusal = compile_each(parts, views, models)
         if refusal is None:
             break
         in_torch |= {op: refusal.reason for op in ops if refusals.kind_of(op) == refusal.kind}
     warn_of(in_torch)
-    return join(module, parts, views, models).forward
+    return Program(join(module, parts, views, models).forward, not in_torch)
 
 
 def compile_open(
-    module: fx.GraphModule, specialising: Callable[[fx.GraphModule], Callable[[list[Any]], Any]]
+    module: fx.GraphModule,
+    frozen: bool,
+    specialising: Callable[[fx.GraphModule, bool], Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
     """Likewise for all sizes of a symbolic graph on the host. Any refusal is an `Error`."""
     ops = partition.ops_of(module)
-    in_torch = {op: reason for op in ops if (reason := placement.objection(op))}
-    parts, views = split(ops, in_torch)
+    in_torch = {op: reason for op in ops if (reason := placement.objection(op, frozen))}
+    parts, views = split(module, in_torch, frozen)
     models: Models = {}
     for part in parts:
         if part.device and (extract := partition.extract(part.ops, views)).inputs:
-            compiled = models[tuple(part.ops)] = OpenPart(extract, specialising(extract.module))
+            otherwise = specialising(extract.module, frozen)
+            compiled = models[tuple(part.ops)] = OpenPart(extract, otherwise)
             log(compiled.model)
     warn_of(in_torch)
     return join(module, parts, views, models).forward
 
 
-def split(ops: Sequence[fx.Node], in_torch: Collection[fx.Node]) -> tuple[list[Part], set[fx.Node]]:
+def split(
+    module: fx.GraphModule, in_torch: Collection[fx.Node], frozen: bool
+) -> tuple[list[Part], set[fx.Node]]:
     """The parts, and the views, which belong to none."""
+    ops = partition.ops_of(module)
     taken = [op for op in ops if op not in in_torch]
-    views = partition.views_among(taken)
+    views = partition.views_among(taken) | (constants.held_by(module) if frozen else set())
     places = {op: placement.device_of(op) for op in taken if op not in views}
     return partition.split(ops, views, places), views
 
@@ -92,7 +107,7 @@ def join(
 ) -> fx.GraphModule:
     copies = Copies(views)
     for node in module.graph.nodes:
-        if node.op in ("placeholder", "get_attr"):
+        if node.op in ("placeholder", "get_attr") and node not in views:
             copies.add(node)
     for part in parts:
         if tuple(part.ops) in models:

@@ -8,6 +8,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import _pytree as pytree
 
+from padc.dynamo import constants
 from padc.dynamo.partition import is_size, value, with_items
 from padc.errors import Error
 from padc.runtime.cuda import driver
@@ -27,9 +28,13 @@ warned: set[str] = set()
 
 
 def warn(name: str, reason: str) -> None:
-    if name not in warned:
-        warned.add(name)
-        warnings.warn(f"padc leaves {name} to torch: {reason}", stacklevel=1)
+    warn_once(f"padc leaves {name} to torch: {reason}", name)
+
+
+def warn_once(message: str, subject: str | None = None) -> None:
+    if (subject or message) not in warned:
+        warned.add(subject or message)
+        warnings.warn(message, stacklevel=1)
 
 
 def unusable_gpu(graph: fx.Graph) -> str | None:
@@ -45,8 +50,8 @@ def unusable_gpu(graph: fx.Graph) -> str | None:
     return None
 
 
-def objection(op: fx.Node) -> str | None:
-    """Why `op` must run in torch, if it must."""
+def objection(op: fx.Node, frozen: bool) -> str | None:
+    """Why `op` must run in torch, if it must. A `frozen` graph is cut as seldom as can be."""
     if is_size(value(op)):
         return None
     values = values_of(op)
@@ -55,7 +60,7 @@ def objection(op: fx.Node) -> str | None:
         return "it is not a plain operator"
     if op.target.overloadpacket in READ_STORAGE:
         return "it addresses memory by strides"
-    if "scaled_dot_product" in op.target.name():
+    if "scaled_dot_product" in op.target.name() and not (frozen and is_whole_attention(op)):
         return "torch's attention is fused, and padc's would store its scores"
     if is_random(op):
         return "it draws from torch's random numbers"
@@ -65,7 +70,8 @@ def objection(op: fx.Node) -> str | None:
         return "it has a sparse operand or result"
     if len(tensors) < len(values) or free_unbacked_symbols(tensors):
         return "it has a size or a number that depends on the data"
-    if takes_indices(op):
+    indices = indices_of(op)
+    if indices and not (frozen and constants.accepts_constant_indices(op, indices)):
         return "only torch checks that its indices are in range"
     # A batch norm has empty results that nothing reads.
     used = [value(node) for node in (*op.all_input_nodes, *with_items([op]))]
@@ -96,15 +102,21 @@ def arguments_of(op: Any) -> dict[str, Any]:
     return given | dict(zip(given, op.args)) | op.kwargs
 
 
+def is_whole_attention(op: fx.Node) -> bool:
+    """Autocast leaves only the op of one of torch's own kernels."""
+    return op.target is aten.scaled_dot_product_attention.default
+
+
 def is_random(op: Any) -> bool:
-    """The recurrent layers are tagged as random for their dropout alone."""
-    switches = map(arguments_of(op).get, ("dropout", "train", "training"))
+    """Attention and the recurrent layers are tagged as random for their dropout alone."""
+    switches = map(arguments_of(op).get, ("dropout", "dropout_p", "train", "training"))
     return torch.Tag.nondeterministic_seeded in op.target.tags and 0 not in switches
 
 
-def takes_indices(op: Any) -> bool:
+def indices_of(op: Any) -> list[fx.Node]:
+    """The operands that `op` indexes with, unless they are sure to be in range."""
+    if op.target.overloadpacket in OWN_INDICES:
+        return []
     given = pytree.tree_leaves([*map(arguments_of(op).get, ("index", "indices", "target"))])
-    return op.target.overloadpacket not in OWN_INDICES and any(
-        isinstance(node, fx.Node) and value(node).dtype in (torch.int32, torch.int64)
-        for node in given
-    )
+    nodes = [node for node in given if isinstance(node, fx.Node)]
+    return [node for node in nodes if value(node).dtype in (torch.int32, torch.int64)]

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from padc import api
-from padc.dynamo import partition
+from padc.dynamo import constants, partition
 from padc.dynamo.partition import Extract, value
 from padc.errors import Error
 from padc.runtime.model import Model
@@ -47,7 +47,7 @@ def blame(extract: Extract, device: torch.device, error: Error) -> Refusal:
     ops, reasons = partition.ops_of(extract.module), {}
 
     def fails(attempt: Attempt, last: int) -> bool:
-        leading = partition.extract(ops[: last + 1], views=())
+        leading = partition.extract(ops[: last + 1], constants.held_by(extract.module))
         try:
             if leading.inputs:
                 attempt(leading, device)

@@ -29,15 +29,20 @@ class Specialisations:
     Dynamo guards all else that a program depends on, so only what is symbolic is looked at.
     """
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.module = module
+    def __init__(self, module: fx.GraphModule, frozen: bool = False) -> None:
+        self.module, self.frozen = module, frozen
         self._boxed_call = True  # AOTAutograd then passes the arguments as one list
         values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self.numbers = [n for n, x in enumerate(values) if isinstance(x, torch.types.py_sym_types)]
         self.tensors = [
             n for n, x in enumerate(values) if isinstance(x, torch.Tensor) and has_free_symbols(x)
         ]
-        self.programs: dict[tuple, Callable[..., Any]] = {}
+        self.programs: dict[tuple, parts.Program] = {}
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether any further call would compile nothing, and only compute its results."""
+        return () in self.programs and self.programs[()].is_all_padc
 
     def __call__(self, arguments: list[Any]) -> Any:
         key = (
@@ -48,8 +53,9 @@ class Specialisations:
         if program is None:
             # AOTAutograd makes its first call under a dispatch mode, which would upset export.
             with _disable_current_modes():
-                program = self.programs[key] = parts.compile(specialise(self.module, arguments))
-        return program(*arguments)
+                static = specialise(self.module, arguments)
+                program = self.programs[key] = parts.compile(static, self.frozen)
+        return program.function(*arguments)
 
 
 class AnySize(Specialisations):
@@ -67,7 +73,7 @@ class AnySize(Specialisations):
         if not (self.numbers or self.tensors) or not suits_open_sizes(self.module.graph):
             return None
         try:
-            function = parts.compile_open(tidied(self.module), Specialisations)
+            function = parts.compile_open(tidied(self.module), self.frozen, Specialisations)
         except Error as error:
             logger.info("compiling for each set of sizes, since %s", error)
             return None

@@ -199,9 +199,17 @@ def test_training_follows_eager_torch(target, calls):
     assert "unpad" in kinds(backward)
 
 
-def test_options_are_refused():
-    with pytest.raises(Exception, match="takes no mode or options, but got {'mode': 'fast'}"):
-        torch.compile(lambda x: x + 1, backend="padc", mode="fast")(torch.ones(2))
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mode": "fast"}, "takes only options, but got {'mode': 'fast'}"),
+        ({"options": {"freezing": True}}, "only the option 'freeze', but got {'freezing': True}"),
+        ({"options": {"freeze": "no"}}, "'freeze' must be True or False, but is 'no'"),
+    ],
+)
+def test_unknown_options_are_refused(settings, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(lambda x: x + 1, backend="padc", **settings)(torch.ones(2))
 
 
 @torch.no_grad()
