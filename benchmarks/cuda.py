@@ -16,7 +16,7 @@ import padc
 from padc.benchmarks import cuda_artifacts, kernel_time, machine, workloads
 from padc.benchmarks.cuda_artifacts import Artifact
 from padc.benchmarks.kernel_time import Call
-from padc.benchmarks.report import COMPILE, CUDNN, PADC, TORCH, Ceilings, Report, Row
+from padc.benchmarks.report import COMPILE, CUDNN, FREEZE, PADC, TORCH, Ceilings, Report, Row
 from padc.benchmarks.suites import SUITES, Suite
 
 DEVICE = "cuda"
@@ -35,6 +35,10 @@ def inductor(module: torch.nn.Module, suite: Suite) -> Runner:
     return torch.compile(module, dynamic=False, mode=mode)
 
 
+def frozen(module: torch.nn.Module, suite: Suite) -> Runner:
+    return torch.compile(module, dynamic=False, backend="padc", options={"freeze": True})
+
+
 def convolution_alone(block: torch.nn.Module, suite: Suite) -> Runner:
     """The block's convolution with zero padding, and with no bias, activation or residual."""
     layer = block.get_submodule("conv")
@@ -48,7 +52,9 @@ PEERS: dict[str, Callable[[torch.nn.Module, Suite], Runner]] = {
     TORCH: lambda module, suite: module,
     COMPILE: inductor,
     CUDNN: convolution_alone,
+    FREEZE: frozen,
 }
+TRACED_BY_DYNAMO = {COMPILE, FREEZE}
 
 
 def start(suite: str, peers: Sequence[str] | None, threads: int | None) -> Report:
@@ -58,6 +64,8 @@ def start(suite: str, peers: Sequence[str] | None, threads: int | None) -> Repor
     peers = SUITES[suite].default_peers(PEERS) if peers is None else list(peers)
     if CUDNN in peers and not SUITES[suite].conv_blocks:
         raise padc.Error(f"the peer {CUDNN} is one convolution, and the cases of {suite} are not")
+    if FREEZE in peers and not SUITES[suite].whole_models:
+        raise padc.Error(f"{FREEZE} times whole models, and the cases of {suite} are not")
     if not torch.cuda.is_available():
         raise padc.Error(f"the cuda target needs a GPU, and torch {torch.__version__} sees none")
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -81,7 +89,8 @@ def ceilings() -> Ceilings:
 
 def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
     suite = SUITES[report.suite]
-    most_rows = 1 if COMPILE in report.peers else SESSION_ROWS  # `prepare` resets the compiler
+    # `prepare` resets the compiler.
+    most_rows = 1 if TRACED_BY_DYNAMO.intersection(report.peers) else SESSION_ROWS
     session: list[Ready] = []
     # Dynamo reads this setting too, and would not see it among the options of `torch.compile`.
     freezing = inductor_config.patch(freezing=True) if suite.whole_models else nullcontext()
@@ -143,12 +152,14 @@ def warm_peers(
     inputs: Sequence[torch.Tensor],
 ) -> dict[str, Runner]:
     """Let the peers search and compile."""
-    if COMPILE in peers:
+    if TRACED_BY_DYNAMO.intersection(peers):
         torch.compiler.reset()  # cases share a `forward`, whose recompilations are limited
     torch.backends.cudnn.benchmark = True
     runners = {}
     for peer in peers:
-        with row.attempt(peer):
+        # Inductor's setting would have dynamo trace otherwise than it does for padc's users.
+        as_for_users = inductor_config.patch(freezing=False) if peer == FREEZE else nullcontext()
+        with row.attempt(peer), as_for_users:
             runner = PEERS[peer](module, suite)
             runner(*inputs)
             runners[peer] = runner
@@ -172,7 +183,7 @@ def checked(
                 poison(runner(*inputs))
                 results = runner(*inputs)
                 expected.require_match(results)
-                if runtime == PADC:
+                if runtime in (PADC, FREEZE):
                     expected.require_layouts(results)
     return [runtime for runtime in runners if runtime not in row.errors]
 

@@ -14,6 +14,7 @@ PADC, TORCH, FASTEST, TWIN = "padc", "torch", "fastest", "twin"
 COMPILE = "torch.compile"
 STATIC = "static"  # padc itself, compiled for the sizes of the call
 CUDNN = "cudnn"  # A case's convolution alone. It does less work, so it is never `FASTEST`.
+FREEZE = "freeze"  # padc itself, through `torch.compile` with frozen weights; never `FASTEST`
 
 
 def missing(error: ModuleNotFoundError) -> str:
@@ -77,7 +78,8 @@ class Row:
     def speedup(self, peer: str, wall: bool = False) -> float | None:
         """How many times faster padc is than `peer`, which may be `FASTEST` or `TWIN`."""
         times = {name: t.wall_us if wall else t.us for name, t in self.timings.items()}
-        peers = times.keys() - {PADC, TWIN, CUDNN} if peer == FASTEST else times.keys() & {peer}
+        rivals = times.keys() - {PADC, TWIN, CUDNN, FREEZE}
+        peers = rivals if peer == FASTEST else times.keys() & {peer}
         return min(times[p] for p in peers) / times[PADC] if peers and not self.failed else None
 
     @staticmethod

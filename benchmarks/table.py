@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from padc.benchmarks.report import CUDNN, FASTEST, PADC, TORCH, TWIN, Report, Row
+from padc.benchmarks.report import CUDNN, FASTEST, FREEZE, PADC, TORCH, TWIN, Report, Row
 
 LARGE_BYTES = 32_000_000  # a row that moves this much is held to the copy rate
 PEER_TITLES = {FASTEST: "the fastest peer", CUDNN: "cuDNN's convolution alone"}
@@ -54,6 +54,12 @@ class Table:
                 count = f"over {len(speedups)} of {len(report.rows)} cases"
                 lines.append(f"against {title}: {spread(speedups, '{:.2f}x')}, {count}")
         lines += [f"{name} against its twin: {x:.2f}x" for name, x in report.speedups(TWIN).items()]
+        if ratios := report.speedups(FREEZE):
+            most, name = max(zip(ratios.values(), ratios))
+            lines.append(
+                "padc through torch.compile with frozen weights, over padc.compile: geometric mean "
+                f"{statistics.geometric_mean(ratios.values()):.2f}x, most {most:.2f}x ({name})"
+            )
         shares = {
             row.name: rate / report.ceilings.bytes_per_s
             for row in report.rows
@@ -94,6 +100,8 @@ def columns_of(report: Report) -> dict[str, Column]:
     columns: dict[str, Column] = {runtime: partial(time, runtime, clock) for runtime in runtimes}
     columns["floor"] = lambda row: number(row.floor_us(ceilings))
     columns |= {f"x {peer}": partial(speedup, peer) for peer in compared(report.peers)}
+    if FREEZE in report.peers:
+        columns[f"{FREEZE} / {PADC}"] = partial(speedup, FREEZE)
     if report.target == "cuda":
         columns["TFLOP/s"] = lambda row: number(row.rate(row.flops), 1e12)
         columns["% cuBLAS"] = lambda row: number(row.rate(row.flops), ceilings.flops_per_s / 100)
@@ -113,7 +121,7 @@ def columns_of(report: Report) -> dict[str, Column]:
 
 def compared(peers: Sequence[str]) -> list[str]:
     """What padc is compared with: each peer, the fastest of them, then the convolution alone."""
-    whole = [peer for peer in peers if peer != CUDNN]
+    whole = [peer for peer in peers if peer not in (CUDNN, FREEZE)]
     fastest = [FASTEST] if len(whole) > 1 else []
     return [*whole, *fastest, *(peer for peer in peers if peer == CUDNN)]
 

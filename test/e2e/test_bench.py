@@ -478,6 +478,25 @@ def test_inductor_freezes_the_weights_that_padc_compiled(run, sessions, monkeypa
     assert settings == [("reduce-overhead", True)] and not cuda.inductor_config.freezing
 
 
+def test_padc_with_frozen_weights_is_timed_but_is_no_peer(run, sessions, monkeypatch):
+    settings = []
+
+    def compile(module, dynamic, backend, options):
+        settings.append((backend, options, cuda.inductor_config.freezing))
+        return module
+
+    monkeypatch.setattr(torch, "compile", compile)
+    monkeypatch.setitem(SUITES, "zoo", replace(SUITES["zoo"], cases={"a": SMALL}))
+    status, text, report = run("zoo", "--target", "cuda", "--peers", "freeze")
+    (row,) = report["rows"]
+    assert (status, row["errors"], list(row["timings"])) == (0, {}, ["padc", "freeze"])
+    assert settings == [("padc", {"freeze": True}, False)]
+    assert report["geomean_speedup"] == {}
+    assert "freeze / padc" in text and "over padc.compile" in text and "against" not in text
+    status, text, _ = run("convs", "--target", "cuda", "--peers", "freeze")
+    assert status == 1 and "freeze times whole models" in text
+
+
 def test_a_worker_gets_the_buffers_that_no_state_dict_holds():
     def case(device):
         module, inputs = pads_by_its_buffer(device)
