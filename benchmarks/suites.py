@@ -15,7 +15,7 @@ from padc.benchmarks.open_sizes import OPEN_CONVS, OPEN_ZOO
 from padc.benchmarks.other_convs import OTHER_CONVS, TWINS
 from padc.benchmarks.recurrent import RECURRENT
 from padc.benchmarks.reference import ModelReference, Reference
-from padc.benchmarks.report import COMPILE, CUDNN, STATIC, TORCH
+from padc.benchmarks.report import COMPILE, CUDNN, FREEZE, STATIC, TORCH
 from padc.benchmarks.zoo import ZOO
 
 
@@ -34,6 +34,7 @@ class Suite:
         """Those of a target's peers that run unless others are named."""
         fitting = [peer for peer in offered if peer != CUDNN or self.conv_blocks]
         fitting = [peer for peer in fitting if peer != STATIC or self.open_sizes]
+        fitting = [peer for peer in fitting if peer != FREEZE]
         return [peer for peer in fitting if self.peers is None or peer in self.peers]
 
     def reference(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Reference:

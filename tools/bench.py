@@ -36,7 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="PEER",
         help="any of torch, onnxruntime, openvino, iree and static on cpu; "
-        "torch, torch.compile and cudnn on cuda",
+        "torch, torch.compile, cudnn and freeze on cuda",
     )
     return parser
 
