@@ -83,7 +83,7 @@ class Freezer:
                 return instance.frozen
             instance.changes += 1
         if instance.changes > MOST_CHANGES:
-            placement.warn_once("padc no longer freezes a module whose weights keep changing")
+            placement.warn_once("padc no longer freezes a graph whose weights keep changing")
             numbers = []
         else:
             numbers = [n for n in self.numbers if weights.can_freeze(arguments[n])]

@@ -117,7 +117,8 @@ def test_the_kernels_are_those_of_padc_compile(target, models):
         for _ in range(2):
             torch.testing.assert_close(compiled(x), model(x), rtol=tolerance, atol=tolerance)
         model.project.weight.neg_()
-    assert [part.kernels for part in models[:]] == [padc.compile(model, [x], target).kernels] * 2
+    first, second = models
+    assert first.kernels == second.kernels == padc.compile(model, [x], target).kernels
 
 
 @pytest.mark.slow
@@ -174,9 +175,10 @@ def test_a_change_of_the_weights_compiles_again(parts):
         assert parts == [1, 1], change
 
 
+@pytest.mark.slow
 def test_weights_that_keep_changing_become_inputs(parts):
     compiled, x = frozen(model := block()), torch.randn(1, 2, 9)
-    with pytest.warns(UserWarning, match="no longer freezes a module whose weights keep"):
+    with pytest.warns(UserWarning, match="no longer freezes a graph whose weights keep"):
         for _ in range(5):
             close(compiled(x), model(x))
             replace_buffer(model)
@@ -191,6 +193,7 @@ def test_instances_that_share_a_graph_keep_their_own_weights(parts):
     assert parts == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_the_constants_die_with_their_module(parts):
     model, x = block(), torch.randn(1, 2, 9)
     frozen(model)(x)
@@ -201,6 +204,7 @@ def test_the_constants_die_with_their_module(parts):
     assert memory() is None
 
 
+@pytest.mark.slow
 def test_tied_weights(parts):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), torch.randn(2, 3)
     model[2].weight = model[0].weight
@@ -244,6 +248,7 @@ def test_gradients_are_kept(parts):
     assert parts[:2] == [1, 3]
 
 
+@pytest.mark.slow
 def test_buffers_from_inference_mode_stay_inputs(parts):
     with torch.inference_mode(), pytest.warns(UserWarning, match="made in inference mode"):
         compiled, x = frozen(model := block()), torch.randn(1, 2, 9)
@@ -253,6 +258,7 @@ def test_buffers_from_inference_mode_stay_inputs(parts):
     assert parts == [3]
 
 
+@pytest.mark.slow
 def test_a_call_with_stale_weights_draws_no_random_numbers(parts):
     model, x = nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Linear(8, 2)), torch.randn(4, 3)
     compiled = frozen(model)
@@ -275,6 +281,7 @@ class Lookup(nn.Module):
         return (x * 2).index_select(0, self.index) + 1
 
 
+@pytest.mark.slow
 def test_constant_indices_are_checked_once(parts):
     x = torch.randn(3, 2)
     close(frozen(Lookup(2))(x), Lookup(2)(x))
