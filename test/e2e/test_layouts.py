@@ -67,7 +67,7 @@ def test_torch_compile_copies_no_result_on_the_gpu(monkeypatch):
 
     torch.compiler.reset()
     torch.compile(layer, backend=backend)(*gpu)
-    joined = parts.compile(specialise.specialise(*graphs, gpu)).__self__
+    joined = parts.compile(specialise.specialise(*graphs, gpu), frozen=False).function.__self__
     assert with_strides not in [node.target for node in joined.graph.nodes]
     (model,) = models
     assert [value.order for value in model.signature.results] == [LAST]
