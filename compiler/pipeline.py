@@ -17,6 +17,7 @@ from padc.passes.graph.expand_pads import expand_pads
 from padc.passes.graph.refine_pads import refine_pads
 from padc.passes.graph.resolve_sizes import resolve_sizes
 from padc.passes.graph.shorten_concatenations import shorten_concatenations
+from padc.passes.graph.slices_to_lookups import slices_to_lookups
 from padc.passes.graph.split_long_sums import split_long_sums
 from padc.passes.graph.split_phases import split_phases
 from padc.passes.memory.assign_ring_slots import assign_ring_slots
@@ -77,6 +78,7 @@ PASSES: dict[str, Pass] = {
     "form-kernels": form_kernels,
     "refine-pads": refine_pads,
     "shorten-concatenations": shorten_concatenations,
+    "slices-to-lookups": slices_to_lookups,
     **{name: fusion_pass(stage) for name, stage in STAGES.items()},
     "form-elementwise-kernels": form_elementwise_kernels,
     "legalize-for-ascend": legalize_for_ascend,

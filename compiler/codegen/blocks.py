@@ -7,7 +7,9 @@ from itertools import product
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
+from padc.codegen import lookups
 from padc.codegen.windows import Operand
+from padc.dialects.kernel import LookupOp
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import fused_factors, is_reduction
@@ -125,7 +127,14 @@ def finish(
     width: int,
 ) -> None:
     """Apply the epilogue to a vector of accumulators along `loop`, and store each result."""
-    results = edit.inline_all(epilogue.op.body, [accumulators, *inputs])
+
+    def copy(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:
+        source = epilogue.inputs[op.input_number] if isinstance(op, LookupOp) else None
+        if source is None:
+            return edit.copy_op(op, operands)
+        return lookups.load(source, operands[1:], at, loop, width).owner
+
+    results = edit.inline_all(epilogue.op.body, [accumulators, *inputs], copy=copy)
     for output, result in zip([epilogue.output, *epilogue.further_outputs], results):
         assert output
         output.store(result, at, loop, width)

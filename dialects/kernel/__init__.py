@@ -7,6 +7,7 @@ from padc.dialects.kernel.ops import (
     AnyNotFiniteOp,
     CarriedOp,
     ComputeOp,
+    LookupOp,
     PreviousOp,
     YieldOp,
 )
@@ -19,6 +20,7 @@ __all__ = [
     "AttentionOp",
     "CarriedOp",
     "ComputeOp",
+    "LookupOp",
     "Loop",
     "PreviousOp",
     "Role",

@@ -154,6 +154,35 @@ class AllReduceOp(CheckedOp):
         self.require(self.operation.parent.name == "linalg.generic", "must be in a generic")
 
 
+@register
+class LookupOp(CheckedOp):
+    """In an epilogue, another element of one of its inputs.
+
+        %y = "kernel.lookup"(%element, %row, %column) : (f16, i64, i64) -> f16
+
+    `element` is the block argument of an input that has axes along which no loop runs. The indices
+    are the coordinates along those, and are clamped to them.
+    """
+
+    OPERATION_NAME = "kernel.lookup"
+
+    def __init__(self, element: ir.Value, indices: Sequence[ir.Value]) -> None:
+        super().__init__(self.build_generic([element.type], [element, *indices]))
+
+    @property
+    def input_number(self) -> int:
+        return self.operands[0].arg_number
+
+    def check(self) -> None:
+        self.require(self.operation.parent.name == "linalg.generic", "must be in a generic")
+        element, *indices = list(self.operands) or [None]
+        is_input = element is not None and isinstance(element.owner, ir.Block)
+        self.require(is_input, "must take an argument of its block")
+        self.check_kinds("result", self.results, [str(self.operands[0].type)])
+        are_integers = all(isinstance(value.type, ir.IntegerType) for value in indices)
+        self.require(indices and are_integers, "needs integers as its indices")
+
+
 class StateOp(CheckedOp):
     """Reads the state that is result number `result` of its kernel, or else its initial value."""
 

@@ -10,7 +10,9 @@ lie, through transposes, broadcasts and slices. The result is stored as its user
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, linalg, tensor
 
@@ -19,13 +21,20 @@ from padc.dialects.kernel import AttentionOp, YieldOp
 from padc.dialects.kernel.attention import CHANNEL, Strided
 from padc.passes.fusion import softmax_products
 from padc.passes.fusion.dims import Dim, build_in_order, by_axis, flat, volume
-from padc.passes.fusion.expression import Accumulator, Expression, evaluate, operands_of, rooted_at
+from padc.passes.fusion.expression import (
+    Accumulator,
+    Apply,
+    Expression,
+    evaluate,
+    operands_of,
+    rooted_at,
+)
 from padc.passes.fusion.fusible import HOST, erase_with_producers, is_storable
 from padc.passes.fusion.kernel_body import recast, to_stored
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
 from padc.passes.fusion.softmax_products import RESHAPES, SoftmaxProduct
-from padc.passes.support import dispatch, edit, maps, pads, shapes, views
+from padc.passes.support import constants, dispatch, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import ATTENTION, KERNEL, fused_factors
 from padc.passes.support.symbolic import fixed
 from padc.passes.support.views import View, num_elements
@@ -66,6 +75,17 @@ class ScoreTrace(Trace):
         is_loadable = all(is_storable(value.type) for value, _ in op.used_operands)
         is_here = op.op.operation.block == self.block
         return super().absorbs(op, at) or (is_cheap and is_loadable and is_here)
+
+    def leaf(self, view: View) -> Expression:
+        """Libraries pass a mask that hides nothing, which need not be loaded."""
+        element = view.base.type.element_type
+        is_mask = constants.is_constant(view.base) and str(element) == "i8"
+        values = np.unique(constants.read_bits(view.base)) if is_mask else []
+        return (
+            Apply(partial(arith.constant, element, int(values[0])), [])
+            if len(values) == 1
+            else view
+        )
 
 
 def match(op: ir.OpView, policy: FusionPolicy) -> Attention | None:
@@ -268,4 +288,5 @@ def build_function(
 
     with ir.InsertionPoint(op.body):
         YieldOp(evaluate([found.score], load))
+    edit.run_upstream(function, "canonicalize")
     return function

@@ -7,6 +7,7 @@ from padc.passes.fusion.form_pad_kernels import form_pad_kernels
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.graph.refine_pads import refine_pads
 from padc.passes.graph.shorten_concatenations import shorten_concatenations
+from padc.passes.graph.slices_to_lookups import slices_to_lookups
 from padc.passes.support import dispatch
 
 STAGES = {
@@ -19,12 +20,14 @@ STAGES = {
 
 
 def form_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) -> None:
-    """Run refine-pads and shorten-concatenations, then form each kind of kernel.
+    """Prepare pads, concatenations and slices, then form each kind of kernel.
 
     The stages share `outliner`, so equal kernels are outlined once.
     """
     refine_pads(outliner.module)
     if policy.min_elements:
         shorten_concatenations(outliner.module)
+    if policy.min_elements and policy.lookups:
+        slices_to_lookups(outliner.module, min_elements=policy.min_elements)
     for stage in STAGES.values():
         stage(outliner, policy)

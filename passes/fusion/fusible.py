@@ -5,6 +5,7 @@ from operator import sub
 from iree.compiler import ir
 from iree.compiler.dialects import arith, tensor
 
+from padc.passes.fusion import lookups
 from padc.passes.support import edit, maps, shapes, views
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.symbolic import open_among
@@ -82,6 +83,9 @@ def erase_with_producers(op: ir.OpView) -> None:
     pending = [op]
     while pending:
         last = pending.pop()
-        producers = {value.owner for value in last.operands}
+        lookup = lookups.read(last)
+        read = [*last.operands, *([lookup.extract.tensor] if lookup else [])]
+        producers = {value.owner for value in read}
         edit.erase(last)
-        pending += [op for op in producers if is_fusible(op) and not edit.is_used(op)]
+        unused = [op for op in producers if isinstance(op, ir.OpView) and not edit.is_used(op)]
+        pending += [op for op in unused if is_fusible(op) or lookups.read(op)]

@@ -74,6 +74,7 @@ class Argument:
 
 def argument(view: View, axes: Sequence[Terms]) -> Argument:
     """An operand that is read along the `axes` of `view`, in the order of its storage."""
+    axes = [*axes, *[{}] * (len(view.axes) - len(axes))]  # The further ones are looked up.
     order = [number for number in view.storage_order() if view.axes[number].is_stored]
     stored, terms = [view.axes[n] for n in order], [axes[n] for n in order]
     return Argument(view.base, stored, terms, view.mode, view.fill)

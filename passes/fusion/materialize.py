@@ -11,6 +11,7 @@ from typing import NamedTuple
 from iree.compiler import ir
 from iree.compiler.dialects import flow, tensor
 
+from padc.passes.fusion import lookups
 from padc.passes.fusion.dims import Dim, build_in_order, by_axis, flat, volume
 from padc.passes.fusion.expression import Apply, Expression, operands_of, rooted_at
 from padc.passes.fusion.fusible import (
@@ -20,9 +21,10 @@ from padc.passes.fusion.fusible import (
     stored_operands,
 )
 from padc.passes.fusion.group import Root, build_dispatch
+from padc.passes.fusion.kernel_body import stored_type
 from padc.passes.fusion.layout import argument
 from padc.passes.fusion.policy import FusionPolicy
-from padc.passes.fusion.producers import MAX_RECOMPUTATION, Trace
+from padc.passes.fusion.producers import MAX_RECOMPUTATION, Shift, Trace
 from padc.passes.support import constants, dispatch, edit, maps, shapes, views
 from padc.passes.support.kernel import MAP
 from padc.passes.support.shapes import shape_of
@@ -45,6 +47,31 @@ class Layout(NamedTuple):
 class MapTrace(Trace):
     sees_through_slices = True
 
+    def __init__(self, block: ir.Block, dims: Sequence[Dim], policy: FusionPolicy) -> None:
+        super().__init__(block, dims)
+        self.policy = policy
+        self.natural: dict[Dim, Axis] = {}  # how a lookup's source stores what a dim stands for
+
+    def through_producer(
+        self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        lookup = lookups.read(value.owner) if self.policy.lookups and not shifts else None
+        if lookup is None:
+            return super().through_producer(value, at, shifts)
+        op, element = lookup.op, lookup.source.base.type.element_type
+        reads, axes = self.reads_of(op, at), by_axis(at, shape_of(value))
+        is_loadable = is_storable(element) and stored_type(element) == element
+        if not (reads and axes and is_loadable and self.ops_left > 0 and self.absorbs(op, at)):
+            return None
+        self.ops_left -= 1
+        loops = {loop: axis for terms, axis in zip(op.output[1], axes) for loop in terms}
+        self.natural |= lookup.natural_axes(loops)
+        arguments = [
+            self.express(operand, dims, ()) if edit.has_uses(argument) else None
+            for operand, dims, argument in zip(op.op.operands, reads, op.body.arguments)
+        ]
+        return Apply(lookup.body(), [lookup.view(loops, self.dims), *arguments])
+
 
 @dataclass(frozen=True)
 class Materializer:
@@ -58,13 +85,13 @@ class Materializer:
         """Compute `value` by a kernel, if that pays: in `layout`, or as its largest operand."""
         if not (self.policy.takes(value) and is_storable(value.type)):
             return False
-        if not (self.policy.is_large(num_elements(value)) and is_fusible(value.owner)):
+        if not (self.policy.is_large(num_elements(value)) and self.can_compute(value)):
             return False
         dims = layout.dims if layout else [Dim(size) for size in shape_of(value)]
         order = layout.order if layout else dims
         if (axes := by_axis(dims, shape_of(value))) is None:
             return self.materialize(value, Layout.row_major(value))
-        trace = MapTrace(value.owner.operation.block, order)
+        trace = MapTrace(value.owner.operation.block, order, self.policy)
         [expression] = trace.of((value, dims))
         if layout is None and isinstance(expression, View) and not expression.is_padded:
             return False
@@ -75,7 +102,9 @@ class Materializer:
             return False
         operands = operands_of(expression)
         image = max(operands, key=lambda view: (num_elements(view.base), not view.is_padded))
-        order = flat(order if layout else order_of(dict(zip(trace.dims, image.axes)), axes))
+        is_looked_up = len(image.axes) > len(trace.dims)
+        stored_as = dict(zip(trace.dims, image.axes)) | (trace.natural if is_looked_up else {})
+        order = flat(order if layout else order_of(stored_as, axes))
         transposes = order and any(is_strided(view, trace, order[-1]) for view in operands)
         if transposes and not self.policy.transposing_maps:
             return False
@@ -84,13 +113,17 @@ class Materializer:
         extents = {loop: dim.extent for dim, loop in loops.items()}
         root = Root(MAP, value, along, extents, argument(image, along))
         with ir.InsertionPoint(value.owner), value.owner.location:
-            epilogue, output = rooted_at(expression, image), trace.view(value, order)
+            epilogue = expression if is_looked_up else rooted_at(expression, image)
+            output = trace.view(value, order)
             [stored] = build_dispatch(root, [epilogue], output, value.type, self.outliner)
             value.replace_all_uses_with(build_in_order(stored, order, axes))
         erase_with_producers(value.owner)
         is_bitcast = not isinstance(stored.owner, flow.DispatchOp)
         self.materialize_operands(stored.owner.operands[0].owner if is_bitcast else stored.owner)
         return True
+
+    def can_compute(self, value: ir.Value) -> bool:
+        return is_fusible(value.owner) or bool(self.policy.lookups and lookups.read(value.owner))
 
     def materialize_operands(self, op: ir.OpView) -> None:
         """Store in row-major order each operand that `op` needs in memory."""
@@ -106,7 +139,7 @@ class Materializer:
         fused_ops = {consumer.owner, *(value.owner for value, _ in trace.fused)}
         operands = operands_of(*results)
         for (value, _), expression in trace.fused.items():
-            is_consumer = is_fusible(consumer.owner) and expression in results
+            is_consumer = self.can_compute(consumer) and expression in results
             if is_consumer or not isinstance(expression, Apply):
                 continue
             read, size = operands_of(expression), num_elements(value)

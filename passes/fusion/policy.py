@@ -36,7 +36,9 @@ class FusionPolicy:
     prologue_inputs: int = 0
     # Whether a contraction may store a second result, where that saves a map kernel.
     second_results: bool = False
-    # Whether a contraction reads a slice where it lies, and a map kernel makes any other copy of one.
+    # Whether a map kernel may read a tensor at computed indices.
+    lookups: bool = False
+    # Whether a contraction reads a slice where it lies, and a map kernel makes any copy of one.
     slices: bool = False
     # The widest head of an attention that becomes one kernel. With 0, none does.
     attention_channels: int = 0

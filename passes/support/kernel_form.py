@@ -16,7 +16,7 @@ from iree.compiler.dialects import func, linalg, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import STEP, AllReduceOp, CarriedOp, ComputeOp, Role
+from padc.dialects.kernel import STEP, AllReduceOp, CarriedOp, ComputeOp, LookupOp, Role
 from padc.passes.support import edit, maps, pads, shapes
 from padc.passes.support.maps import Access, Structured
 from padc.passes.support.symbolic import Size
@@ -122,7 +122,7 @@ class Reader:
         gates = self.read_epilogue(epilogue, products)
         bodies = [op.regions[0].blocks[0] for op in generics if op != epilogue.op]
         is_arithmetic = all(map(edit.is_scalar_code, bodies)) and edit.is_scalar_code(
-            epilogue.body, AllReduceOp.OPERATION_NAME
+            epilogue.body, AllReduceOp.OPERATION_NAME, LookupOp.OPERATION_NAME
         )
         self.require(is_arithmetic, "the bodies of its generics must be plain arithmetic")
         prologues = [op for product in products for op in self.read_factors(product)]

@@ -41,6 +41,8 @@ class Tiled:
             if self.outer:
                 first, count = (at, trips) if axis < self.outer else ({}, self.tile)
             size, stride = footprint(terms, count)
+            if not terms:  # A `kernel.lookup` may read anywhere along it.
+                size = max(self.value.type.shape[axis], 1)
             offsets.append(maps.evaluate(terms, first).mixed)
             sizes.append(size)
             strides.append(stride)

@@ -16,7 +16,7 @@ from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Interleaved
 from padc.targets.gpu.swizzle import Swizzle
-from padc.targets.gpu.values import GENERIC, advanced, base_address, i32, i64, int_type, pointer
+from padc.targets.gpu.values import GENERIC, GLOBAL, advanced, i32, i64, int_type, pointer
 from padc.targets.search import divisors
 
 DESCRIPTOR_BYTES = 128
@@ -46,7 +46,8 @@ class Box:
 
     def broken_rule(self) -> str | None:
         inner, itemsize = self.axes[0], self.source.itemsize
-        aligned = [inner.size, inner.first.divisor, *(axis.stride for axis in self.axes[1:])]
+        starts = inner.first.divisor, self.source.offset.divisor
+        aligned = [inner.size, *starts, *(axis.stride for axis in self.axes[1:])]
         if len(self.axes) > HOPPER.tma_rank:
             return f"it has {len(self.axes)} axes, and TMA takes {HOPPER.tma_rank}"
         if inner.stride * inner.step != 1:
@@ -149,7 +150,7 @@ def write_descriptor(box: Box, draft: ir.Value, final: ir.Value) -> None:
     words = ir.VectorType.get([4], int_type(32))
     for at in range(0, DESCRIPTOR_BYTES, 16):
         llvm.store(llvm.mlir_zero(words), advanced(draft, Int.of(at)), alignment=16)
-    address = base_address(box.source.memory, 64)
+    address = llvm.ptrtoint(int_type(64), pointer(box.source.memory, box.source.offset, GLOBAL))
     nvvm.TensormapReplaceOp(field.GLOBAL_ADDRESS, draft, new_value=address)
     nvvm.TensormapReplaceOp(field.RANK, draft, new_value=i32(len(box.axes) - 1))
     for number, axis in enumerate(box.axes):

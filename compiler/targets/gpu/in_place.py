@@ -71,10 +71,14 @@ def for_map(gpu: Gpu, kernel: Kernel) -> Tiling:
         order = [lanes, *across, *(loop for loop in order[1:] if loop not in across)]
         threads_per_line = gpu.line_bytes // gpu.vector_bytes
         return distribute(gpu, kernel, lanes, width, block, order, threads_per_line)
-    if outer and width == kernel.extent(lanes):
+    if outer and width == kernel.extent(lanes) and 2 * width < most:
         grow(outer[-1], most // width)  # Short rows follow each other in memory.
+
     # Each further vector shares the loads of a broadcast operand, and first those of the image.
-    for loop in sorted(reversed(outer), key=image.has):
+    def varying(loop: str) -> tuple[bool, int]:
+        return image.has(loop), sum(operand.has(loop) for operand in kernel.epilogue_inputs)
+
+    for loop in sorted(reversed(outer), key=varying):
         if loop not in block and trips(kernel, block, order) >= gpu.all_threads:
             grow(loop, max(4 * most // prod(block.values()), 1))
     return distribute(gpu, kernel, lanes, width, block, order)

@@ -134,6 +134,8 @@ class AttentionLowering(CudaLowering):
 def plain_scale(score: ir.Block) -> float | None:
     """The factor, if all that `score` does is to multiply by a number from 0 to 1."""
     accumulator, result = score.arguments[len(score.arguments) - 1], edit.yielded(score)
+    if isinstance(result.owner, arith.AddFOp) and edit.is_zero(result.owner.rhs):
+        result = result.owner.lhs  # It changes only the sign of a zero.
     if result == accumulator:
         return 1.0
     op = result.owner
