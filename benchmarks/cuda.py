@@ -42,6 +42,10 @@ def frozen(module: torch.nn.Module, suite: Suite) -> Runner:
 def convolution_alone(block: torch.nn.Module, suite: Suite) -> Runner:
     """The block's convolution with zero padding, and with no bias, activation or residual."""
     layer = block.get_submodule("conv")
+    if isinstance(layer, torch.nn.ConvTranspose1d | torch.nn.ConvTranspose2d):
+        transpose: Runner = (F.conv_transpose1d, F.conv_transpose2d)[len(layer.stride) - 1]
+        amounts = layer.stride, layer.padding, layer.output_padding
+        return lambda x: transpose(x, layer.weight, None, *amounts)
     assert isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d)
     convolve: Runner = (F.conv1d, F.conv2d, F.conv3d)[len(layer.stride) - 1]
     options = layer.stride, layer.padding, layer.dilation, layer.groups

@@ -1,5 +1,7 @@
 """Convolutions beside `workloads.CONVS`, to show whether its figures hold on other shapes."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -16,6 +18,21 @@ def channels_first(factory: Factory) -> Factory:
         for weight in module.parameters():
             weight.data = weight.data.contiguous()
         return module, [x.contiguous() for x in inputs]
+
+    return make
+
+
+def transposed(
+    batch: int, c: int, k: int, size: tuple[int, ...], taps: int, stride: int, **options: Any
+) -> Factory:
+    """A `ConvBlock` whose convolution is transposed, in f16 on cuda."""
+
+    def make(device: str) -> Case:
+        block, inputs = conv(batch, c, k, size, taps, F16)(device)
+        kind = (nn.ConvTranspose1d, nn.ConvTranspose2d)[len(size) - 1]
+        layout = torch.channels_last if len(size) == 2 else torch.contiguous_format
+        block.conv = kind(c, k, taps, stride, **options).to(inputs[0].dtype, memory_format=layout)
+        return block, inputs
 
     return make
 
@@ -70,6 +87,13 @@ OTHER_CONVS: dict[str, Factory] = {
     "vgg_nchw": channels_first(conv(32, 128, 256, (56, 56), 3, F16, padding=1)),
     "medical_3d": conv(2, 32, 64, (64, 96, 96), 3, F16, padding=1, cpu_size=(16, 24, 24)),
     "whisper_1d": conv(16, 768, 768, (3000,), 3, F16, stride=2, padding=1, cpu_size=(750,)),
+    "aspp_33": conv(16, 2048, 256, (33, 33), 3, F16, padding=6, dilation=6),
+    "yolo_head": conv(32, 256, 255, (80, 80), 1, F16),
+    "conformer_depthwise": conv(32, 512, 512, (1500,), 31, F16, padding=15, groups=512),
+    "gan_up_4x4": transposed(32, 256, 128, (64, 64), 4, 2, padding=1),
+    "unet_up_2x2": transposed(16, 256, 128, (128, 128), 2, 2),
+    "style_up_3x3": transposed(16, 128, 64, (128, 128), 3, 2, padding=1, output_padding=1),
+    "vocoder_up": transposed(16, 512, 256, (800,), 16, 8, padding=4),
     "sr_bf16": conv(8, 384, 384, (96, 96), 3, BF16, padding=1, cpu_size=(24, 24)),
 }
 OTHER_CONVS["sr_fp8"] = in_fp8(OTHER_CONVS["sr_bf16"])

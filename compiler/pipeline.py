@@ -14,6 +14,7 @@ from padc.passes.fusion.policy import fusion_pass
 from padc.passes.graph.conv_to_implicit_gemm import conv_to_implicit_gemm
 from padc.passes.graph.expand_f64_math import expand_f64_math
 from padc.passes.graph.expand_pads import expand_pads
+from padc.passes.graph.phases_to_loops import LARGE_IMAGE, phases_to_loops
 from padc.passes.graph.refine_pads import refine_pads
 from padc.passes.graph.resolve_sizes import resolve_sizes
 from padc.passes.graph.shorten_concatenations import shorten_concatenations
@@ -26,6 +27,7 @@ from padc.passes.memory.expand_attention import expand_attention
 from padc.passes.memory.expand_winograd import expand_winograd
 from padc.passes.memory.pipeline_copies import pipeline_copies
 from padc.passes.memory.plan_l1 import plan_l1
+from padc.passes.memory.skip_padding import skip_padding
 from padc.passes.memory.specialize import specialize
 from padc.passes.recurrences.form_recurrences import form_recurrences
 from padc.passes.recurrences.isolate import only_recurrences
@@ -72,6 +74,7 @@ PASSES: dict[str, Pass] = {
     "form-recurrences": form_recurrences,
     "resolve-sizes": resolve_sizes,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
+    "phases-to-loops": phases_to_loops,
     "split-phases": split_phases,
     "select-for-snitch": select_for_snitch,
     "select-for-ascend": select_for_ascend,
@@ -92,6 +95,7 @@ PASSES: dict[str, Pass] = {
     "expand-attention": expand_attention,
     "assign-ring-slots": assign_ring_slots,
     "expand-winograd": expand_winograd,
+    "skip-padding": skip_padding,
     "pipeline-copies": pipeline_copies,
     "plan-l1": plan_l1,
     "specialize": specialize,
@@ -123,6 +127,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({"form-recurrences": {"f64": loops.f64, "step_rows": loops.step_rows}} if loops else {}),
         **({"resolve-sizes": {}} if target.fusion.open_sizes else {}),
         "conv-to-implicit-gemm": {},
+        **({"phases-to-loops": {"least_cells": LARGE_IMAGE}} if target.has_phase_loops else {}),
         **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),
         "form-kernels": asdict(target.streams or target.fusion),

@@ -73,7 +73,7 @@ class Target:
     streams: StreamOptions | None = None
     # Without it, a transposed convolution is always one kernel.
     phases: PhaseOptions | None = None
-    # The names of the passes that expand a tile product into several stages.
+    # The names of the passes that rewrite tile products once their rings are assigned.
     expansions: Sequence[str] = ()
     # Edits a module whose kernels IREE has translated to LLVM.
     after_translation: Callable[[ir.Operation], None] | None = None
@@ -93,6 +93,8 @@ class Target:
     finishing: Sequence[str] = ()
     # The cost model for attentions, if `fusion` forms them.
     attention_tiling: Callable[[AttentionOp], Tiling] | None = None
+    # Whether its kernels may have phase loops, which take the place of `phases` where they can.
+    has_phase_loops: bool = False
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

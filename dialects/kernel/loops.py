@@ -13,6 +13,7 @@ class Role(StrEnum):
 
     STEP = "step"  # time: the one loop whose trips run in order, and carry states
     PIXEL = "pixel"  # GEMM's M: the batch and the output's spatial axes
+    PHASE = "phase"  # of an upsampled axis: each has its own filter, and may shift the image
     GROUP = "group"  # GEMM's batch: each group has its own channels and filters
     GATE = "gate"  # more of GEMM's N, of which the epilogue takes each trip as an operand
     FEATURE = "feature"  # GEMM's N: the output channels
@@ -35,10 +36,10 @@ class Role(StrEnum):
         return list(filter(self.has, loops))
 
 
-# Tilings and stages refer to a loop by its name, which starts with this letter. Pixels and taps are
-# numbered, and so are the gates and channels of each product after the first.
-BY_LETTER = dict(zip("tpgqkrc", Role))
-LOOP_NAME = r"[pr]\d+|[qc]\d*|[tgk]"
+# Tilings and stages refer to a loop by its name, which starts with this letter. Pixels, phases and
+# taps are numbered, and so are the gates and channels of each product after the first.
+BY_LETTER = dict(zip("tpsgqkrc", Role))
+LOOP_NAME = r"[psr]\d+|[qc]\d*|[tgk]"
 STEP = "t"
 
 

@@ -33,7 +33,8 @@ from padc.passes.fusion.fusible import HOST, erase_with_producers, is_storable
 from padc.passes.fusion.kernel_body import recast, to_stored
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
-from padc.passes.fusion.softmax_products import RESHAPES, SoftmaxProduct
+from padc.passes.fusion.row_patterns import RESHAPES, applied
+from padc.passes.fusion.softmax_products import SoftmaxProduct
 from padc.passes.support import constants, dispatch, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import ATTENTION, KERNEL, fused_factors
 from padc.passes.support.symbolic import fixed
@@ -176,7 +177,7 @@ def last_in_chain(value: ir.Value, dims: Sequence[Dim]) -> tuple[ir.Value, Seque
     if isinstance(op, linalg.TransposeOp):
         moved = [dim for axis in op.permutation for dim in axes[axis]]
         return last_in_chain(after, moved) if moved[-1] is dims[-1] else (value, dims)
-    rounds = softmax_products.applied(after, arith.TruncFOp, 1) is not None
+    rounds = applied(after, arith.TruncFOp, 1) is not None
     is_kept = isinstance(op, RESHAPES) or (rounds and after.type.element_type.width == 16)
     return last_in_chain(after, dims) if is_kept else (value, dims)
 

@@ -8,7 +8,7 @@ from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects.diagnostics import IRError, remark
 from padc.dialects.kernel import Role
-from padc.passes.fusion import attention, row_kernels
+from padc.passes.fusion import attention, moments, row_kernels
 from padc.passes.fusion.dims import Dim
 from padc.passes.fusion.expression import operands_of
 from padc.passes.fusion.form_pad_kernels import fuse_pad
@@ -40,24 +40,44 @@ def form_contraction_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) 
     """
     materializer = Materializer(outliner, policy)
     roots = [op for op in outliner.find(ir.OpView) if decides_layout(op)]
-    # An attention waits for its last root, before which the layouts of its operands are settled.
-    attentions = {op: found.roots for op in roots if (found := attention.match(op, policy))}
-    postponed = {op for members in attentions.values() for op in members[:-1]}
-    pending = [attentions.get(op, [op]) for op in reversed(roots) if op not in postponed]
+    pending = in_sets(roots, policy)[::-1]
     while pending:
-        *earlier, op = pending.pop()
-        if earlier:
-            found = attention.match(op, policy)
-            if found and list(found.roots) == [*earlier, op]:
-                attention.fuse_attention(found, outliner)
-            else:
-                pending += [[root] for root in reversed([*earlier, op])]
-        elif rows := row_kernels.match(op, materializer):
-            pending = [each for each in pending if each[-1] not in rows.reductions]
+        members = pending.pop()
+        if rows := row_kernels.match(members[0], materializer):
+            rest = (
+                [op for op in each if op not in rows.reductions] for each in [*pending, members]
+            )
+            pending = list(filter(None, rest))
             row_kernels.fuse_rows(rows, materializer)
-        else:
-            fuse_root(op, materializer)
+        elif len(members) == 1:
+            fuse_root(members[0], materializer)
+        elif not fuse_together(members, materializer):
+            pending += [[op] for op in reversed(members)]
     edit.erase_unused(outliner.module)
+
+
+def in_sets(roots: Sequence[ir.OpView], policy: FusionPolicy) -> list[list[ir.OpView]]:
+    """`roots`, with those of an attention together, and those of a mean and its variance.
+
+    An attention stands at its last root, before which the layouts of its operands are settled.
+    """
+    sets = {op: list(found.roots) for op in roots if (found := attention.match(op, policy))}
+    if policy.moments:
+        sets |= {total: [total, op] for op in roots if (total := moments.sum_before(op))}
+    joined = {op for members in sets.values() for op in members}
+    return [sets.get(op, [op]) for op in roots if op in sets or op not in joined]
+
+
+def fuse_together(members: Sequence[ir.OpView], materializer: Materializer) -> bool:
+    """Fuse one of `in_sets`, unless the kernels before it have taken some of its ops."""
+    first, *_, last = members
+    if (total := moments.sum_before(last)) and total == first:
+        return moments.fuse_moments(first, last, materializer)
+    found = attention.match(last, materializer.policy)
+    if found is None or list(found.roots) != list(members):
+        return False
+    attention.fuse_attention(found, materializer.outliner)
+    return True
 
 
 def fuse_root(op: ir.OpView, materializer: Materializer) -> None:

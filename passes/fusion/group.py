@@ -9,10 +9,12 @@ The consumers become the kernel's epilogue, and bring along the producers that `
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
+from padc.dialects.kernel import Role
 from padc.passes.fusion.dims import Dim
 from padc.passes.fusion.expression import Accumulator, Expression, operands_of
 from padc.passes.fusion.fusible import (
@@ -36,6 +38,7 @@ from padc.passes.support.symbolic import Size
 from padc.passes.support.views import View
 
 MAX_EPILOGUE_INPUTS = 8
+ACCUMULATOR = Accumulator()
 PLAIN = FusionPolicy()  # An epilogue then has one result, and reads whole tensors.
 
 
@@ -52,6 +55,7 @@ class Root:
     reduction: Structured | None = None
     prologue: ir.Block | None = None  # It maps an element of `image` and of each of its inputs.
     prologue_inputs: Sequence[Argument] = ()
+    finish: Expression = Accumulator()  # how an element of `result` comes from the accumulator
 
     @staticmethod
     def loading(kind: str, result: ir.Value, view: View, innermost: str = "") -> "Root":
@@ -82,7 +86,7 @@ class Group:
 
 def fuse(root: Root, outliner: dispatch.Outliner, policy: FusionPolicy = PLAIN) -> None:
     """Replace the root's op and the consumers that fuse with it by a dispatch."""
-    group = grow(root.result, policy)
+    group = grow(root.result, policy, root.finish)
     results = [(each, choose_layout(root, each)) for each in (group.earlier, group) if each]
     layout = results[0][1]
     if layout.axes != results[-1][1].axes:  # One order of stores must suit both results.
@@ -142,7 +146,11 @@ def in_loop_order(root: Root) -> View:
     """The layout of the root's result that follows its loops, and so has the channels last."""
     stride: Size = 1
     axes = {}
-    for loop in reversed([loop for loop in root.extents if not is_reduction(loop)]):
+    order = [loop for loop in root.extents if not (is_reduction(loop) or Role.PHASE.has(loop))]
+    for before, loop in pairwise(maps.loops_in(root.axes)):
+        if Role.PHASE.has(loop):  # It is the inner part of an axis of the image that results.
+            order.insert(order.index(before) + 1, loop)
+    for loop in reversed(order):
         axes[loop] = views.Axis(root.extents[loop], stride)
         stride *= root.extents[loop]
     unit = views.Axis(1, 1)
@@ -160,7 +168,7 @@ def build_value(group: Group, stored: ir.Value, layout: View) -> ir.Value:
     return views.build_view(replace(group.view, base=views.build_view(result)))
 
 
-def grow(result: ir.Value, policy: FusionPolicy) -> Group:
+def grow(result: ir.Value, policy: FusionPolicy, start: Expression = ACCUMULATOR) -> Group:
     """The largest group from a root's `result` of which only the last value is used outside.
 
     With the policy's `second_results`, it may go on past that value to one that a map kernel would compute:
@@ -169,7 +177,7 @@ def grow(result: ir.Value, policy: FusionPolicy) -> Group:
         %y = leaky_relu(%x)          the image of the next convolution
     """
     root = result.owner
-    single = best = group = Group([root], result, View.whole(result))
+    single = best = group = Group([root], result, View.whole(result), start)
     members, consumers = {result: group}, set(edit.users(result))
     while consumers and len(members) < MAX_OPS:
         if any(op.operation.block != root.operation.block for op in consumers):

@@ -44,6 +44,8 @@ class FusionPolicy:
     attention_channels: int = 0
     # The longest row whose reductions a map kernel computes along the way. With 0, it does none.
     row_elements: int = 0
+    # Whether the mean and the variance of a longer row come from one pass over it.
+    moments: bool = False
     # Whether a kernel may have sizes that are known only when it runs.
     open_sizes: bool = False
 

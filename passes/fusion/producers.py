@@ -160,7 +160,13 @@ class Trace:
                     return None
                 shifts.append(Shift.of(axes[axis][0], size, -offset))
                 axes[axis] = [shifts[-1].inner]
-        return self.express(op.source, sum(axes, []), shifts)
+        # A shifted dim cannot be split, so the walk skips the views between that would need it to.
+        source = views.views_of(op.source)[0]
+        if any(axis.extent > 1 and not axis.stride for axis in source.axes):
+            source = View.whole(op.source)
+        return self.express(
+            source.base, [d for n in source.storage_order() for d in axes[n]], shifts
+        )
 
     def view(self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift] = ()) -> View:
         """The row-major `value`, with an axis for each of the kernel's dims."""

@@ -20,7 +20,7 @@ from padc.dialects import dma
 from padc.dialects.kernel import Role
 from padc.passes.fusion.dims import Dim, build_in_order, flat, operand_dims, volume
 from padc.passes.fusion.expression import Apply, Expression, evaluate, operands_of
-from padc.passes.fusion.fusible import erase_with_producers, is_storable
+from padc.passes.fusion.fusible import HOST, erase_with_producers, is_storable
 from padc.passes.fusion.group import Root, fuse
 from padc.passes.fusion.kernel_body import build_map, stored_type, unread_window
 from padc.passes.fusion.layout import Problem, argument
@@ -40,6 +40,7 @@ FEWEST_LOADS, SHORT_LOADS, MOST_LOADS = 32, 128, 256
 # reads in order, and for a GPU's thread, which would wait for one load after the other.
 LARGEST_PRIME, LARGEST_PRIME_OF_THREADS = 2048, 64
 
+PROLOGUE = "padc.prologue"  # on a generic in host code: it belongs to the stage that reads it
 
 Reads = Sequence[tuple[ir.Value, Sequence[Dim]]]
 
@@ -76,51 +77,54 @@ def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
     reads = [(view.base, stored_dims(view, trace.dims)) for view in operands]
     if any(is_open(dim.extent) for dim in order if dim not in kept):
         return fuse_open_reduction(op, reduction, term, reads, order, materializer)
-    largest = LARGEST_PRIME if policy.reduce_innermost_first else LARGEST_PRIME_OF_THREADS
-
-    def indivisible() -> Dim | None:
-        reduced = (dim for dim in flat(order) if dim not in kept)
-        return next(
-            (dim for dim in reduced if has_prime_factor_over(largest, fixed(dim.extent))), None
-        )
-
-    if indivisible() and (is_contraction or policy.reduce_innermost_first):
+    if indivisible(order, kept, policy) and (is_contraction or policy.reduce_innermost_first):
         return False
     wants_single_stage = policy.single_stage_reductions and not is_contraction
     if is_last_stage(order, kept, threads) and not wants_single_stage:
         return False
-    loads = fixed(min(max(volume(order) // (LOAD_LANES * threads), FEWEST_LOADS), MOST_LOADS))
-    stages: list[tuple[linalg.GenericOp, bool]] = []  # each with whether it has a prologue
+    loads = first_loads(order, policy)
+    stages = []
     with ir.InsertionPoint(op), op.location:
         while True:
-            has_prologue = not stages and len(operands) > 1
-            if dim := indivisible():
+            if dim := indivisible(order, kept, policy):
                 window = (
                     min(loads, SHORT_LOADS, fixed(dim.extent) // 2) // FEWEST_LOADS * FEWEST_LOADS
                 )
-                stages.append(
-                    (build_stage(reduction, term, reads, flat(order), [dim], window), True)
-                )
+                stages.append(build_stage(reduction, term, reads, flat(order), [dim], window))
                 windows = Dim(ceil_div(fixed(dim.extent), window))
                 order = [windows if each is dim else each for each in flat(order)]
             else:
                 reduced = choose_stage(flat(order), kept, policy, loads)
-                stages.append(
-                    (build_stage(reduction, term, reads, flat(order), reduced), has_prologue)
-                )
+                stages.append(build_stage(reduction, term, reads, flat(order), reduced))
                 order = [dim for dim in flat(order) if dim not in reduced]
-            partials = stages[-1][0].result
+            partials = stages[-1].result
             if len(order) == len(kept):
                 break
             reads, term = [(partials, order)], View(partials, [])
-            left = fixed(volume(order) // volume(kept))
-            loads = min(max(2 * isqrt(left), FEWEST_LOADS), SHORT_LOADS)
+            loads = later_loads(order, kept)
         partials = build_in_order(partials, order, reduction.kept)
         op.results[0].replace_all_uses_with(finish(partials, op.results[0], None))
     erase_with_producers(op)
-    for stage, has_prologue in stages:
-        fuse(stage_root(stage, has_prologue=has_prologue), materializer.outliner)
+    for stage in stages:
+        fuse(stage_root(stage), materializer.outliner)
     return True
+
+
+def first_loads(order: Sequence[Dim], policy: FusionPolicy) -> int:
+    """The most loads of a thread in the first stage, which must keep the threads busy."""
+    each = volume(order) // (LOAD_LANES * policy.reduction_threads)
+    return fixed(min(max(each, FEWEST_LOADS), MOST_LOADS))
+
+
+def later_loads(order: Sequence[Dim], kept: Sequence[Dim]) -> int:
+    return min(max(2 * isqrt(fixed(volume(order) // volume(kept))), FEWEST_LOADS), SHORT_LOADS)
+
+
+def indivisible(order: Sequence[Dim], kept: Sequence[Dim], policy: FusionPolicy) -> Dim | None:
+    """A reduced dim that no stage could divide evenly."""
+    largest = LARGEST_PRIME if policy.reduce_innermost_first else LARGEST_PRIME_OF_THREADS
+    reduced = (dim for dim in flat(order) if dim not in kept)
+    return next((dim for dim in reduced if has_prime_factor_over(largest, fixed(dim.extent))), None)
 
 
 def fuse_open_reduction(
@@ -145,7 +149,7 @@ def fuse_open_reduction(
         totals = build_totals(reduction, partials, left, edit.constant_fill(stage.outputs[0]))
         op.results[0].replace_all_uses_with(finish(totals, op.results[0], None))
     erase_with_producers(op)
-    fuse(stage_root(stage, has_prologue=True), materializer.outliner)
+    fuse(stage_root(stage), materializer.outliner)
     return True
 
 
@@ -355,8 +359,11 @@ def build_stage(
         return reduction.combiner(total, element if has_prologue else compute_term(element)).result
 
     # A function of the image alone stays in the reduction, so a tile holds the narrow elements.
-    has_prologue = bool(rest or window)
+    is_as_stored = isinstance(term, View) and image.base.type.element_type == start.type
+    has_prologue = bool(rest or (window and not is_as_stored))
     terms = build_map(inputs, start.type, compute_term) if has_prologue else inputs[0][0]
+    if has_prologue:  # The first mark keeps the stage before from absorbing it.
+        terms.owner.attributes[HOST] = terms.owner.attributes[PROLOGUE] = ir.UnitAttr.get()
     image_access, extents, taps = (terms, problem.image.axes), dict(problem.extents), {}
     if window:
         (tap,) = Role.TAP.among(extents)
@@ -378,13 +385,15 @@ def in_windows(image: maps.Access, pixel: str, tap: str, size: int, fill: ir.Val
     return padded, [{pixel: size, tap: 1} if tap in terms else terms for terms in axes]
 
 
-def stage_root(stage: linalg.GenericOp, *, has_prologue: bool) -> Root:
+def stage_root(stage: linalg.GenericOp) -> Root:
     op = maps.Structured.read(stage)
     terms, axes = op.inputs[0]
-    prologue, inputs = None, [op.inputs[0]]
-    pad = pads.read_pad(terms.owner) if has_prologue else None
-    if has_prologue:  # Its loops are numbered as the axes of its result.
-        numbered = maps.Structured.read((pad.source if pad else terms).owner)
+    pad = pads.read_pad(terms.owner) if not maps.is_projection(axes) else None
+    terms = pad.source if pad else terms
+    prologue, inputs = None, [(terms, axes)]
+    if isinstance(terms.owner, linalg.GenericOp) and PROLOGUE in terms.owner.attributes:
+        del terms.owner.attributes[HOST]
+        numbered = maps.Structured.read(terms.owner)  # Its loops number the axes of its result.
         prologue = numbered.body
         inputs = [(x, [axes[n] for n in maps.loops_in(along)]) for x, along in numbered.inputs]
     image, *further = (argument(View.whole(value), along) for value, along in inputs)

@@ -11,6 +11,8 @@ from padc.dialects.kernel import PreviousOp, RunningSoftmaxOp
 from padc.passes.support import edit
 from padc.passes.support.kernel import kernels
 
+CONTROL = scf.ForOp, scf.IfOp
+
 
 def specialize(module: ir.Operation) -> None:
     """Clone each kernel's loops into a producer that copies and a consumer, joined by rings.
@@ -63,9 +65,9 @@ def prune(holder: ir.OpView, keeps: Callable[[ir.OpView], bool]) -> bool:
     for op in reversed(list(holder.regions[0].blocks[0].operations)):
         if isinstance(op, scf.YieldOp):
             continue
-        if not op.results and not isinstance(op, scf.ForOp) and not (copies(op) or computes(op)):
+        if not op.results and not isinstance(op, CONTROL) and not (copies(op) or computes(op)):
             raise IRError(op, "belongs to neither the producer nor the consumer")
-        if keeps(op) or edit.is_used(op) or (isinstance(op, scf.ForOp) and prune(op, keeps)):
+        if keeps(op) or edit.is_used(op) or (isinstance(op, CONTROL) and prune(op, keeps)):
             left = True
         else:
             edit.erase(op)

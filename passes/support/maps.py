@@ -135,7 +135,8 @@ def loop_names(op: ir.OpView, count: int) -> list[str]:
     known = all(re.fullmatch(f"{LOOP_NAME}|k0", name) for name in names)
     if not known or not count == len(names) == len(set(names)):
         raise IRError(
-            op, f"needs '{LOOPS}' to give its {count} loops names from t, p0.., g, q, k, r0.., c"
+            op,
+            f"needs '{LOOPS}' to give its {count} loops names from t, p0.., s0.., g, q, k, r0.., c",
         )
     return names
 

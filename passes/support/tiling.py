@@ -44,6 +44,8 @@ class Tiling:
     in_place: Sequence[str] = ()
     # Where the accumulator is kept.
     accumulator: str = dma.Space.L1
+    # Whether a tile of the image that holds nothing but zero padding is left out.
+    skips_padding: bool = False
 
     def size(self, loop: str) -> int:
         return self.tile.get(loop, 1)

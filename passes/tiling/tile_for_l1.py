@@ -35,7 +35,7 @@ from padc.passes.support.symbolic import Size, fixed, is_open
 from padc.passes.support.tiling import Tiling, to_attribute
 from padc.passes.tiling.tiled import Position, Tiled, within_step
 
-L1_ORDER = Role.STEP, Role.PIXEL, Role.TAP, Role.GROUP, Role.CHANNEL, Role.GATE, Role.FEATURE
+L1_ORDER = [Role.of(letter) for letter in "tpsrgcqk"]
 Values = list[ir.Value]
 TileBody = Callable[[Position, Values], Values]
 

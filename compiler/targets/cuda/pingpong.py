@@ -6,6 +6,8 @@
 The producer fills the rings in the order of the tiles, and a warpgroup skips the other's slots.
 """
 
+from typing import Any
+
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, linalg, scf
 
@@ -27,6 +29,7 @@ class PingpongLowering(CudaLowering):
 
     def __init__(self, kernel: func.FuncOp) -> None:
         super().__init__(kernel)
+        self.is_skipping = False
         self.tile_loop = self.epilogue_op.operation.parent.opview
         if not isinstance(self.tile_loop, scf.ForOp) or WORKERS not in self.tile_loop.attributes:
             raise IRError(kernel, "needs a loop over tiles for the product 'pingpong'")
@@ -58,12 +61,28 @@ class PingpongLowering(CudaLowering):
             self.block(loop.body)
 
         def skip() -> None:
-            for wait in edit.find(loop, dma.WaitForSlotOp):
-                self.rings[wait.ring.result].advance(most_runs(wait, per_tile=True))
+            if isinstance(self.pacemaker, scf.IfOp):  # The slots are as many as the guard lets by.
+                self.is_skipping = True
+                self.block(loop.body)
+                self.is_skipping = False
+            else:
+                self.pass_slots(loop, 1)
 
         is_mine = self.is_mine.get()
         index.either(device.uniform(Int.of(is_mine)) >= 1, compute, skip)
         self.is_mine.set(arith.xori(is_mine, i32(1)))
+
+    def lower(self, op: ir.OpView) -> Any:
+        if not self.is_skipping or op.results or isinstance(op, scf.ForOp):
+            return super().lower(op)
+        if op == self.pacemaker:
+            with index.when(self.values[op.condition]):
+                self.pass_slots(op, most_runs(op, per_tile=True))
+
+    def pass_slots(self, part: ir.OpView, runs: int) -> None:
+        """Move each ring past the slots that one of the `runs` of `part` for a tile waits for."""
+        for wait in edit.find(part, dma.WaitForSlotOp):
+            self.rings[wait.ring.result].advance(most_runs(wait, per_tile=True) // runs)
 
     def epilogue(self, op: linalg.GenericOp) -> None:
         self.turns.give()

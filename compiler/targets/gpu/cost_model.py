@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache, reduce
 from math import gcd, inf, prod
+
+import numpy as np
 
 from padc.dialects import dma
 from padc.passes.support import edit
@@ -14,6 +17,7 @@ from padc.targets.gpu.machine import Gpu
 from padc.targets.search import round_up, trips
 
 Copies = dict[Name, tuple[Operand, Sizes]]
+WORTH_SKIPPING = 0.97  # With a greater share of live tiles, the test costs as much as it saves.
 
 
 def best(gpu: Gpu, kernel: Kernel, candidates: Iterable[Candidate]) -> Tiling:
@@ -45,9 +49,37 @@ def scored(
                 workers=gpu.multiprocessors,
                 in_place=(Name.EPILOGUE_INPUT, Name.OUTPUT),
                 accumulator=dma.Space.REGISTERS,
+                skips_padding=live_share(gpu, kernel, candidate.tiling) < 1,
             )
             if fitted := with_rings(gpu, kernel, tiling):
                 yield cycles(gpu, kernel, replace(candidate, tiling=fitted)), fitted
+
+
+def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
+    """The share of the image's tiles that are multiplied. The others are nothing but zeros."""
+    image, padding = kernel.image, kernel.image.padding
+    is_zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
+    if not (gpu.skips_padding and kernel.constant_filter and kernel.is_product and is_zeros):
+        return 1
+    covered, share = copies(kernel, tiling)[Name.IMAGE][1], 1.0
+    for axis, (terms, low, high) in enumerate(zip(image.axes, padding.low, padding.high)):
+        if max(low, high) > 0:
+            loops = tuple(
+                (n, kernel.extent(loop), covered.get(loop, 1)) for loop, n in terms.items()
+            )
+            share *= share_that_meets(loops, low, padding.spread(axis, image.shape[axis]))
+    return share if share < WORTH_SKIPPING else 1
+
+
+@cache
+def share_that_meets(loops: tuple[tuple[int, int, int], ...], low: int, size: int) -> float:
+    """Of the windows along an axis, those that meet its `size` elements after `low` zeros.
+
+    Each of the axis's `loops` is its coefficient, its extent, and its trips in one window.
+    """
+    span = 1 + sum(scale * (tile - 1) for scale, _, tile in loops)
+    starts = reduce(np.add.outer, [np.arange(0, extent, tile) * n for n, extent, tile in loops])
+    return float(np.mean((starts + span > low) & (starts < low + size)))
 
 
 def copies(kernel: Kernel, tiling: Tiling) -> Copies:
@@ -117,12 +149,14 @@ def copy_cycles(
 
 def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
     tiling, costs = candidate.tiling, gpu.costs
-    pixels, filters = (trips(kernel, tiling.tile, loops) for loops in (kernel.pixels, ["g", "k"]))
-    steps = trips(kernel, tiling.tile, kernel.reduced)
+    pixels = trips(kernel, tiling.tile, kernel.pixels)
+    filters = trips(kernel, tiling.tile, kernel.parallel) // pixels
     waves, setup = ceil_div(pixels * filters, tiling.workers), 0.0
     if tiling.resident:
         sharing = max(tiling.workers // filters, 1)
         waves = ceil_div(filters, tiling.workers) * ceil_div(pixels, sharing)
+    live = live_share(gpu, kernel, tiling)  # With few tiles, some worker has only whole ones.
+    steps = trips(kernel, tiling.tile, kernel.reduced) * (live + (1 - live) / waves)
     moved = gathered = stalled = 0.0
     for name, (operand, covered) in copies(kernel, tiling).items():
         path, threads = copy_cycles(gpu, kernel, operand, covered, tiling.lanes)
@@ -153,11 +187,12 @@ def least_cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate, memory: float) 
     """A lower bound on `cycles`, which leaves out the copies to shared memory."""
     tile = candidate.tiling.tile
     waves = ceil_div(trips(kernel, tile, kernel.parallel), gpu.multiprocessors)
-    compute = compute_cycles(gpu, candidate, trips(kernel, tile, kernel.reduced))
+    steps = trips(kernel, tile, kernel.reduced) * live_share(gpu, kernel, candidate.tiling)
+    compute = compute_cycles(gpu, candidate, steps)
     return overlapped(memory, waves * compute) + 0.5 * candidate.epilogue
 
 
-def compute_cycles(gpu: Gpu, candidate: Candidate, steps: int) -> float:
+def compute_cycles(gpu: Gpu, candidate: Candidate, steps: float) -> float:
     """The cycles of one tile of so many products, if its operands are always there."""
     step = max(candidate.product, gpu.costs.shortest_product) + gpu.costs.per_product
     products, rest = steps * step, 0.7 * candidate.epilogue + gpu.costs.per_tile

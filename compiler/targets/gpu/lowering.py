@@ -68,7 +68,10 @@ class GpuLowering(Lowering):
         zero = edit.zero(self.epilogue_op.inputs[0].type.element_type)
         product = self.PRODUCTS[self.tiling.product]
         self.tile_product = product(self.gpu, self.tiling, epilogue, zero, self.thread_in_tile())
-        count = most_runs(edit.find(self.kernel, linalg.GenericOp)[0], per_tile=True)
+        # What runs a known number of times for a tile, and so can pace the epilogue's early loads.
+        guards = [op for op in edit.find(self.kernel, scf.IfOp) if stages.find(op, Stage.PRODUCT)]
+        self.pacemaker = (guards or stages.find(self.kernel, Stage.PRODUCT))[0]
+        count = most_runs(self.pacemaker, per_tile=True)
         self.tile_epilogue = Epilogue(self.epilogue_op, self.tile_product, count, self.prefetch)
 
     def lower(self, op: ir.OpView) -> Any:
@@ -78,11 +81,15 @@ class GpuLowering(Lowering):
             case linalg.FillOp():
                 self.tile_epilogue.begin(self.generic(self.epilogue_op))
                 return self.tile_product.reset(self.values[op.inputs[0]])
+            case scf.IfOp() if op == self.pacemaker:
+                super().lower(op)
+                return self.tile_epilogue.after_product()
         return super().lower(op)
 
     def product(self, op: linalg.GenericOp) -> None:
         self.tile_product.multiply(self.generic(op))
-        self.tile_epilogue.after_product()
+        if op == self.pacemaker:
+            self.tile_epilogue.after_product()
         self.wait_for_products(1)
 
     def epilogue(self, op: linalg.GenericOp) -> None:
@@ -96,6 +103,8 @@ class GpuLowering(Lowering):
 def most_runs(op: ir.OpView, *, per_tile: bool = False) -> int:
     """How often one worker runs `op` at most: in the whole kernel, or for one of its tiles."""
     loop = op.operation.parent.opview
+    if isinstance(loop, scf.IfOp):
+        return most_runs(loop, per_tile=per_tile)
     if not isinstance(loop, scf.ForOp) or (per_tile and WORKERS in loop.attributes):
         return 1
     if loop.results or not all(map(edit.is_constant, loop.operands)):

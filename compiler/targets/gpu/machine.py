@@ -40,6 +40,8 @@ class Gpu:
     async_copy_bytes: tuple[int, ...] = ()
     # The longest edge of a box that a copy engine takes. It is 0 if there is no such engine.
     engine_box: int = 0
+    # Whether a kernel can leave out the tiles of its image that are nothing but padding.
+    skips_padding: bool = False
 
     @property
     def issue_width(self) -> int:
