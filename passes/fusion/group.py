@@ -139,7 +139,11 @@ def choose_layout(root: Root, group: Group) -> View:
         and not isinstance(op, tensor.CastOp)
         for op in edit.users(group.value)
     )
-    return in_loop_order(root) if users_can_fold_layout or row_major is None else row_major
+    if users_can_fold_layout or row_major is None:
+        return in_loop_order(root)
+    innermost = root.axes[row_major.storage_order()[-1]] if root.axes else {}
+    is_scattered = any(map(Role.PHASE.has, innermost))  # A tile has one element of each run.
+    return in_loop_order(root) if is_scattered else row_major
 
 
 def in_loop_order(root: Root) -> View:

@@ -9,7 +9,7 @@ with a shorter filter:
 For a repeated element, `v` is the sum of the taps that meet it. So a 3x3 filter becomes 2x2.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -58,10 +58,14 @@ class Phased:
 
 
 def phases_to_loops(module: ir.Operation, *, least_cells: int = 0) -> None:
-    """Rewrite each convolution of an upsampled image, if its filter is constant.
+    """Rewrite each convolution of an upsampled image, if its result has whole phases.
 
-    Every phase must have the same number of taps. Adding taps rounds them once more, so that is done
-    only for a result of `least-cells` elements.
+    Adding taps rounds them once more, so that is done only for a result of `least-cells` elements.
+    If phases differ in their taps, or the filter is not constant, the zeros stay in the image:
+
+        y[q, s] = sum of spread(x)[2q + s + r] * w[r]
+
+    Each tile of that image is then all zeros or none, and `skip-padding` drops those that are.
     """
     for found in edit.find(module, linalg.GenericOp, host_only=True):
         if maps.LOOPS not in found.attributes or not is_contraction(op := Structured.read(found)):
@@ -73,13 +77,16 @@ def phases_to_loops(module: ir.Operation, *, least_cells: int = 0) -> None:
         is_known = (
             constants.is_constant(weights.base) and str(weights.base.type.element_type) in FLOATS
         )
-        if not (is_product and is_known):
+        if not is_product:
             continue
         is_large = views.num_elements(found.result) >= least_cells
-        source = spread_image(op) or (repeated_image(op) if is_large else None)
+        source = is_known and (spread_image(op) or (repeated_image(op) if is_large else None))
         if source and np.isfinite(values := phase_filter(op, weights, source[1])).all():
             with ir.InsertionPoint(found), found.location:
-                edit.replace(found, build(op, *source, values))
+                edit.replace(found, with_new_filter(op, *source, values))
+        elif is_large and (steps := spread_steps(op)):
+            with ir.InsertionPoint(found), found.location:
+                edit.replace(found, with_zeros(op, steps))
     edit.erase_unused(module)
 
 
@@ -180,7 +187,9 @@ def phase_filter(op: Structured, weights: View, axes: Sequence[Phased]) -> np.nd
         return values.astype(dtype)
 
 
-def build(op: Structured, image: View, axes: Sequence[Phased], values: np.ndarray) -> ir.Value:
+def with_new_filter(
+    op: Structured, image: View, axes: Sequence[Phased], values: np.ndarray
+) -> ir.Value:
     """The result of `op`, from a contraction that has the loops of `axes`."""
     extents, (_, image_axes), (weights, filter_axes) = dict(op.extents), *op.inputs
     low, high = [axis.low for axis in image.axes], [axis.high for axis in image.axes]
@@ -201,6 +210,39 @@ def build(op: Structured, image: View, axes: Sequence[Phased], values: np.ndarra
     ]
     bits = values.view(f"i{values.itemsize}").reshape([maps.span(t, extents) for t in filter_axes])
     new_filter = constants.build_constant(bits, weights.type.element_type)
+    return build(op, extents, phases, (padded, read), (new_filter, filter_axes))
+
+
+def spread_steps(op: Structured) -> dict[int, int]:
+    """The distance between elements along each axis that has zeros there, if they can be skipped."""
+    image, axes = views.views_of(op.inputs[0][0], padded=True)[0], op.inputs[0][1]
+    steps = {number: axis.interior + 1 for number, axis in enumerate(image.axes) if axis.interior}
+
+    def has_whole_phases(axis: int) -> bool:
+        pixel = min(axes[axis], default="")
+        is_pixel = pixel.startswith("p") and axes[axis][pixel] == 1
+        return is_pixel and op.extents[pixel] % steps[axis] == 0
+
+    return steps if edit.is_zero(image.fill) and all(map(has_whole_phases, steps)) else {}
+
+
+def with_zeros(op: Structured, steps: Mapping[int, int]) -> ir.Value:
+    (image, axes), extents = op.inputs[0], dict(op.extents)
+    read, phases = list(axes), {}
+    for axis, step in steps.items():
+        pixel, phase = min(axes[axis]), f"s{axis}"
+        read[axis], phases[pixel] = {**axes[axis], pixel: step, phase: 1}, {phase: step}
+        extents |= {pixel: extents[pixel] // step, phase: step}
+    return build(op, extents, phases, (image, read), op.inputs[1])
+
+
+def build(
+    op: Structured,
+    extents: Mapping[str, int],
+    phases: Mapping[str, Mapping[str, int]],
+    *factors: maps.Access,
+) -> ir.Value:
+    """The result of `op`, from a product of `factors` in which `phases` follow their pixel loops."""
     groups = [
         [terms, *maps.identity(phases.get(min(terms, default=""), ()))] for terms in op.output[1]
     ]
@@ -208,7 +250,7 @@ def build(op: Structured, image: View, axes: Sequence[Phased], values: np.ndarra
     empty = shapes.empty([maps.span(terms, extents) for terms in written], element)
     result = maps.generic(
         sorted(extents, key=loop_order),
-        [(padded, read), (new_filter, filter_axes)],
+        factors,
         (linalg.fill(edit.zero(element), outs=[empty]), written),
         lambda *terms: edit.inline(op.body, terms),
     ).result

@@ -6,7 +6,7 @@ from iree.compiler.dialects import func, scf
 from padc.dialects import dma
 from padc.passes.support import edit, index, pads, stages
 from padc.passes.support.index import Condition, Int
-from padc.passes.support.kernel import FINITE, WORKERS, Name, kernels, name_of
+from padc.passes.support.kernel import FINITE, WORKERS, Name, ceil_div, kernels, name_of
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
 
@@ -18,10 +18,12 @@ def skip_padding(module: ir.Operation) -> None:
       %w = dma.window %x [p + tap]            %w = dma.window %x [p + tap]
       copy(%w); product             ->        scf.if (%w meets %x) { copy(%w); product }
 
-    Zero times an infinity is NaN, so the filter must be known to have none.
+    Zero times an infinity is NaN, so the filter must be known to have none. That is not so for the
+    zeros between the elements of an image, which only stand for products that do not exist. A window
+    that steps over those becomes one of the plain image.
     """
     for function in kernels(module, bufferized=True):
-        if FINITE in function.attributes and Tiling.read(function).skips_padding:
+        if Tiling.read(function).skips_padding:
             with function.location:
                 guard_image(function)
 
@@ -40,13 +42,39 @@ def guard_image(function: func.FuncOp) -> None:
     if window not in ops:
         return
     with ir.InsertionPoint.after(window):
-        is_live = meets_source(window)
+        is_inside = FINITE not in function.attributes or meets_source(window)
+        plain, is_on_elements = without_interior(window)
+        is_live = index.all_of(is_inside, is_on_elements)
         if is_live is True:
             return
         with index.when(is_live):
             guarded = ir.InsertionPoint.current.block
     for op in ops[ops.index(window) + 1 :]:
         op.move_before(guarded.operations[-1])
+    if plain != window:
+        edit.replace(window, plain.result)
+
+
+def without_interior(window: dma.WindowOp) -> tuple[dma.WindowOp, Condition]:
+    """An equal window with no interior padding, and when it is equal. Else `window` is all zeros."""
+    box, padding, shape = window.window, window.padding, window.source.type.shape
+    assert box
+    steps = [padding.interior_of(axis) + 1 for axis in range(len(shape))]
+    is_in_step = all(n == 1 or by % step == 0 for n, by, step in zip(box.sizes, box.strides, steps))
+    if set(steps) == {1} or not is_in_step or min(pads.static([*padding.low, *padding.high])) < 0:
+        return window, True
+    low, high, offsets, conditions = pads.static(padding.low), [], [], []
+    for axis, (step, first, after) in enumerate(zip(steps, box.offsets, pads.static(padding.high))):
+        place = Int.of(first) + -low[axis] % step  # It is a multiple of `step` at an element.
+        conditions.append(place % step < 1)
+        offsets.append((place // step).mixed)
+        high.append(ceil_div(after + padding.tail_of(axis), step))
+    low = list(map(ceil_div, low, steps))
+    strides = [max(by // step, 1) for by, step in zip(box.strides, steps)]
+    plain = dma.Padding(low, high, dma.Mode.CONSTANT, padding.fill)
+    sizes = window.result.type.shape
+    narrower = dma.WindowOp(sizes, window.source, plain, dma.Slice(offsets, sizes, strides))
+    return narrower, index.all_of(*conditions)
 
 
 def meets_source(window: dma.WindowOp) -> Condition:

@@ -1,6 +1,7 @@
 """What cuda's kernels absorb: lookups, slices, concatenations, upsamplings and statistics."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -58,11 +59,11 @@ def upsampled(factor, taps, dtype=F16):
     return case(layer, [x], w, torch.randn(64).to(dtype))
 
 
-def transposed(shape, features, taps, stride, padding, dtype=F16):
+def transposed(shape, features, taps, stride, padding, dtype=F16, extra=0):
     op = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(shape) - 3]
     w = weight(shape[1], features, *[taps] * (len(shape) - 2), dtype=dtype)
     x, bias = planted(image(*shape, dtype=dtype)), torch.randn(features).to(dtype)
-    return case(lambda x, w, b: F.silu(op(x, w, b, stride, padding)), [x], w, bias)
+    return case(lambda x, w, b: F.silu(op(x, w, b, stride, padding, extra)), [x], w, bias)
 
 
 def padded(shape, features, padding, dilation=1):
@@ -139,7 +140,13 @@ CASES = {
     "upsampled_unevenly": (lambda: upsampled(3, 3), {"conv", "map"}),
     "transposed_4x4": (lambda: transposed((8, 64, 31, 33), 96, 4, 2, 1), {"conv"}),
     "transposed_2x2": (lambda: transposed((3, 16, 9, 11), 24, 2, 2, 0, F32), {"conv"}),
-    "transposed_audio": (lambda: transposed((4, 128, 201), 64, 16, 8, 4), {"conv"}),
+    "transposed_audio": (lambda: transposed((4, 128, 201), 64, 16, 8, 4), {"conv", "map"}),
+    "transposed_3x3": (lambda: transposed((8, 64, 31, 33), 64, 3, 2, 1, extra=1), {"conv"}),
+    "transposed_5x5": (lambda: transposed((5, 40, 30, 21), 48, 5, 3, 1, BF16), {"conv"}),
+    **{
+        f"rows_of_{features}": (partial(padded, (9, 64, 50, 41), features, 1), {"conv"})
+        for features in (27, 150, 255, 301)
+    },
     "transposed_video": (lambda: transposed((1, 8, 5, 9, 9), 16, 4, 2, 1, BF16), {"conv"}),
     "small_images": (lambda: padded((256, 256, 7, 7), 512, 1), {"conv"}),
     "dilated": (lambda: padded((8, 256, 33, 33), 128, 18, 18), {"conv"}),

@@ -4,22 +4,26 @@ A kernel that keeps every operand in place has no rings, and only the computing 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import func, nvvm
 
+from padc.codegen.blocks import Generic
 from padc.codegen.memory import Buffer
+from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, Name, name_of
 from padc.runtime.commands import EARLY_BYTES
-from padc.targets.cuda import device, natives, tma, wgmma
+from padc.targets.cuda import device, natives, realign, tma, wgmma
 from padc.targets.cuda.hopper import HOPPER, RESERVED_BYTES, WARP, WARPGROUP
 from padc.targets.cuda.mma import Mma
 from padc.targets.cuda.producer import Producer
+from padc.targets.cuda.realign import Realigned
 from padc.targets.cuda.ring import RING_BARRIER_BYTES, Filler, Ring
 from padc.targets.gpu.lowering import GpuLowering
 from padc.targets.gpu.products import Fma
@@ -116,6 +120,21 @@ class CudaLowering(GpuLowering):
     def swizzle(self, ring: dma.RingOp) -> Swizzle:
         itemsize = edit.element_bytes(ring.slot.element_type)
         return self.tile_product.swizzle(self.tiling, name_of(ring), itemsize)
+
+    def storing(self, epilogue: Generic) -> Generic:
+        product = self.tile_product
+        if not isinstance(product, wgmma.Wgmma) or product.width != realign.WIDTH:
+            return epilogue
+
+        def best(output: Operand | None) -> Operand | None:
+            if output is None or not realign.is_needed(output):
+                return output
+            whole = output.memory.source if isinstance(output.memory, Window) else None
+            features = whole.shape[-1] if whole else product.columns
+            return Realigned(output.memory, output.axes, self.thread, product.columns, features)
+
+        output, *further = map(best, [epilogue.output, *epilogue.further_outputs])
+        return replace(epilogue, output=output, further_outputs=further)
 
     def consume(self, block: ir.Block) -> None:
         self.block(block)

@@ -59,16 +59,25 @@ def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
     """The share of the image's tiles that are multiplied. The others are nothing but zeros."""
     image, padding = kernel.image, kernel.image.padding
     is_zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
-    if not (gpu.skips_padding and kernel.constant_filter and kernel.is_product and is_zeros):
+    if not (gpu.skips_padding and kernel.is_product and is_zeros):
         return 1
     covered, share = copies(kernel, tiling)[Name.IMAGE][1], 1.0
+    if steps_over_interior(image, covered):
+        share /= prod(between + 1 for between in padding.interior)
     for axis, (terms, low, high) in enumerate(zip(image.axes, padding.low, padding.high)):
-        if max(low, high) > 0:
+        if max(low, high) > 0 and kernel.constant_filter:
             loops = tuple(
                 (n, kernel.extent(loop), covered.get(loop, 1)) for loop, n in terms.items()
             )
             share *= share_that_meets(loops, low, padding.spread(axis, image.shape[axis]))
     return share if share < WORTH_SKIPPING else 1
+
+
+def steps_over_interior(image: Operand, covered: Sizes) -> bool:
+    """Whether a window holds only elements or only zeros, of an image with zeros between those."""
+    boxes = [footprint(terms, covered) for terms in image.axes]
+    pairs = zip(boxes, image.padding.interior)
+    return all(size == 1 or stride % (between + 1) == 0 for (size, stride), between in pairs)
 
 
 @cache
@@ -137,7 +146,9 @@ def copy_cycles(
     if sizes[-1] >= extents[-1] and len(sizes) > 1 and boxes[-2][1] == 1:
         row, rows = row * sizes[-2], rows // sizes[-2]
     fits_box = all(size * step <= gpu.engine_box for size, step in boxes)
-    plain = zero and not padding.mode.reads_source and not any(padding.interior)
+    is_spread = any(padding.interior)
+    is_dense = not is_spread or (gpu.skips_padding and steps_over_interior(operand, covered))
+    plain = zero and not padding.mode.reads_source and is_dense
     if aligned == gpu.vector_bytes and plain and fits_box:
         # The copy engine takes as long over a short row as over a whole line.
         return rows * max(row, gpu.line_bytes) / gpu.costs.l2_bytes_per_cycle, 0

@@ -8,6 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import func, linalg, memref, scf
 
 from padc.codegen import executable
+from padc.codegen.blocks import Generic
 from padc.codegen.lowering import Lowering
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
@@ -97,7 +98,11 @@ class GpuLowering(Lowering):
             return self.tile_product.finish(self.generic(op))
         self.wait_for_products(0)
         with index.when(self.tile_product.takes_part()):
-            self.tile_epilogue.end(self.generic(op))
+            self.tile_epilogue.end(self.storing(self.generic(op)))
+
+    def storing(self, epilogue: Generic) -> Generic:
+        """`epilogue`, with its outputs as this GPU stores to them best."""
+        return epilogue
 
 
 def most_runs(op: ir.OpView, *, per_tile: bool = False) -> int:
