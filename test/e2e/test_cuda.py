@@ -143,6 +143,11 @@ def test_a_run_that_may_start_at_an_odd_element_is_loaded_in_words(tmp_path):
     assert "shf.r" in ptx_of(*build(LAYERS["pad_odd_16_bits"]), tmp_path)
 
 
+def test_an_activation_of_a_product_with_no_bias_leaves_wgmma_asynchronous(tmp_path):
+    layer = nn.Sequential(nn.Linear(1024, 512, bias=False), nn.GELU()).half()
+    assert WGMMA in ptx_of(layer, [torch.empty(8000, 1024).half()], tmp_path)
+
+
 def test_a_maximum_keeps_nan(tmp_path):
     assert "max.NaN" in ptx_of(*build(LAYERS["max_pool"]), tmp_path)
 

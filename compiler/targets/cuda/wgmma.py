@@ -90,6 +90,12 @@ class Wgmma(Product):
         along_k = loops_in(axes)[-1:] == ["k"]
         itemsize = edit.element_bytes(output.type.element_type)
         self.shuffles = not tiling.packed and gains_by_shuffles(self.columns, along_k, itemsize)
+        roundings = [
+            op for op in edit.users(epilogue.body.arguments[0]) if isinstance(op, arith.TruncFOp)
+        ]
+        self.is_rounded_and_widened = any(
+            isinstance(user, arith.ExtFOp) for op in roundings for user in edit.users(op.result)
+        )
 
     @staticmethod
     def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
@@ -193,6 +199,8 @@ class Wgmma(Product):
                 start // 2 + 4 * j + 2 * half + e for j in range(self.width // 2) for e in (0, 1)
             ]
             row = [pinned(llvm.extractvalue(f32, structs[block], [number])) for number in numbers]
+            if self.is_rounded_and_widened:  # Without this sum, ptxas would serialise `wgmma`.
+                row = [arith.addf(x, edit.zero(f32)) for x in row]
             if self.shuffles:
                 for e in (0, 1):
                     row[e::2] = device.transposed_in_quad(row[e::2], self.thread)

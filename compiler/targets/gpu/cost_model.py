@@ -166,8 +166,9 @@ def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
     if tiling.resident:
         sharing = max(tiling.workers // filters, 1)
         waves = ceil_div(filters, tiling.workers) * ceil_div(pixels, sharing)
-    live = live_share(gpu, kernel, tiling)  # With few tiles, some worker has only whole ones.
-    steps = trips(kernel, tiling.tile, kernel.reduced) * (live + (1 - live) / waves)
+    live = live_share(gpu, kernel, tiling)
+    unlucky = min(2.5 / waves, 1)  # With few tiles each, some worker has nothing to skip.
+    steps = trips(kernel, tiling.tile, kernel.reduced) * (live + (1 - live) * unlucky)
     moved = gathered = stalled = 0.0
     for name, (operand, covered) in copies(kernel, tiling).items():
         path, threads = copy_cycles(gpu, kernel, operand, covered, tiling.lanes)
