@@ -16,7 +16,17 @@ import padc
 from padc.benchmarks import cuda_artifacts, kernel_time, machine, workloads
 from padc.benchmarks.cuda_artifacts import Artifact
 from padc.benchmarks.kernel_time import Call
-from padc.benchmarks.report import COMPILE, CUDNN, FREEZE, PADC, TORCH, Ceilings, Report, Row
+from padc.benchmarks.report import (
+    COMPILE,
+    CUDNN,
+    FREEZE,
+    PADC,
+    STATIC,
+    TORCH,
+    Ceilings,
+    Report,
+    Row,
+)
 from padc.benchmarks.suites import SUITES, Suite
 
 DEVICE = "cuda"
@@ -52,12 +62,13 @@ def convolution_alone(block: torch.nn.Module, suite: Suite) -> Runner:
     return lambda x, *residual: convolve(x, layer.weight, None, *options)
 
 
-PEERS: dict[str, Callable[[torch.nn.Module, Suite], Runner]] = {
+RUNNERS: dict[str, Callable[[torch.nn.Module, Suite], Runner]] = {
     TORCH: lambda module, suite: module,
     COMPILE: inductor,
     CUDNN: convolution_alone,
     FREEZE: frozen,
 }
+PEERS = [*RUNNERS, STATIC]  # A worker compiles the last.
 TRACED_BY_DYNAMO = {COMPILE, FREEZE}
 
 
@@ -70,6 +81,8 @@ def start(suite: str, peers: Sequence[str] | None, threads: int | None) -> Repor
         raise padc.Error(f"the peer {CUDNN} is one convolution, and the cases of {suite} are not")
     if FREEZE in peers and not SUITES[suite].whole_models:
         raise padc.Error(f"{FREEZE} times whole models, and the cases of {suite} are not")
+    if STATIC in peers and not SUITES[suite].open_sizes:
+        raise padc.Error(f"{STATIC} is a peer for open sizes, and the cases of {suite} have none")
     if not torch.cuda.is_available():
         raise padc.Error(f"the cuda target needs a GPU, and torch {torch.__version__} sees none")
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -124,11 +137,11 @@ def prepare(name: str, suite: Suite, peers: Sequence[str], compiled: Future[Arti
 
         peers = () if name in suite.twins else peers
         if suite.whole_models:  # The weights that Inductor freezes must be those of the artifact.
-            runners = load_artifact(row, compiled, module)
+            runners = load_artifact(row, compiled, module, peers)
             runners |= warm_peers(row, suite, peers, module, inputs)
         else:  # The peers search and compile while a worker does the same for padc.
             warm = warm_peers(row, suite, peers, module, inputs)
-            runners = load_artifact(row, compiled, module) | warm
+            runners = load_artifact(row, compiled, module, peers) | warm
         passed = checked(row, suite, runners, module, inputs)
         sets = rotation(inputs, suite.unread_input, kernel_time.most_calls(len(passed)))
         return row, {runtime: partial(call_with_next, runners[runtime], sets) for runtime in passed}
@@ -136,14 +149,16 @@ def prepare(name: str, suite: Suite, peers: Sequence[str], compiled: Future[Arti
 
 
 def load_artifact(
-    row: Row, compiled: Future[Artifact], module: torch.nn.Module
+    row: Row, compiled: Future[Artifact], module: torch.nn.Module, peers: Sequence[str]
 ) -> dict[str, Runner]:
-    """padc's model, unless it failed. `module` gets the weights that it was compiled with."""
+    """padc's models, unless it failed. `module` gets the weights that they were compiled with."""
     with row.attempt(PADC):
         artifact = compiled.result()
         module.load_state_dict(torch.load(artifact.weights))
         model = padc.load(artifact.model)
         row.kernels = model.kernels
+        if artifact.static and STATIC in peers:
+            return {PADC: model, STATIC: padc.load(artifact.static)}
         return {PADC: model}
     return {}
 
@@ -160,11 +175,11 @@ def warm_peers(
         torch.compiler.reset()  # cases share a `forward`, whose recompilations are limited
     torch.backends.cudnn.benchmark = True
     runners = {}
-    for peer in peers:
+    for peer in filter(RUNNERS.__contains__, peers):
         # Inductor's setting would have dynamo trace otherwise than it does for padc's users.
         as_for_users = inductor_config.patch(freezing=False) if peer == FREEZE else nullcontext()
         with row.attempt(peer), as_for_users:
-            runner = PEERS[peer](module, suite)
+            runner = RUNNERS[peer](module, suite)
             runner(*inputs)
             runners[peer] = runner
     return runners

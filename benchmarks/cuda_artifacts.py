@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ import torch
 import padc
 from padc.benchmarks import workers, workloads
 from padc.benchmarks.networks import Case, Factory
+from padc.benchmarks.open_sizes import Resized, dynamic_shapes
 from padc.benchmarks.suites import SUITES
 
 LARGE_BYTES = 1 << 30  # Cases with more input take turns, or they would fill the GPU.
@@ -25,6 +26,7 @@ class Artifact:
 
     model: Path
     weights: Path
+    static: Path | None = None  # if `model` has open sizes: the same for the case's sizes alone
 
 
 @contextmanager
@@ -50,9 +52,16 @@ def compiling(
 def compile_case(suite: str, name: str, folder: Path, device: str) -> Artifact:
     torch.set_num_threads(1)
     artifact = Artifact(folder / f"{name}.vmfb", folder / f"{name}.pt")
-    module, inputs = without_data(SUITES[suite].cases[name], device)
+    case = SUITES[suite].cases[name]
+    module, inputs = without_data(case, device)
     with redirect_stderr(io.StringIO()):  # progress bars would cross the table
-        padc.compile(module, inputs, target="cuda").save(artifact.model)
+        if isinstance(case, Resized):
+            artifact = replace(artifact, static=folder / f"{name}.static.vmfb")
+        padc.compile(module, inputs, target="cuda").save(artifact.static or artifact.model)
+        if isinstance(case, Resized):
+            inputs = [torch.empty_like(x, device=device) for x in on_meta(case.example)[1]]
+            sizes = dynamic_shapes(inputs, case.axes)
+            padc.compile(module, inputs, "cuda", dynamic_shapes=sizes).save(artifact.model)
     torch.save(module.state_dict(), artifact.weights)
     del module, inputs
     gc.collect()

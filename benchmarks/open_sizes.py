@@ -61,8 +61,14 @@ def compile_open(
     example: Callable[[str], Any], axes: tuple[int, ...] | None, threads: int
 ) -> padc.Model:
     module, inputs = workloads.build(example, "cpu")
-    sizes = [dict.fromkeys(open_axes(x, axes), OpenAxis()) for x in inputs]
-    return padc.compile(module, inputs, threads=threads, dynamic_shapes=dict(enumerate(sizes)))
+    sizes = dynamic_shapes(inputs, axes)
+    return padc.compile(module, inputs, threads=threads, dynamic_shapes=sizes)
+
+
+def dynamic_shapes(
+    inputs: Sequence[torch.Tensor], axes: Sequence[int] | None
+) -> dict[int, dict[int, OpenAxis]]:
+    return {n: dict.fromkeys(open_axes(x, axes), OpenAxis()) for n, x in enumerate(inputs)}
 
 
 def at_each_size(examples: dict[str, Any]) -> dict[str, Resized]:

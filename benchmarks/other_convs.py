@@ -31,7 +31,8 @@ def transposed(
         block, inputs = conv(batch, c, k, size, taps, F16)(device)
         kind = (nn.ConvTranspose1d, nn.ConvTranspose2d)[len(size) - 1]
         layout = torch.channels_last if len(size) == 2 else torch.contiguous_format
-        block.conv = kind(c, k, taps, stride, **options).to(inputs[0].dtype, memory_format=layout)
+        layer: Any = kind(c, k, taps, stride, **options)
+        block.conv = layer.to(inputs[0].dtype, memory_format=layout)
         return block, inputs
 
     return make

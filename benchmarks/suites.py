@@ -28,7 +28,7 @@ class Suite:
     twins: Mapping[str, str] = field(default_factory=dict)  # likewise; padc's own case is the peer
     conv_blocks: bool = False  # each case without a twin is a `workloads.ConvBlock`
     whole_models: bool = False  # checked and, on cuda, compiled and compared as whole models are
-    open_sizes: bool = False  # each case is an `open_sizes.Resized`; only on cpu
+    open_sizes: bool = False  # each case is an `open_sizes.Resized`
 
     def default_peers(self, offered: Iterable[str]) -> list[str]:
         """Those of a target's peers that run unless others are named."""

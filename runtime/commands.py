@@ -77,7 +77,7 @@ class Addresses:
         pointers = (c_void_p.from_buffer(self.array, 8 * number) for number in range(len(places)))
         # The pointers of each command, which lie one after the other.
         self.pointers = [[next(pointers) for _ in command.places] for command in commands]
-        self.starts = [0] * (1 + max(buffer for buffer, _ in places))
+        self.starts = [0] * (1 + max((buffer for buffer, _ in places), default=0))
         self.uses: list[list[tuple[int, int]]] = [[] for _ in self.starts]
         for number, (buffer, offset) in enumerate(places):
             self.uses[buffer].append((number, offset))

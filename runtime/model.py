@@ -13,7 +13,6 @@ import numpy as np
 
 from padc.errors import Error
 from padc.runtime import arguments, arrays, artifact, devices, forks, overlap, targets
-from padc.runtime.cpu.open_calls import OpenCalls
 from padc.runtime.session import HOST, Call, Session
 from padc.runtime.signature import MAIN, MAIN_INTO, Kernel, Manifest, Mismatch, Signature, nest
 from padc.runtime.state import State
@@ -155,8 +154,8 @@ class Model:
             results = self._call_with_arrays(host, index)
             return [tensors.from_numpy(np.asarray(y)).to(device) for y in results]
 
-        if self._kind.MEMORY == HOST and isinstance(calls := self._session(0).call_open, OpenCalls):
-            return tensors.OpenCall(calls, call_through_arrays)
+        if device.type == self._kind.MEMORY:
+            return tensors.open_call(self._session(index or 0), device, call_through_arrays)
         return call_through_arrays
 
     def _call_with_arrays(self, inputs: Sequence[Any], index: int | None = None) -> list[Any]:

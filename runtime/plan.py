@@ -42,6 +42,11 @@ class Plan:
         stored = json.loads(text)
         return Plan(stored["steps"], stored["template"]) if stored["version"] == VERSION else None
 
+    @staticmethod
+    def of(main: Any) -> "Plan | None":
+        """That of an artifact's function `main`, if it has one."""
+        return Plan.from_json(main.reflection[PLAN]) if PLAN in main.reflection else None
+
     def call_for(self, shapes: Sequence[Sequence[int]]) -> Call:
         """The call for inputs of these shapes, in the order of memory, if the model takes them."""
         values = integers.evaluate(self.steps, shapes)

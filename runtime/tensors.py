@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -14,12 +14,16 @@ from torch.utils import _pytree as pytree
 
 from padc.errors import Error
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
-from padc.runtime.cpu.open_calls import REMEMBERED_SHAPES, OpenCalls, Shapes
+from padc.runtime.cpu.open_calls import OpenCalls
 from padc.runtime.cuda import graphs
 from padc.runtime.cuda.session import CudaSession
+from padc.runtime.fixed_call import REMEMBERED_SHAPES, FixedCall, Shapes
 from padc.runtime.records import Output
 from padc.runtime.session import Call, Runner, Session, has_commands
 from padc.runtime.signature import Mismatch, Signature, Value, describe
+
+# For the shapes of the inputs, how to run a call and what it then takes and gives.
+InPlace = Callable[[Shapes], tuple[Runner, Signature] | None]
 
 FRESH_BYTES = 32 << 20  # glibc maps a block of this size anew each time
 # What Inductor's code allocates with. It takes a third of the time of `torch.empty_strided`.
@@ -140,11 +144,11 @@ class InPlaceCall:
 class OpenCall:
     """An `InPlaceCall` for each set of shapes that has one. Any other call goes to `otherwise`."""
 
-    def __init__(self, calls: OpenCalls, otherwise: Call) -> None:
+    def __init__(self, in_place: InPlace, device: torch.device, otherwise: Call) -> None:
         @functools.lru_cache(REMEMBERED_SHAPES)
         def choose(shapes: Shapes) -> Call:
-            fixed = calls.in_place(shapes)
-            return InPlaceCall(*fixed, torch.device("cpu")) if fixed else otherwise
+            fixed = in_place(shapes)
+            return InPlaceCall(*fixed, device) if fixed else otherwise
 
         self.choose, self.otherwise = choose, otherwise
 
@@ -170,16 +174,42 @@ def runner(session: Session, device: torch.device) -> Runner:
             torch.cuda.current_stream(device).synchronize()
             session.call_into(addresses)
 
-    def enqueue(addresses: list[int]) -> None:
-        # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
-        stored = scratch.empty()
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        session.enqueue([*addresses, stored.data_ptr()], stream)
-
     if not has_commands(session.module):
         return run_and_wait
-    scratch = Layout(Value("uint8", (session.scratch_bytes,), (0,)), device)
-    return enqueue
+    return on_current_stream(session.enqueue, session.scratch_bytes, device)
+
+
+def on_current_stream(
+    enqueue: Callable[[list[int], int], None], scratch_bytes: int, device: torch.device
+) -> Runner:
+    scratch = Layout(Value("uint8", (scratch_bytes,), (0,)), device)
+
+    def run(addresses: list[int]) -> None:
+        # Torch's allocator knows the stream, so the scratch can be dropped while it is in use.
+        stored = scratch.empty()
+        enqueue([*addresses, stored.data_ptr()], torch._C._cuda_getCurrentRawStream(device.index))
+
+    return run
+
+
+def in_place_on_gpu(
+    session: CudaSession, device: torch.device, shapes: Shapes
+) -> tuple[Runner, Signature] | None:
+    fixed = session.plan and FixedCall.of(session.plan, session.signature, shapes)
+    if not fixed:
+        return None
+    scratch_bytes = session.early_memory.added_to(fixed.scratch_bytes)
+    enqueue = functools.partial(session.queue_of(fixed.commands, scratch_bytes), owner=session)
+    return on_current_stream(enqueue, scratch_bytes, device), fixed.signature
+
+
+def open_call(session: Session, device: torch.device, otherwise: Call) -> Call:
+    """The call for tensors in the memory of a `session` with open sizes."""
+    if isinstance(session, CudaSession) and session.plan:
+        return OpenCall(functools.partial(in_place_on_gpu, session, device), device, otherwise)
+    if isinstance(session.call_open, OpenCalls):
+        return OpenCall(session.call_open.in_place, device, otherwise)
+    return otherwise
 
 
 def lasting_buffers(values: Sequence[Value], device: torch.device) -> list[Tensor]:

@@ -36,7 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="PEER",
         help="any of torch, onnxruntime, openvino, iree and static on cpu; "
-        "torch, torch.compile, cudnn and freeze on cuda",
+        "torch, torch.compile, cudnn, freeze and static on cuda",
     )
     return parser
 
@@ -54,8 +54,6 @@ def bench(flags: argparse.Namespace) -> int:
         return measure_costs(flags)
     target = cuda if flags.target == "cuda" else cpu
     suite = SUITES[flags.suite]
-    if suite.open_sizes and flags.target != "cpu":
-        raise Error(f"the suite {flags.suite} runs only on cpu, whose kernels take open sizes")
     names = chosen("case", flags.only, suite.cases) if flags.only else suite.names(flags.target)
     names = suite.with_twins(names)
     peers = flags.peers and chosen("peer", flags.peers, target.PEERS)

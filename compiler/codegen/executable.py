@@ -50,8 +50,8 @@ def lower_kernels(
             executable = build_executable(name, lowered)
         for call in calls.get(name, []):
             if lowered.scratch_bytes or lowered.flag_words:
-                add_private_buffers(call, lowered)
-            elif lowered.sizes:
+                call = add_private_buffers(call, lowered)
+            if lowered.sizes:
                 open_sizes.pass_as_constants(call, len(lowered.sizes))
         edit.erase(holder)
         edit.run_upstream(executable, "cse")
@@ -129,15 +129,16 @@ def binding(layout: ir.Attribute, number: int, size: int, element: ir.Type, role
     return op.result
 
 
-def add_private_buffers(call: flow.DispatchOp, lowering: Lowering) -> None:
+def add_private_buffers(call: flow.DispatchOp, lowering: Lowering) -> flow.DispatchOp:
     """Give `call` further results that nothing reads, which IREE allocates as transients."""
     operands, private = list(call.arguments), private_buffers(lowering)
     results = [*call.results.types, *private]
+    dims = list(call.argument_dims), list(call.result_dims)
     with ir.InsertionPoint(call), call.location:
         if lowering.flag_words:
             zero = edit.zero(private[0].element_type)
             operands.append(flow.TensorSplatOp(private[0], zero, []).result)
-        wider = flow.DispatchOp(results, [], call.entry_points, operands, [], [])
+        wider = flow.DispatchOp(results, [], call.entry_points, operands, *dims)
     if lowering.flag_words:
         ties = [-1] * len(results)
         ties[len(call.results)] = len(operands) - 1
@@ -146,3 +147,4 @@ def add_private_buffers(call: flow.DispatchOp, lowering: Lowering) -> None:
     for old, new in zip(call.results, wider.results):
         old.replace_all_uses_with(new)
     edit.erase(call)
+    return wider

@@ -110,8 +110,10 @@ class Lowering(ABC):
 
     def shape_of(self, buffer: ir.Value) -> list[Size]:
         """The shape of an argument of the kernel, in the function that is being built."""
-        given = {own: shapes.read(self.values[own].value) for own in self.sizes}
-        return list(shapes.argument_shape(buffer, given) or buffer.type.shape)
+        return list(shapes.argument_shape(buffer, self.given_sizes()) or buffer.type.shape)
+
+    def given_sizes(self) -> dict[ir.Value, Size]:
+        return {own: shapes.read(self.values[own].value) for own in self.sizes}
 
     def build(self, bindings: Sequence[ir.Value], worker: Int) -> None:
         """Emit the kernel's work at the insertion point. Each binding is a flat buffer."""
@@ -172,10 +174,14 @@ class Lowering(ABC):
                 return self.values[op.source].part(offsets, window.sizes, window.strides)
             case dma.WindowOp():
                 return self.window(op)
-            case memref.ReinterpretCastOp() if len(op.operands) == 1:
+            case memref.ReinterpretCastOp() if not len(op.offsets):
                 flat, (offset,) = self.values[op.source], op.static_offsets
-                shape, strides = list(op.static_sizes), list(op.static_strides)
-                return Buffer(flat.memory, shape, strides, flat.offset + offset)
+                listed: Any = (op.static_sizes, op.sizes), (op.static_strides, op.strides)
+                sizes: Any = [
+                    [shapes.read(n, self.given_sizes()) for n in edit.mixed(*each)]
+                    for each in listed
+                ]
+                return Buffer(flat.memory, sizes[0], sizes[1], flat.offset + offset)
             case scf.IfOp() if not op.results and not len(op.elseRegion.blocks):
                 with index.when(self.values[op.condition]):
                     return self.block(op.then_block)

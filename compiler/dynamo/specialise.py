@@ -8,7 +8,6 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from padc.dynamo import parts
@@ -81,10 +80,8 @@ class AnySize(Specialisations):
 
 
 def suits_open_sizes(graph: fx.Graph) -> bool:
-    values = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
-    is_on_host = all(x.is_cpu for x in values if isinstance(x, torch.Tensor))
     ops = {getattr(node.target, "overloadpacket", None) for node in graph.nodes}
-    return is_on_host and ops.isdisjoint(RECURRENCES)
+    return ops.isdisjoint(RECURRENCES)
 
 
 def tidied(module: fx.GraphModule) -> fx.GraphModule:

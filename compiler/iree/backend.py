@@ -73,7 +73,7 @@ def compile_weightless(
     """A `.vmfb` that has a mark in place of each weight."""
     chosen = targets.of(program.module.operation, target)
     on_cpu, is_static = chosen.cpu, all(value.static for value in program.signature.inputs)
-    has_open_sizes = chosen.fusion.open_sizes and on_cpu and not is_static
+    has_open_sizes = chosen.fusion.open_sizes and not is_static
     module, flags = translate_all(program, target, dump_to, declared)
     with reporting(module.context):
         # Once the kernels are translated, the size of every launch is known.

@@ -25,6 +25,8 @@ BOOKKEEPING = (
     stream.ResourceDeallocaOp,
     util.AlignOp,
 )
+# IREE gives the grids of its own GPU kernels as affine maps.
+LOWER_GRIDS = "hal.executable(hal.executable.variant(hal.executable.export(lower-affine)))"
 
 
 def record(module: ir.Module) -> bool:
@@ -35,6 +37,7 @@ def record(module: ir.Module) -> bool:
     takes_tensors = all(map(is_tensor, [*function.regions[0].blocks[0].arguments, *end.operands]))
     if len(function.regions[0].blocks) > 1 or not takes_tensors:
         return False
+    edit.run_upstream(module, LOWER_GRIDS)
     reader = Reader(symbols, function)
     try:
         work = [command for op in reader.body.operations for command in reader.host_work(op)]

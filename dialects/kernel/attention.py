@@ -1,11 +1,13 @@
 """The ops of the `kernel` dialect for attention: the whole of it, and its step on tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from iree.compiler import ir
 
 from padc.dialects.base import CheckedOp
+from padc.dialects.dma import DYNAMIC, Index, merge
 from padc.dialects.kernel.ops import YieldOp, register
 
 # The last four loops of an attention. Those before them are its batch, which includes the heads.
@@ -18,8 +20,22 @@ class Strided:
     """A flat tensor, whose element at some trips of the loops is `offset + trips · strides`."""
 
     value: ir.Value
-    strides: Sequence[int]
-    offset: int = 0
+    strides: Sequence[Any]  # Each is an `Index` in an op, and may be any size in a pass.
+    offset: Any = 0
+
+    def is_known_to_overrun(self, extents: Sequence[Any]) -> bool:
+        if not (is_static([*extents, *self.strides]) and self.value.type.has_static_shape):
+            return False
+        last = self.offset + sum(stride * (n - 1) for stride, n in zip(self.strides, extents))
+        return min(self.offset, *self.strides) < 0 or last >= self.value.type.shape[0]
+
+
+def is_static(sizes: Iterable[Any]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def static_part(sizes: Sequence[Index]) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get([n if isinstance(n, int) else DYNAMIC for n in sizes])
 
 
 @register
@@ -30,7 +46,8 @@ class AttentionOp(CheckedOp):
         result[b.., m, k] = sum(softmax(score[b.., m, :])[n] * value[b.., n, k] for n)
 
     `extents` lists the loops (b.., m, n, c, k). Every tensor is flat. For each operand, and last
-    for the result, `layouts` has a stride along each loop and then an offset.
+    for the result, `layouts` has a stride along each loop and then an offset. The extents of the
+    batch, m and n, and the strides, may be dynamic. Their values then follow the tensors, in order.
 
     The sums and the region's first argument and result are f32. The softmax is rounded to the type
     of `value`. A query whose scores are all -inf gives NaN, or zeros if `zero_if_masked` is set.
@@ -43,20 +60,21 @@ class AttentionOp(CheckedOp):
     def __init__(
         self,
         result: ir.Type,
-        result_strides: Sequence[int],
+        result_strides: Sequence[Index],
         operands: Sequence[Strided],
-        extents: Sequence[int],
+        extents: Sequence[Index],
         *,
         zero_if_masked: bool,
     ) -> None:
         layouts = [*([*x.strides, x.offset] for x in operands), [*result_strides, 0]]
         attributes = {
-            "extents": ir.DenseI64ArrayAttr.get(list(extents)),
-            "layouts": ir.ArrayAttr.get(list(map(ir.DenseI64ArrayAttr.get, layouts))),
+            "extents": static_part(extents),
+            "layouts": ir.ArrayAttr.get(list(map(static_part, layouts))),
             **({ZERO_IF_MASKED: ir.UnitAttr.get()} if zero_if_masked else {}),
         }
         values = [x.value for x in operands]
-        super().__init__(self.build_generic([result], values, attributes, regions=2))
+        sizes = [n for listed in (extents, *layouts) for n in listed if isinstance(n, ir.Value)]
+        super().__init__(self.build_generic([result], [*values, *sizes], attributes, regions=2))
         self.regions[0].blocks.append(ir.F32Type.get(), *(x.type.element_type for x in values[3:]))
 
     @property
@@ -64,8 +82,24 @@ class AttentionOp(CheckedOp):
         return self.regions[0].blocks[0]
 
     @property
-    def extents(self) -> list[int]:
-        return list(self.attribute("extents", ir.DenseI64ArrayAttr))
+    def inputs(self) -> list[ir.Value]:
+        """The operands that are tensors."""
+        return [x for x in self.operands if not isinstance(x.type, ir.IndexType)]
+
+    def numbers(self) -> list[list[Index]]:
+        """The extents, and then each layout."""
+        arrays = [self.attribute("extents", ir.DenseI64ArrayAttr)]
+        arrays += self.attribute("layouts", ir.ArrayAttr)
+        self.require(all(isinstance(x, ir.DenseI64ArrayAttr) for x in arrays), "needs i64 layouts")
+        sizes = list(self.operands)[len(self.inputs) :]
+        dynamic = sum(list(array).count(DYNAMIC) for array in arrays)
+        self.check_kinds("size", sizes, ["index"] * dynamic)
+        values = iter(sizes)
+        return [merge(list(array), values) for array in arrays]
+
+    @property
+    def extents(self) -> list[Index]:
+        return self.numbers()[0]
 
     @property
     def zero_if_masked(self) -> bool:
@@ -74,27 +108,26 @@ class AttentionOp(CheckedOp):
     @property
     def tensors(self) -> list[Strided]:
         """The query, the key, the value, the inputs of the region, and the result."""
-        values, layouts = [*self.operands, *self.results], self.attribute("layouts", ir.ArrayAttr)
-        are_arrays = all(isinstance(layout, ir.DenseI64ArrayAttr) for layout in layouts)
-        lengths = [len(layout) - 1 for layout in layouts] if are_arrays else []
-        fits = lengths == [len(self.extents)] * len(values)
+        values, (extents, *layouts) = [*self.inputs, *self.results], self.numbers()
+        fits = [len(layout) - 1 for layout in layouts] == [len(extents)] * len(values)
+        fits = fits and all(isinstance(layout[-1], int) for layout in layouts)
         self.require(fits, "needs, for each tensor, a stride along each loop and an offset")
-        return [Strided(x, list(at)[:-1], list(at)[-1]) for x, at in zip(values, layouts)]
+        return [Strided(x, at[:-1], at[-1]) for x, at in zip(values, layouts)]
 
     def check(self) -> None:
-        self.check_kinds("operand", self.operands, ["tensor"] * max(len(self.operands), 3))
+        self.check_kinds("operand", self.inputs, ["tensor"] * max(len(self.inputs), 3))
         self.check_kinds("result", self.results, ["tensor"])
         extents = self.extents
-        self.require(len(extents) >= 4 and min(extents) > 0, "needs four or more positive extents")
-        inputs = list(self.operands)[3:]
+        are_positive = all(n > 0 for n in extents if isinstance(n, int))
+        self.require(len(extents) >= 4 and are_positive, "needs four or more positive extents")
+        self.require(is_static(extents[CHANNEL:]), "needs static extents for c and k")
+        inputs = self.inputs[3:]
         absent = [[KEY, FEATURE], [QUERY, FEATURE], [QUERY, CHANNEL]]
         absent += [*[[CHANNEL, FEATURE]] * len(inputs), [KEY, CHANNEL]]
         for number, (x, loops) in enumerate(zip(self.tensors, absent)):
-            last = x.offset + sum(stride * (n - 1) for stride, n in zip(x.strides, extents))
-            shape = x.value.type.shape
-            is_inside = len(shape) == 1 and min(x.offset, *x.strides) >= 0 and last < shape[0]
+            is_inside = x.value.type.rank == 1 and not x.is_known_to_overrun(extents)
             self.require(is_inside, f"must stay within its flat tensor number {number}")
-            varies = any(x.strides[loop] for loop in loops)
+            varies = not is_static(x.strides[n] for n in loops) or any(x.strides[n] for n in loops)
             self.require(not varies, f"has a stride along a loop that tensor {number} lacks")
         has_one_block = [len(region.blocks) for region in self.regions] == [1, 0]
         self.require(has_one_block, "needs a region of one block, and an empty one")
@@ -109,7 +142,7 @@ class AttentionOp(CheckedOp):
 class RunningSoftmaxOp(CheckedOp):
     """Takes one more block of keys into a softmax, for a tile of queries.
 
-        "kernel.running_softmax"(%scores, %maxima, %totals, %accumulator, %first) {keys = 1500}
+        "kernel.running_softmax"(%scores, %maxima, %totals, %accumulator, %first, %keys)
 
     The block starts at the key `first`, and scores past the last of the `keys` do not count. A
     row's maximum takes the others in. Each becomes `exp(score - maximum)`, and is added to the
@@ -117,7 +150,7 @@ class RunningSoftmaxOp(CheckedOp):
     """
 
     OPERATION_NAME = "kernel.running_softmax"
-    OPERANDS = ("memref", "memref", "memref", "memref", "index")
+    OPERANDS = ("memref", "memref", "memref", "memref", "index", "index")
 
     def __init__(
         self,
@@ -126,16 +159,14 @@ class RunningSoftmaxOp(CheckedOp):
         totals: ir.Value,
         accumulator: ir.Value,
         first: ir.Value,
-        keys: int,
+        keys: ir.Value,
     ) -> None:
-        attributes = {"keys": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), keys)}
-        operands = [scores, maxima, totals, accumulator, first]
-        super().__init__(self.build_generic([], operands, attributes))
+        super().__init__(self.build_generic([], [scores, maxima, totals, accumulator, first, keys]))
 
     @property
     def first(self) -> ir.Value:
         return self.operands[4]
 
     @property
-    def keys(self) -> int:
-        return self.attribute("keys", ir.IntegerAttr).value
+    def keys(self) -> ir.Value:
+        return self.operands[5]

@@ -30,14 +30,14 @@ from padc.passes.fusion.expression import (
     rooted_at,
 )
 from padc.passes.fusion.fusible import HOST, erase_with_producers, is_storable
-from padc.passes.fusion.kernel_body import recast, to_stored
+from padc.passes.fusion.kernel_body import new_kernel, recast, to_stored
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
 from padc.passes.fusion.row_patterns import RESHAPES, applied
 from padc.passes.fusion.softmax_products import SoftmaxProduct
 from padc.passes.support import constants, dispatch, edit, maps, pads, shapes, views
-from padc.passes.support.kernel import ATTENTION, KERNEL, fused_factors
-from padc.passes.support.symbolic import fixed
+from padc.passes.support.kernel import ATTENTION, fused_factors
+from padc.passes.support.symbolic import Size, Symbolic, fixed, is_open, open_among
 from padc.passes.support.views import View, num_elements
 
 FACTOR_TYPES = ("f16", "bf16")
@@ -81,18 +81,14 @@ class ScoreTrace(Trace):
         """Libraries pass a mask that hides nothing, which need not be loaded."""
         element = view.base.type.element_type
         is_mask = constants.is_constant(view.base) and str(element) == "i8"
-        values = np.unique(constants.read_bits(view.base)) if is_mask else []
-        return (
-            Apply(partial(arith.constant, element, int(values[0])), [])
-            if len(values) == 1
-            else view
-        )
+        values: list[int] = np.unique(constants.read_bits(view.base)).tolist() if is_mask else []
+        return Apply(partial(arith.constant, element, values[0]), []) if len(values) == 1 else view
 
 
 def match(op: ir.OpView, policy: FusionPolicy) -> Attention | None:
     """The attention whose second product is `op`, if the policy takes it."""
     second = batched_product(op) if policy.attention_channels else None
-    softmax = second and softmax_products.match(second)
+    softmax = softmax_products.match(second) if second else None
     if second is None or softmax is None:
         return None
     batch = Dim(second.extents.get("g", 1))
@@ -109,14 +105,16 @@ def match(op: ir.OpView, policy: FusionPolicy) -> Attention | None:
     is_private = softmax_products.only_leads_to(first.base, op, softmax.result)
     if not (has_same_loops and is_private) or c.extent > policy.attention_channels:
         return None
+    if is_open(k.extent) or not all(map(policy.takes, [*op.operands, *product.op.operands])):
+        return None
     return with_operands(softmax, product, second, batch, [m, n, c, k])
 
 
 def batched_product(op: ir.OpView | ir.Block) -> maps.Structured | None:
-    """`op`, if it is `[g, p0, c]` times a filter into `[g, p0, k]`, from zero. `g` may be absent."""
+    """`op`, if it is `[g, p0, c]` times a filter into `[g, p0, k]`, from zero. `g` is optional."""
     is_candidate = isinstance(op, ir.OpView) and maps.LOOPS in op.attributes
     product = maps.Structured.match(op) if is_candidate and HOST not in op.attributes else None
-    if product is None or not all(map(views.is_static, op.operands)):
+    if product is None or not all(map(shapes.is_known, op.operands)):
         return None
     batch = ["g"] * ("g" in product.loops)
     image, weights, output = (list(axes) for _, axes in (*product.inputs, product.output))
@@ -170,7 +168,7 @@ def last_in_chain(value: ir.Value, dims: Sequence[Dim]) -> tuple[ir.Value, Seque
 
     The last of `dims` stays last.
     """
-    users, axes = edit.users(value), by_axis(dims, value.type.shape)
+    users, axes = edit.users(value), by_axis(dims, shapes.shape_of(value))
     if len(users) != 1 or len(users[0].results) != 1 or axes is None:
         return value, dims
     (op,), after = users, users[0].results[0]
@@ -186,10 +184,10 @@ def fuse_attention(found: Attention, outliner: dispatch.Outliner) -> None:
     _, _, c, k = found.loops
     dims, traced = [*found.batch, *found.loops], flat([*found.batch, *found.loops])
 
-    def strides_of(view: View) -> dict[Dim, int]:
-        return {dim: fixed(axis.stride) for dim, axis in zip(traced, view.axes) if axis.stride}
+    def strides_of(view: View) -> dict[Dim, Size]:
+        return {dim: axis.stride for dim, axis in zip(traced, view.axes) if axis.stride}
 
-    def strided(value: ir.Value, strides: dict[Dim, int], offset: int = 0) -> Strided:
+    def strided(value: ir.Value, strides: dict[Dim, Size], offset: int = 0) -> Strided:
         whole = views.build_reshape(to_stored(value), [num_elements(value)])
         return Strided(whole, [strides.get(dim, 0) for dim in dims], offset)
 
@@ -199,21 +197,23 @@ def fuse_attention(found: Attention, outliner: dispatch.Outliner) -> None:
             for view, inner in zip(found.factors, (c, c, k))
         ]
         operands += [strided(view.base, strides_of(view)) for view in operands_of(found.score)]
-        extents = [fixed(dim.extent) for dim in dims]
-        extents[CHANNEL] = padded_width(extents[CHANNEL])
+        extents = [dim.extent for dim in dims]
+        extents[CHANNEL] = padded_width(fixed(c.extent))
         stored = dense_strides(flat(found.order))
-        function = build_function(found, operands, extents, [stored.get(dim, 0) for dim in dims])
-        name, kinds = outliner.outline(function, f"padc_{ATTENTION}"), function.type.results
-        call = dispatch.build_call(name, [x.value for x in operands], [kinds[0].shape], kinds)
-        result = views.build_reshape(call.results[0], found.result.type.shape)
+        strides = [stored.get(dim, 0) for dim in dims]
+        function, sizes = build_function(found, operands, extents, strides)
+        name = outliner.outline(function, f"padc_{ATTENTION}")
+        arguments = [*shapes.dynamic(sizes), *(x.value for x in operands)]
+        call = dispatch.build_call(name, arguments, [[volume(found.order)]], function.type.results)
+        result = views.build_reshape(call.results[0], shapes.shape_of(found.result))
         found.result.replace_all_uses_with(result)
     for op in dict.fromkeys([found.result.owner, *reversed(found.roots)]):
         if not edit.is_used(op):
             erase_with_producers(op)
 
 
-def dense_strides(order: Sequence[Dim]) -> dict[Dim, int]:
-    return {dim: fixed(volume(order[number + 1 :])) for number, dim in enumerate(order)}
+def dense_strides(order: Sequence[Dim]) -> dict[Dim, Size]:
+    return {dim: volume(order[number + 1 :]) for number, dim in enumerate(order)}
 
 
 def padded_width(channels: int) -> int:
@@ -221,8 +221,8 @@ def padded_width(channels: int) -> int:
 
 
 def in_rows(
-    base: ir.Value, strides: dict[Dim, int], inner: Dim
-) -> tuple[ir.Value, dict[Dim, int], int]:
+    base: ir.Value, strides: dict[Dim, Size], inner: Dim
+) -> tuple[ir.Value, dict[Dim, Size], int]:
     """A factor with whole rows along `inner`, or such a copy: its tensor, strides and offset."""
     extent = fixed(inner.extent)
     if strides.get(inner) == 1 and padded_width(extent) == extent:
@@ -246,7 +246,9 @@ def broadcast_last(value: ir.Value, dims: Sequence[Dim], extent: int) -> ir.Valu
     return maps.generic(loops, [source], result, lambda element, _: element).result
 
 
-def through_slice(base: ir.Value, strides: dict[Dim, int]) -> tuple[ir.Value, dict[Dim, int], int]:
+def through_slice(
+    base: ir.Value, strides: dict[Dim, Size]
+) -> tuple[ir.Value, dict[Dim, Size], int]:
     """The same elements in the tensor that `base` is a slice of, if that has strides for them."""
     op = base.owner
     is_box = isinstance(op, tensor.ExtractSliceOp) and len(op.operands) == 1
@@ -270,24 +272,39 @@ def through_slice(base: ir.Value, strides: dict[Dim, int]) -> tuple[ir.Value, di
 
 
 def build_function(
-    found: Attention, operands: Sequence[Strided], extents: Sequence[int], strides: Sequence[int]
-) -> func.FuncOp:
-    result = shapes.tensor_type([num_elements(found.result)], found.result.type.element_type)
-    function = func.FuncOp("kernel", ([x.value.type for x in operands], [result]), ip=False)
-    function.attributes[KERNEL] = ir.StringAttr.get(ATTENTION)
-    own = [replace(x, value=y) for x, y in zip(operands, function.add_entry_block().arguments)]
+    found: Attention, operands: Sequence[Strided], extents: Sequence[Size], strides: Sequence[Size]
+) -> tuple[func.FuncOp, list[Symbolic]]:
+    """The kernel, and the open sizes that it takes first."""
+    lengths = [*(num_elements(x.value) for x in operands), volume(found.order)]
+    numbers = open_among([*extents, *strides, *(n for x in operands for n in x.strides)])
+    # The kernel applies each constant factor itself, and so knows how its rows are aligned.
+    sizes = list(dict.fromkeys([*open_among(lengths), *(replace(n, scale=1) for n in numbers)]))
+    result = shapes.tensor_type(lengths[-1:], found.result.type.element_type)
+    kinds = [x.value.type for x in operands]
+    function = new_kernel(ATTENTION, sizes, open_among(lengths), kinds, [result])
+    arguments = list(function.entry_block.arguments)
+    given = dict(zip(sizes, map(shapes.read, arguments)))
+
+    def own(listed: Sequence[Size]) -> list[dma.Index]:
+        return shapes.mixed(
+            [given[replace(n, scale=1)] * n.scale if is_open(n) else n for n in listed]
+        )
+
     with ir.InsertionPoint(function.entry_block):
-        op = AttentionOp(result, strides, own, extents, zero_if_masked=found.zero_if_masked)
+        tensors = zip(operands, arguments[len(sizes) :])
+        inputs = [Strided(argument, own(x.strides), x.offset) for x, argument in tensors]
+        zeros = found.zero_if_masked
+        op = AttentionOp(result, own(strides), inputs, own(extents), zero_if_masked=zeros)
         func.return_([op.result])
     accumulator, *elements = op.body.arguments
-    inputs = operands_of(found.score)
+    leaves = operands_of(found.score)
 
     def load(leaf: Accumulator | View) -> ir.Value:
         if isinstance(leaf, Accumulator):
             return accumulator
-        return recast(elements[inputs.index(leaf)], edit.element_of(leaf.base.type))
+        return recast(elements[leaves.index(leaf)], edit.element_of(leaf.base.type))
 
     with ir.InsertionPoint(op.body):
         YieldOp(evaluate([found.score], load))
     edit.run_upstream(function, "canonicalize")
-    return function
+    return function, sizes

@@ -172,10 +172,10 @@ def build_value(group: Group, stored: ir.Value, layout: View) -> ir.Value:
     return views.build_view(replace(group.view, base=views.build_view(result)))
 
 
-def grow(result: ir.Value, policy: FusionPolicy, start: Expression = ACCUMULATOR) -> Group:
+def grow(result: ir.Value, policy: FusionPolicy = PLAIN, start: Expression = ACCUMULATOR) -> Group:
     """The largest group from a root's `result` of which only the last value is used outside.
 
-    With the policy's `second_results`, it may go on past that value to one that a map kernel would compute:
+    With `second_results`, it may go on past that value to one that a map kernel would compute:
 
         %x = conv(...)               also the residual of a later layer
         %y = leaky_relu(%x)          the image of the next convolution

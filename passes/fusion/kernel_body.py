@@ -54,16 +54,11 @@ class Blueprint:
     def build_function(self, operands: Sequence[ir.Value]) -> func.FuncOp:
         problem, element = self.problem, stored_type(self.element)
         results = [shapes.tensor_type(output.shape, element) for output in problem.outputs]
-        inputs = [*[ir.IndexType.get()] * len(self.sizes), *(value.type for value in operands)]
-        function = func.FuncOp("kernel", (inputs, results), ip=False)
-        function.attributes[KERNEL] = ir.StringAttr.get(self.kind)
+        sizes, kinds = self.sizes, [value.type for value in operands]
+        function = new_kernel(self.kind, sizes, self.open_axes, kinds, results)
         if problem.filter and constants.is_constant(problem.filter.base):
             function.attributes[CONSTANT] = ir.UnitAttr.get()
-        if sizes := self.sizes:
-            numbers, likely = map(sizes.index, self.open_axes), map(shapes.likely, sizes)
-            function.attributes[shapes.SIZES] = ir.DenseI64ArrayAttr.get(list(numbers))
-            function.attributes[shapes.LIKELY] = ir.DenseI64ArrayAttr.get(list(likely))
-        arguments = list(function.add_entry_block().arguments)
+        arguments = list(function.entry_block.arguments)
         own: dict[Size, Size] = dict(zip(sizes, map(shapes.read, arguments)))
         extents = {loop: own.get(n, n) for loop, n in problem.extents.items()}
         loops = [
@@ -111,7 +106,7 @@ class Blueprint:
         if problem.filter:
             second = weights, problem.filter.axes
         else:
-            second = unread_window({n: fixed(extents[n]) for n in extents if is_reduction(n)})
+            second = unread_window({n: extents[n] for n in extents if is_reduction(n)})
         start = edit.constant_fill(reduction.output[0]) if reduction else None
         initial = (
             edit.zero(image.type.element_type) if start is None else start.owner.clone().result
@@ -156,6 +151,25 @@ class Blueprint:
         return list(maps.generic_with_outputs(loops, reads, outputs, body).results)
 
 
+def new_kernel(
+    kind: str,
+    sizes: list[Symbolic],
+    open_axes: Sequence[Symbolic],
+    inputs: Sequence[ir.Type],
+    results: Sequence[ir.Type],
+) -> func.FuncOp:
+    """An empty kernel that takes `sizes` and then `inputs`. `open_axes` are those of each `?`."""
+    arguments = [*[ir.IndexType.get()] * len(sizes), *inputs]
+    function = func.FuncOp("kernel", (arguments, list(results)), ip=False)
+    function.attributes[KERNEL] = ir.StringAttr.get(kind)
+    if sizes:
+        numbers, likely = map(sizes.index, open_axes), map(shapes.likely, sizes)
+        function.attributes[shapes.SIZES] = ir.DenseI64ArrayAttr.get(list(numbers))
+        function.attributes[shapes.LIKELY] = ir.DenseI64ArrayAttr.get(list(likely))
+    function.add_entry_block()
+    return function
+
+
 def build_map(
     inputs: Sequence[maps.Access], element: ir.Type, body: Callable[..., ir.Value]
 ) -> ir.Value:
@@ -168,9 +182,9 @@ def build_map(
     return maps.generic(loops, reads, output, body).result
 
 
-def unread_window(taps: Mapping[str, int]) -> maps.Access:
+def unread_window(taps: Mapping[str, Size]) -> maps.Access:
     """As in linalg's poolings, an operand that is never read gives the extents of the taps."""
-    return tensor.empty(list(taps.values()), ir.F32Type.get()), maps.identity(taps)
+    return shapes.empty(list(taps.values()), ir.F32Type.get()), maps.identity(taps)
 
 
 def zero_padded(value: ir.Value, argument: Argument) -> maps.Access:

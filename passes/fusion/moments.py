@@ -3,8 +3,8 @@
     %sum = sum(%x)
     %squares = sum((%x - %sum / n)^2)    ->    stages, each from (mean, variance) pairs to fewer
 
-A thread takes the first element of its part as a shift `s`, and adds up `x - s` and `(x - s)^2`. The
-part is short and has `s` in it, so little cancels, however large the mean is. A stage has one
+A thread takes the first element of its part as a shift `s`, and adds up `x - s` and `(x - s)^2`.
+The part is short and has `s` in it, so little cancels, however large the mean is. A stage has one
 accumulator, so a pair of f32 lies in an i64.
 """
 

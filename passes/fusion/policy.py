@@ -48,6 +48,8 @@ class FusionPolicy:
     moments: bool = False
     # Whether a kernel may have sizes that are known only when it runs.
     open_sizes: bool = False
+    # Whether the taps of a reduction may be among those sizes.
+    open_taps: bool = False
 
     def is_large(self, elements: Size) -> bool:
         return 0 < self.min_elements <= shapes.likely(elements)

@@ -4,57 +4,44 @@ Producers that read further tensors, as a variance reads its mean, become the ke
 No thread of a kernel sees another's accumulators, so a long reduction with few results runs in
 stages. Each stage is a kernel that reduces some of the dims, and stores partial results.
 
-A dim that does not divide well is reduced in windows, the last filled up with the reduction's neutral
-element. So are open dims. The number of stages cannot follow their size, so IREE does the rest.
+A dim that does not divide well is reduced in windows, the last filled up with the reduction's
+neutral element.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import replace
 from math import gcd, isqrt
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, linalg
+from iree.compiler.dialects import linalg
 
-from padc.dialects import dma
-from padc.dialects.kernel import Role
 from padc.passes.fusion.dims import Dim, build_in_order, flat, operand_dims, volume
-from padc.passes.fusion.expression import Apply, Expression, evaluate, operands_of
-from padc.passes.fusion.fusible import HOST, erase_with_producers, is_storable
-from padc.passes.fusion.group import Root, fuse
-from padc.passes.fusion.kernel_body import build_map, stored_type, unread_window
-from padc.passes.fusion.layout import Problem, argument
+from padc.passes.fusion.expression import Apply, Expression, operands_of
+from padc.passes.fusion.fusible import erase_with_producers, is_storable
+from padc.passes.fusion.group import fuse
+from padc.passes.fusion.kernel_body import stored_type
 from padc.passes.fusion.materialize import Materializer, is_strided
+from padc.passes.fusion.open_reductions import fuse_open_reduction
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
+from padc.passes.fusion.reduction_stages import (
+    FEWEST_LOADS,
+    MOST_LOADS,
+    SHORT_LOADS,
+    Reduction,
+    build_stage,
+    stage_root,
+)
 from padc.passes.graph.totals import EXTREMES, SUMS, finish
-from padc.passes.support import edit, maps, pads, shapes, views
-from padc.passes.support.kernel import REDUCE, ceil_div, loop_order
+from padc.passes.support import edit, maps, shapes
+from padc.passes.support.kernel import ceil_div
 from padc.passes.support.symbolic import fixed, is_open
 from padc.passes.support.views import View, num_elements
 
 LOAD_LANES = 8  # the elements that one load is taken to bring
-# The loads of one thread in one stage. The fewer they are, the less a sum is rounded too.
-FEWEST_LOADS, SHORT_LOADS, MOST_LOADS = 32, 128, 256
 # A stage divides an axis evenly, unless that has a prime factor larger than this: for a core that
 # reads in order, and for a GPU's thread, which would wait for one load after the other.
 LARGEST_PRIME, LARGEST_PRIME_OF_THREADS = 2048, 64
-
-PROLOGUE = "padc.prologue"  # on a generic in host code: it belongs to the stage that reads it
-
-Reads = Sequence[tuple[ir.Value, Sequence[Dim]]]
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """`combiner` over a `term` of the tensors that `reads` names, each with its dims."""
-
-    combiner: type
-    start: ir.Value
-    term: Apply  # Its arguments are still to be traced.
-    reads: Reads
-    dims: Sequence[Dim]
-    kept: list[list[Dim]]  # for each axis of the result
 
 
 class ViewTrace(Trace):
@@ -125,71 +112,6 @@ def indivisible(order: Sequence[Dim], kept: Sequence[Dim], policy: FusionPolicy)
     largest = LARGEST_PRIME if policy.reduce_innermost_first else LARGEST_PRIME_OF_THREADS
     reduced = (dim for dim in flat(order) if dim not in kept)
     return next((dim for dim in reduced if has_prime_factor_over(largest, fixed(dim.extent))), None)
-
-
-def fuse_open_reduction(
-    op: ir.OpView,
-    reduction: Reduction,
-    term: Expression,
-    reads: Reads,
-    order: list[Dim],
-    materializer: Materializer,
-) -> bool:
-    """Reduce windows of the innermost open dims in a kernel, unless those are innermost of all."""
-    kept = flat(sum(reduction.kept, []))
-    run = innermost_open_run(order, kept, reads)
-    if run[-1] is order[-1] or maps.LOOPS in op.attributes:
-        return False
-    window = min(max(shapes.likely(volume(run)), FEWEST_LOADS), SHORT_LOADS)
-    windows = Dim((volume(run) + window - 1) // window)
-    left = [windows if dim is run[0] else dim for dim in order if dim not in run[1:]]
-    with ir.InsertionPoint(op), op.location:
-        stage = build_stage(reduction, term, reads, order, run, window)
-        partials = views.build_reshape(stage.result, [dim.extent for dim in left])
-        totals = build_totals(reduction, partials, left, edit.constant_fill(stage.outputs[0]))
-        op.results[0].replace_all_uses_with(finish(totals, op.results[0], None))
-    erase_with_producers(op)
-    fuse(stage_root(stage), materializer.outliner)
-    return True
-
-
-def innermost_open_run(order: list[Dim], kept: list[Dim], reads: Reads) -> list[Dim]:
-    """The last open dim that is reduced, and those before it that every operand joins to it."""
-
-    def precedes(outer: Dim, inner: Dim) -> bool:
-        return all(
-            (outer, inner) in pairwise(dims) or not {outer, inner} & set(dims) for _, dims in reads
-        )
-
-    run: list[Dim] = []
-    for dim in reversed([dim for dim in order if is_open(dim.extent) and dim not in kept]):
-        if run and not precedes(dim, run[0]):
-            break
-        run.insert(0, dim)
-    return run
-
-
-def build_totals(
-    reduction: Reduction, partials: ir.Value, dims: list[Dim], start: ir.Value
-) -> ir.Value:
-    """Combine `partials`, which has `dims`, into the reduction's result.
-
-    A sum is kept in f64, which takes any number of f32 terms with no further stages.
-    """
-    if reduction.combiner is arith.AddFOp:
-        start = edit.zero(ir.F64Type.get())
-    kept = flat(sum(reduction.kept, []))
-    initial = linalg.fill(start, outs=[shapes.empty([dim.extent for dim in kept], start.type)])
-    loops = range(len(dims))
-    totals = maps.generic(
-        loops,
-        [(partials, maps.identity(loops))],
-        (initial, maps.identity(map(dims.index, kept))),
-        lambda partial, total: (
-            reduction.combiner(total, edit.convert_float(partial, total.type)).result
-        ),
-    )
-    return build_in_order(totals.result, kept, reduction.kept)
 
 
 def trace_operands(
@@ -321,82 +243,3 @@ def choose_stage(order: list[Dim], kept: list[Dim], policy: FusionPolicy, loads:
     extent = fixed(left[0].extent)
     iterations = next(n for n in range(2, extent + 1) if extent % n == 0)
     return [left[0].split(iterations)[0]]
-
-
-def build_stage(
-    reduction: Reduction,
-    term: Expression,
-    reads: Reads,
-    order: list[Dim],
-    reduced: list[Dim],
-    window: int = 0,
-) -> linalg.GenericOp:
-    """Build a pooling whose result has the dims of `order` that are not `reduced`.
-
-    With a `window`, it reduces only so many elements at a time, and has an axis for the windows.
-    """
-    names = {d: f"{'r' if d in reduced else 'p'}{number}" for number, d in enumerate(order)}
-    kept = [dim for dim in order if dim not in reduced]
-    trace = Trace(reads[0][0].owner, order)
-    image, *rest, output = (
-        argument(trace.view(value, dims), maps.identity(names.values()))
-        for value, dims in [*reads, (reads[0][0], kept)]
-    )
-    problem = Problem({names[d]: d.extent for d in order}, image, None, [], [output], rest)
-    for outer, inner in pairwise(names.values()):
-        problem = problem.joined(outer, inner) if outer[0] == inner[0] else problem
-    inputs = [(views.build_reshape(x.base, x.shape), x.axes) for x in problem.inputs]
-    start = reduction.start
-    if reduction.combiner in SUMS:
-        start = edit.zero(edit.accumulator_type(start.type))
-    leaves: list[Expression] = [*operands_of(term)]
-
-    def compute_term(*elements: ir.Value) -> ir.Value:
-        [element] = evaluate([term], lambda leaf: elements[leaves.index(leaf)])
-        return edit.convert_float(element, start.type)
-
-    def accumulate(element: ir.Value, _: ir.Value, total: ir.Value) -> ir.Value:
-        return reduction.combiner(total, element if has_prologue else compute_term(element)).result
-
-    # A function of the image alone stays in the reduction, so a tile holds the narrow elements.
-    is_as_stored = isinstance(term, View) and image.base.type.element_type == start.type
-    has_prologue = bool(rest or (window and not is_as_stored))
-    terms = build_map(inputs, start.type, compute_term) if has_prologue else inputs[0][0]
-    if has_prologue:  # The first mark keeps the stage before from absorbing it.
-        terms.owner.attributes[HOST] = terms.owner.attributes[PROLOGUE] = ir.UnitAttr.get()
-    image_access, extents, taps = (terms, problem.image.axes), dict(problem.extents), {}
-    if window:
-        (tap,) = Role.TAP.among(extents)
-        pixel, taps = f"p{tap[1:]}", {tap: window}
-        extents |= {pixel: (extents[tap] + window - 1) // window, **taps}
-        image_access = in_windows(image_access, pixel, tap, window, start)
-    loops = sorted(extents, key=loop_order)
-    pixels = Role.PIXEL.among(loops)
-    partials = linalg.fill(start, outs=[shapes.empty([extents[n] for n in pixels], start.type)])
-    operands = [image_access, unread_window(taps)]
-    return maps.generic(loops, operands, (partials, maps.identity(pixels)), accumulate)
-
-
-def in_windows(image: maps.Access, pixel: str, tap: str, size: int, fill: ir.Value) -> maps.Access:
-    """`image`, with its axis for `tap` read in windows of `size`, and padded to hold the last."""
-    value, axes = image
-    high = [(size - 1) * (tap in terms) for terms in axes]
-    padded = pads.build_pad(value, dma.Padding([0] * len(high), high, dma.Mode.CONSTANT, fill))
-    return padded, [{pixel: size, tap: 1} if tap in terms else terms for terms in axes]
-
-
-def stage_root(stage: linalg.GenericOp) -> Root:
-    op = maps.Structured.read(stage)
-    terms, axes = op.inputs[0]
-    pad = pads.read_pad(terms.owner) if not maps.is_projection(axes) else None
-    terms = pad.source if pad else terms
-    prologue, inputs = None, [(terms, axes)]
-    if isinstance(terms.owner, linalg.GenericOp) and PROLOGUE in terms.owner.attributes:
-        del terms.owner.attributes[HOST]
-        numbered = maps.Structured.read(terms.owner)  # Its loops number the axes of its result.
-        prologue = numbered.body
-        inputs = [(x, [axes[n] for n in maps.loops_in(along)]) for x, along in numbered.inputs]
-    image, *further = (argument(View.whole(value), along) for value, along in inputs)
-    if pad and (padded := View.whole(image.base).pad(pad.padding)):
-        image = argument(padded, axes)
-    return Root(REDUCE, stage.result, op.output[1], op.extents, image, None, op, prologue, further)

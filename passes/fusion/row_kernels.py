@@ -29,9 +29,10 @@ from padc.passes.fusion.materialize import (
     order_of,
 )
 from padc.passes.fusion.producers import Shift, Trace
-from padc.passes.support import edit, maps, views
+from padc.passes.support import edit, maps, shapes, views
 from padc.passes.support.kernel import ROWS
-from padc.passes.support.symbolic import fixed
+from padc.passes.support.shapes import shape_of
+from padc.passes.support.symbolic import Size, fixed, is_open
 from padc.passes.support.views import View, num_elements
 
 
@@ -51,7 +52,7 @@ class RowTrace(Trace):
     ) -> Expression | None:
         if value not in self.members or not is_reducing_generic(value.owner):
             return super().through_producer(value, at, shifts)
-        reduction, axes = reductions.read(value.owner), by_axis(at, value.type.shape)
+        reduction, axes = reductions.read(value.owner), by_axis(at, shape_of(value))
         assert reduction
         along = [dim for dim in flat(self.dims) if dim not in flat(at)]
         own = {dim: axis for kept, axis in zip(reduction.kept, axes or []) for dim in flat(kept)}
@@ -89,14 +90,15 @@ class Rows:
 def match(op: ir.OpView, materializer: Materializer) -> Rows | None:
     """The largest kernel that starts with the reduction `op`. This may store its operands."""
     reduction = read_row_reduction(op) if materializer.policy.row_elements else None
-    if reduction is None:
+    if reduction is None or not all(map(materializer.policy.takes, op.operands)):
         return None
-    size = fixed(volume(reduction.dims))
-    if size // num_elements(op.results[0]) > materializer.policy.row_elements:
+    size = volume(reduction.dims)
+    length = size // num_elements(op.results[0])
+    if is_open(length) or length > materializer.policy.row_elements:
         return None
     members, ends = spread(op, size)
     for value in reversed(ends):
-        dims = [Dim(extent) for extent in value.type.shape]
+        dims = [Dim(extent) for extent in shape_of(value)]
         trace = RowTrace(op.operation.block, dims, members)
         [expression] = trace.of((value, dims))
         if rows := laid_out(value, trace, [flat([dim]) for dim in dims], expression, op):
@@ -107,19 +109,20 @@ def match(op: ir.OpView, materializer: Materializer) -> Rows | None:
 
 def read_row_reduction(op: ir.OpView) -> reductions.Reduction | None:
     is_plain = is_reducing_generic(op) and maps.LOOPS not in op.attributes and len(op.results) == 1
-    reduction = reductions.read(op) if is_plain and all(map(views.is_static, op.operands)) else None
+    reduction = reductions.read(op) if is_plain and all(map(shapes.is_known, op.operands)) else None
     if reduction is None or str(reduction.start.type) != "f32":
         return None
     neutral = AllReduceOp.COMBINERS.get(reduction.combiner.OPERATION_NAME)  # type: ignore[attr-defined]
     return reduction if reduction.start.owner.value.value == neutral else None
 
 
-def spread(reduction: ir.OpView, size: int) -> tuple[set[ir.Value], list[ir.Value]]:
+def spread(reduction: ir.OpView, size: Size) -> tuple[set[ir.Value], list[ir.Value]]:
     """The values that follow from `reduction`, and those of `size` that could end its kernel.
 
     Nothing after such an end needs a value before it.
     """
-    members, ends = {reduction.results[0]}, []
+    members = {reduction.results[0]}
+    ends: list[ir.Value] = []
     consumers = set(edit.users(reduction.results[0]))
     while consumers and len(members) < MAX_OPS:
         if any(op.operation.block != reduction.operation.block for op in consumers):
@@ -127,7 +130,7 @@ def spread(reduction: ir.OpView, size: int) -> tuple[set[ir.Value], list[ir.Valu
         op = next(iter(consumers))
         for other in consumers:
             op = other if other.is_before_in_block(op) else op
-        is_elementwise = is_fusible(op) and views.is_static(op.results[0])
+        is_elementwise = is_fusible(op) and shapes.is_known(op.results[0])
         if not (is_elementwise or read_row_reduction(op)) or num_elements(op.results[0]) > size:
             break
         if needs_later_kernel(op, members, reduction):

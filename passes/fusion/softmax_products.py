@@ -47,7 +47,9 @@ def match(product: maps.Structured) -> SoftmaxProduct | None:
         return None
     maximum = row_reduction(most, arith.MaximumFOp, -inf, scores, keys)
     summation = row_reduction(total, arith.AddFOp, 0, powers, keys)
-    if maximum is None or summation is None or str(scores.type.element_type) != "f32":
+    if maximum is None or summation is None or isinstance(scores, float):
+        return None
+    if str(scores.type.element_type) != "f32":
         return None
     found = SoftmaxProduct(scores, result, [maximum, summation], not quotient)
     return found if only_leads_to(scores, product.op, result) else None

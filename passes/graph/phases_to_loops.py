@@ -26,7 +26,7 @@ from padc.passes.graph.split_phases import spreads_of
 from padc.passes.support import constants, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import fused_factors, is_contraction, loop_order
 from padc.passes.support.maps import Structured
-from padc.passes.support.symbolic import fixed
+from padc.passes.support.symbolic import fixed, is_open
 from padc.passes.support.views import Axis, View
 
 FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
@@ -70,7 +70,7 @@ def phases_to_loops(module: ir.Operation, *, least_cells: int = 0) -> None:
     for found in edit.find(module, linalg.GenericOp, host_only=True):
         if maps.LOOPS not in found.attributes or not is_contraction(op := Structured.read(found)):
             continue
-        if "k" not in op.loops or not all(map(views.is_static, found.operands)):
+        if "k" not in op.loops or not all(map(shapes.is_known, found.operands)):
             continue
         weights = views.views_of(op.inputs[1][0])[0]
         is_product = fused_factors(op) and edit.is_zero(edit.constant_fill(op.output[0]))
@@ -79,12 +79,12 @@ def phases_to_loops(module: ir.Operation, *, least_cells: int = 0) -> None:
         )
         if not is_product:
             continue
-        is_large = views.num_elements(found.result) >= least_cells
+        is_large = shapes.likely(views.num_elements(found.result)) >= least_cells
         source = is_known and (spread_image(op) or (repeated_image(op) if is_large else None))
         if source and np.isfinite(values := phase_filter(op, weights, source[1])).all():
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, with_new_filter(op, *source, values))
-        elif is_large and (steps := spread_steps(op)):
+        elif is_large and views.is_static(found.result) and (steps := spread_steps(op)):
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, with_zeros(op, steps))
     edit.erase_unused(module)
@@ -114,9 +114,10 @@ def repeated_image(op: Structured) -> tuple[View, list[Phased]] | None:
     padded = pad and not pad.window and View.whole(pad.source).pad(pad.padding)
     if not pad or not padded or padded.mode != dma.Mode.CONSTANT or not edit.is_zero(padded.fill):
         return None
-    dims = [Dim(size) for size in pad.source.type.shape]
+    dims = [Dim(size) for size in shapes.shape_of(pad.source)]
     trace = CastTrace(op.op.operation.block, dims)
-    source = same_values(*trace.of((pad.source, dims)), pad.source.type.element_type)
+    [expression] = trace.of((pad.source, dims))
+    source = same_values(expression, pad.source.type.element_type)
     if source is None or any(axis.interior for axis in padded.axes):
         return None
     repeats = [dim for dim, axis in zip(trace.dims, source.axes) if not axis.stride]
@@ -124,7 +125,7 @@ def repeated_image(op: Structured) -> tuple[View, list[Phased]] | None:
         n: fixed(d.extent)
         for n, dim in enumerate(dims)
         for d in flat([dim])[1:][-1:]
-        if d in repeats
+        if d in repeats and not is_open(d.extent)
     }
     stored = source.select([n for n, dim in enumerate(trace.dims) if dim not in repeats])
     small = [dim.extent // steps.get(number, 1) for number, dim in enumerate(dims)]
@@ -154,6 +155,8 @@ def phased(op: Structured, image: View, axis: int, step: int, *, repeats: bool) 
     terms, low = op.inputs[0][1][axis], image.axes[axis].low
     pixel, tap = min(terms, default=""), max(terms, default="")
     if terms != {pixel: 1, tap: 1} or (pixel[0], tap[0]) != ("p", "r") or op.extents[pixel] % step:
+        return None
+    if is_open(op.extents[pixel] // step - image.axes[axis].extent):  # The pads would be dynamic.
         return None
     phases: list[dict[int, list[int]]] = [{} for _ in range(step)]
     for phase, by_element in enumerate(phases):
@@ -201,7 +204,10 @@ def with_new_filter(
         extents |= phases[each.pixel]
         read[each.axis] |= {next(iter(each.loops)): 1} if each.runs > 1 else {}
         end = each.shift + maps.span(read[each.axis], extents)
-        low[each.axis], high[each.axis] = -each.shift, max(end - image.axes[each.axis].extent, 0)
+        low[each.axis], high[each.axis] = (
+            -each.shift,
+            max(fixed(end - image.axes[each.axis].extent), 0),
+        )
     bare = views.build_view(View(image.base, [Axis(a.extent, a.stride) for a in image.axes]))
     padded = pads.build_pad(bare, dma.Padding(low, high, dma.Mode.CONSTANT, image.fill))
     filter_axes = [
@@ -214,7 +220,7 @@ def with_new_filter(
 
 
 def spread_steps(op: Structured) -> dict[int, int]:
-    """The distance between elements along each axis that has zeros there, if they can be skipped."""
+    """The distance between elements along each axis with zeros, if those can be skipped."""
     image, axes = views.views_of(op.inputs[0][0], padded=True)[0], op.inputs[0][1]
     steps = {number: axis.interior + 1 for number, axis in enumerate(image.axes) if axis.interior}
 
@@ -242,7 +248,7 @@ def build(
     phases: Mapping[str, Mapping[str, int]],
     *factors: maps.Access,
 ) -> ir.Value:
-    """The result of `op`, from a product of `factors` in which `phases` follow their pixel loops."""
+    """The result of `op`, from a product of `factors` whose `phases` follow their pixel loops."""
     groups = [
         [terms, *maps.identity(phases.get(min(terms, default=""), ()))] for terms in op.output[1]
     ]

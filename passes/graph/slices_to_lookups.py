@@ -10,7 +10,7 @@ from padc.passes.support import constants, edit, maps, shapes, views
 def slices_to_lookups(module: ir.Operation, *, min_elements: int = 1) -> None:
     """Rewrite each static slice with a stride that has `min-elements`, with the slices before it.
 
-    %y = %x[:, 1::2]    ->    %y = linalg.generic ins([1, 3, ..]) { tensor.extract %x[index 0, %in] }
+    %y = %x[:, 1::2]  ->  %y = linalg.generic ins([1, 3, ..]) { tensor.extract %x[index 0, %in] }
     """
     for op in reversed(edit.find(module, tensor.ExtractSliceOp, host_only=True)):
         is_strided = is_plain(op) and set(op.static_strides) != {1}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf, prod
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, linalg, memref
@@ -12,10 +13,11 @@ from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import AttentionOp, RunningSoftmaxOp
 from padc.dialects.kernel.attention import CHANNEL, FEATURE, KEY, QUERY, Strided
 from padc.passes.memory.bufferize import allocate, as_buffer, take_buffers
-from padc.passes.support import edit, index, maps, stages
+from padc.passes.support import edit, index, maps, shapes, stages
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import WORKERS, Name, ceil_div, is_attention, kernels
 from padc.passes.support.stages import Stage
+from padc.passes.support.symbolic import Size, build
 from padc.passes.support.tiling import Tiling, to_attribute
 
 # The names of an attention's tiles. The first three are also the keys of its tiling's `depth`.
@@ -67,27 +69,25 @@ def expand_attention(module: ir.Operation) -> None:
             (output,) = take_buffers(function)
             with ir.InsertionPoint(op):
                 Expansion(op, tiling, output).build()
-        casts = dict.fromkeys(value.owner for value in op.operands)
+        casts = dict.fromkeys(value.owner for value in op.inputs)
         for unused in (op, *casts):
             edit.erase(unused)
         edit.run_upstream_alone(function, "cse")
 
 
 def attention_of(function: func.FuncOp) -> AttentionOp:
-    op, *rest = function.entry_block.operations
-    if not isinstance(op, AttentionOp) or len(rest) != 1 or list(rest[0].operands) != [op.result]:
+    op = next(iter(edit.find(function, AttentionOp)), None)
+    if op is None or list(function.entry_block.operations[-1].operands) != [op.result]:
         raise IRError(function, "is no kernel: it must return its one kernel.attention")
     return op
 
 
 def check(op: AttentionOp, tile: AttentionTile) -> None:
-    channels, features = op.extents[CHANNEL], op.extents[FEATURE]
+    channels, features = map(int, op.extents[CHANNEL:])
     if channels > tile.channels and channels % (tile.channels * tile.key_chunks):
         raise IRError(op, f"needs its copies of the key to divide its {channels} channels")
-    value = op.tensors[2]
     widest = ceil_div(features, tile.features) * tile.features
-    last = sum(stride * (n - 1) for stride, n in zip(value.strides, [*op.extents[:-1], widest]))
-    if features > tile.features and value.offset + last >= value.value.type.shape[0]:
+    if features > tile.features and op.tensors[2].is_known_to_overrun([*op.extents[:-1], widest]):
         raise IRError(op, f"needs its value to hold whole chunks of {tile.features} features")
 
 
@@ -95,29 +95,39 @@ def check(op: AttentionOp, tile: AttentionTile) -> None:
 class Span:
     """A tile's part of one axis of an operand."""
 
-    extent: int
-    stride: int
+    extent: Size
+    stride: Size
     first: Int
     size: int
+
+    @property
+    def rounding(self) -> int:
+        """How far the last tile may reach past the end."""
+        return -self.extent % self.size if isinstance(self.extent, int) else self.size - 1
+
+
+def tiles_over(extent: Size, tile: int) -> Size:
+    return (extent + tile - 1) // tile
 
 
 class Expansion:
     def __init__(self, op: AttentionOp, tiling: Tiling, output: ir.Value) -> None:
         self.op, self.tiling, self.tile = op, tiling, AttentionTile.of(tiling)
-        self.extents = op.extents
-        buffers = [*(as_buffer(value, op) for value in op.operands), output]
+        self.extents: list[Any] = list(map(shapes.read, op.extents))
+        buffers = [*(as_buffer(value, op) for value in op.inputs), output]
         self.query, self.key, self.value, *self.inputs, self.result = (
-            Strided(buffer, x.strides, x.offset) for buffer, x in zip(buffers, op.tensors)
+            Strided(buffer, list(map(shapes.read, x.strides)), x.offset)
+            for buffer, x in zip(buffers, op.tensors)
         )
         self.columns = self.tile.value_chunks * self.tile.features  # of a tile of the result
         self.chunks = ceil_div(self.extents[CHANNEL], self.tile.channels)  # of a query
 
     def build(self) -> None:
         trips = dict(enumerate(self.extents[:QUERY]))
-        trips[QUERY] = ceil_div(self.extents[QUERY], self.tile.queries)
+        trips[QUERY] = tiles_over(self.extents[QUERY], self.tile.queries)
         trips[FEATURE] = ceil_div(self.extents[FEATURE], self.columns)
         count = prod(trips.values())
-        mark = {WORKERS: to_attribute(min(count, self.tiling.workers or count))}
+        mark = {WORKERS: to_attribute(min(count, self.tiling.workers or shapes.likely(count)))}
 
         def body(number: Int, carried: list[ir.Value]) -> list[ir.Value]:
             self.build_tile(index.unravel(number, trips))
@@ -137,7 +147,9 @@ class Expansion:
         def take_keys(block: Mapping[int, Int]) -> None:
             keys = block[KEY] * tile.keys, tile.keys
             scores = self.build_scores(queries, batch, rows, keys)
-            RunningSoftmaxOp(scores, maxima, totals, accumulator, keys[0].value, self.extents[KEY])
+            RunningSoftmaxOp(
+                scores, maxima, totals, accumulator, keys[0].value, build(self.extents[KEY])
+            )
             first = at[FEATURE] * tile.value_chunks
             head = self.chunked(
                 self.value, FEATURE, tile.features, first, tile.value_chunks, KEY, keys
@@ -150,7 +162,8 @@ class Expansion:
                 (accumulator, [{"p0": 1}, {"k0": tile.features, "k": 1}]),
             )
 
-        index.for_each({KEY: range(ceil_div(self.extents[KEY], tile.keys))}, take_keys)
+        blocks = Int.of(tiles_over(self.extents[KEY], tile.keys))
+        index.for_each({KEY: index.Span(Int(), blocks, 1)}, take_keys)
         columns = at[FEATURE] * self.columns, self.columns
         spans = [self.span(self.result, QUERY, *rows), self.span(self.result, FEATURE, *columns)]
         self.build_epilogue(
@@ -256,10 +269,12 @@ class Expansion:
         outer = [self.span(x, loop, trip, 1) for loop, trip in batch.items() if x.strides[loop]]
         spans = [*outer, *spans] or [Span(1, 1, Int(), 1)]
         shape, strides = [span.extent for span in spans], [span.stride for span in spans]
-        kind = stages.strided_type(x.value, shape, strides, x.offset)
-        view = memref.ReinterpretCastOp(kind, x.value, [], [], [], [x.offset], shape, strides)
+        static = shapes.static(shape), shapes.static(strides)
+        dynamic = shapes.dynamic(shape), shapes.dynamic(strides)
+        kind = stages.strided_type(x.value, *static, x.offset)
+        view = memref.ReinterpretCastOp(kind, x.value, [], *dynamic, [x.offset], *static)
         fill = edit.zero(kind.element_type) if mode == dma.Mode.CONSTANT else None
-        rounding = [-span.extent % span.size for span in spans]
+        rounding = [span.rounding for span in spans]
         padding = dma.Padding([0] * len(spans), rounding, mode, fill)
         sizes = [span.size for span in spans]
         box = dma.Slice([span.first.mixed for span in spans], sizes, [1] * len(spans))

@@ -19,8 +19,8 @@ def skip_padding(module: ir.Operation) -> None:
       copy(%w); product             ->        scf.if (%w meets %x) { copy(%w); product }
 
     Zero times an infinity is NaN, so the filter must be known to have none. That is not so for the
-    zeros between the elements of an image, which only stand for products that do not exist. A window
-    that steps over those becomes one of the plain image.
+    zeros between the elements of an image, which only stand for products that do not exist. A
+    window that steps over those becomes one of the plain image.
     """
     for function in kernels(module, bufferized=True):
         if Tiling.read(function).skips_padding:
@@ -56,7 +56,7 @@ def guard_image(function: func.FuncOp) -> None:
 
 
 def without_interior(window: dma.WindowOp) -> tuple[dma.WindowOp, Condition]:
-    """An equal window with no interior padding, and when it is equal. Else `window` is all zeros."""
+    """A window with no interior padding, and when it equals `window`, which else is all zeros."""
     box, padding, shape = window.window, window.padding, window.source.type.shape
     assert box
     steps = [padding.interior_of(axis) + 1 for axis in range(len(shape))]

@@ -223,7 +223,7 @@ def loop_nest(
     return list(level(0, {}, list(carried)))
 
 
-def for_each(ranges: Mapping[Key, range], body: Callable[[dict[Key, Int]], object]) -> None:
+def for_each(ranges: Mapping[Key, range | Span], body: Callable[[dict[Key, Int]], object]) -> None:
     """`loop_nest` with nothing carried."""
 
     def visit(at: dict[Key, Int], carried: list[ir.Value]) -> list[ir.Value]:

@@ -138,6 +138,12 @@ class Operand:
         return list(map(shapes.likely, shape_of(self.source)))
 
     @cached_property
+    def row_divisor(self) -> int:
+        """A number that divides the size of the innermost axis, whatever the open sizes are."""
+        *_, size = [1, *shape_of(self.source)]
+        return size.scale if isinstance(size, Symbolic) else size
+
+    @cached_property
     def loops(self) -> frozenset[str]:
         return frozenset(maps.loops_in(self.axes))
 
@@ -237,6 +243,11 @@ class Kernel:
     @cached_property
     def reduced(self) -> list[str]:
         return list(filter(is_reduction, self.extents))
+
+    @property
+    def has_static_filter(self) -> bool:
+        """Whether only its pixels may be open."""
+        return all(map(Role.PIXEL.has, self.open_extents))
 
     @property
     def steps(self) -> int:

@@ -78,16 +78,18 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
             raise IRError(function, f"needs a tile with all {kernel.extent(loop)} gates of {loop}")
     if tiling.size(STEP) > 1:
         raise IRError(function, "must take its steps one at a time")
-    if kernel.open_extents and (kernel.is_recurrent or tiling.resident):
-        raise IRError(function, "has an open size, so it can have no steps or resident filter")
+    if kernel.open_extents and kernel.is_recurrent:
+        raise IRError(function, "has an open size, so it can have no steps")
+    if tiling.resident and not kernel.has_static_filter:
+        raise IRError(function, "has a filter of open size, which cannot be resident")
     if kernel.is_recurrent and (tiling.resident or tiling.panel):
         raise IRError(function, "is a recurrent cell, which can have no resident filter or panels")
     for loop, size in tiling.tile.items():
         extent = kernel.extent(loop)
         if loop not in kernel.extents and size > 1:
             raise IRError(function, f"cannot tile loop {loop} of {extent} trips by {size}")
-        if loop in exact and loop in kernel.open_extents:
-            raise IRError(function, f"needs {loop} to have a static extent")
+        if loop in exact and loop in kernel.open_extents and size > 1:
+            raise IRError(function, f"needs a tile of 1 for {loop}, whose extent is open")
         if loop in exact and extent % size:
             raise IRError(function, f"needs a tile of {loop} that divides {extent}, not {size}")
     if panel := tiling.panel:

@@ -2,9 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +10,10 @@ from padc.errors import Error
 from padc.runtime import arrays
 from padc.runtime.arrays import ALIGNMENT
 from padc.runtime.cpu.queue import Code, Steps
+from padc.runtime.fixed_call import REMEMBERED_SHAPES, FixedCall, Shapes
 from padc.runtime.plan import Call, Plan
 from padc.runtime.session import Runner
-from padc.runtime.signature import Signature, Value
-
-REMEMBERED_SHAPES = 256  # sets of shapes whose commands are kept
-Shapes = tuple[tuple[int, ...], ...]
+from padc.runtime.signature import Signature
 
 
 class OpenCalls:
@@ -32,6 +28,7 @@ class OpenCalls:
         threads: int | None,
     ) -> None:
         self.signature, self.code, self.constants = signature, code, constants
+        self.plan, self.threads = plan, threads
         self.scratch = allocated(0)
         self.scratch_address = self.scratch.ctypes.data
 
@@ -52,38 +49,18 @@ class OpenCalls:
             return self.results(call, [*buffers, *self.constants])
 
     def in_place(self, shapes: Shapes) -> tuple[Runner, Signature] | None:
-        """The call for inputs of these logical shapes, as a model of static sizes would make it.
-
-        None if the model refuses them, or unless each result is a whole buffer of its own.
-        """
-        if not all(map(Value.admits, self.signature.inputs, shapes)):
+        """The call for inputs of these logical shapes, on the addresses of torch's tensors."""
+        if (fixed := FixedCall.of(self.plan, self.signature, shapes)) is None:
             return None
-        inputs = [replace(x, shape=tuple(n)) for x, n in zip(self.signature.inputs, shapes)]
-        try:
-            call, steps = self.prepare(tuple(permuted(x.shape, x.order) for x in inputs))
-        except Error:
-            return None
-        first, results = len(inputs), {}
-        for ((buffer, offset), shape), value in zip(call.results, self.signature.results):
-            if offset or shape is None or buffer in results:
-                return None
-            results[buffer] = replace(value, shape=permuted(shape, value.inverse_order))
-        lasting = {
-            first + n: rounded_up(size) for n, (size, lasts) in enumerate(call.allocates) if lasts
-        }
-        if lasting != {buffer: rounded_up(value.nbytes) for buffer, value in results.items()}:
-            return None
-        *starts, total = scratch_starts(call.allocates)
+        constants = [x.ctypes.data for x in self.constants]
+        steps = Steps(self.code, fixed.commands, constants, self.threads)
 
         def run(addresses: list[int]) -> None:
             with self.code.lock:
-                self.make_room(total)
-                buffers = addresses[:first] + [self.scratch_address + start for start in starts]
-                for buffer, address in zip(results, addresses[first:]):
-                    buffers[buffer] = address
-                steps(buffers)
+                self.make_room(fixed.scratch_bytes)
+                steps([*addresses, self.scratch_address])
 
-        return run, replace(self.signature, inputs=tuple(inputs), results=tuple(results.values()))
+        return run, fixed.signature
 
     def make_room(self, size: int) -> None:
         if size > self.scratch.size:
@@ -128,7 +105,3 @@ def rounded_up(size: int) -> int:
 def scratch_starts(wanted: Sequence[tuple[int, bool]]) -> list[int]:
     """Each allocation's offset in the scratch memory, then its size. A lasting one takes none."""
     return [0, *accumulate(0 if lasts else rounded_up(size) for size, lasts in wanted)]
-
-
-def permuted(sizes: Sequence[Any], order: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sizes[axis] for axis in order)

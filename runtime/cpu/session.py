@@ -1,7 +1,6 @@
 """An artifact loaded on the host's processor."""
 
 from collections.abc import Callable
-from typing import Any
 
 import iree.runtime as rt
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from padc.runtime import devices
 from padc.runtime.cpu import queue
 from padc.runtime.cpu.open_calls import OpenCalls
-from padc.runtime.plan import PLAN, Plan
+from padc.runtime.plan import Plan
 from padc.runtime.session import Session, code_files, has_commands
 from padc.runtime.signature import MAIN, MAIN_INTO, Signature
 
@@ -24,8 +23,7 @@ class CpuSession(Session):
     def open(
         cls, module: rt.VmModule, signature: Signature, threads: int | None, index: int
     ) -> Session:
-        main: Any = module.lookup_function(MAIN)
-        plan = Plan.from_json(main.reflection[PLAN]) if PLAN in main.reflection else None
+        plan = Plan.of(module.lookup_function(MAIN))
         is_listed = plan or (has_commands(module) and module.lookup_function(MAIN_INTO))
         if not (is_listed and queue.is_usable(threads)):
             return super().open(module, signature, threads, index)

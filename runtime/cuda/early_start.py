@@ -16,28 +16,31 @@ REGIONS = 2
 
 
 class EarlyMemory:
-    def __init__(self, ptx: str, scratch: int, scratch_bytes: int) -> None:
-        """`scratch` is the number of the buffer, of which IREE uses `scratch_bytes`."""
+    def __init__(self, ptx: str) -> None:
         self.sizes = {
             entry.partition("(")[0]: int(found[1])
             for entry in ptx.split(".entry ")[1:]
             if (found := re.search(rf"{re.escape(EARLY_BYTES)} (\d+)", entry))
         }
-        self.scratch, self.start = scratch, aligned(scratch_bytes)
         self.region_bytes = aligned(max(self.sizes.values(), default=0))
-        self.end = self.start + REGIONS * self.region_bytes
 
-    def assign(self, commands: Sequence[Command]) -> list[Command]:
-        """`commands`, in which kernels that follow each other write to different regions."""
+    def added_to(self, scratch_bytes: int) -> int:
+        """The size of the scratch memory, of which IREE uses `scratch_bytes`."""
+        return aligned(scratch_bytes) + REGIONS * self.region_bytes
+
+    def assign(self, commands: Sequence[Command], end: Place) -> list[Command]:
+        """`commands`, with regions before the `end` of the scratch that no two in a row share."""
+        scratch, size = end
+
+        def region(number: int) -> Place:
+            return scratch, size - (1 + number % REGIONS) * self.region_bytes
+
         return [
-            replace(command, places=[*command.places[:-1], self.region(number)])
+            replace(command, places=[*command.places[:-1], region(number)])
             if isinstance(command, Launch) and ptx_name(command) in self.sizes
             else command
             for number, command in enumerate(commands)
         ]
-
-    def region(self, number: int) -> Place:
-        return self.scratch, self.start + number % REGIONS * self.region_bytes
 
 
 def aligned(size: int) -> int:

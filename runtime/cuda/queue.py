@@ -63,29 +63,35 @@ class Step(NamedTuple):
     node: Node | None = None  # the same work as part of a graph, if it can be that
 
 
-class CudaQueue:
-    """Holds every command's arguments ready, so that a call only fills in the addresses."""
+class Code:
+    """An artifact's kernels, loaded on one GPU."""
 
-    def __init__(
-        self, code: Sequence[bytes], commands: list[Command], constants: Sequence[int], index: int
-    ) -> None:
-        self.context, self.addresses = Context(index), Addresses(commands, constants)
-        self.index = index
-        self.lock, self.stream = threading.Lock(), c_void_p()
-        self.configs: list[LaunchConfig] = []
-        self.numbers: list[c_uint] = []  # kept alive, since a launch has only their addresses
+    def __init__(self, files: Sequence[bytes], index: int) -> None:
+        self.context, self.index = Context(index), index
         self.modules: dict[str, c_void_p] = {}  # by the names of their kernels
         self.cooperative: set[str] = set()
         self.waiting: set[str] = set()
-        # By stream and scratch address, the least recent first. None until the second call there.
-        self.placements: dict[tuple[int, int], list[Replay | Step] | None] = {}
         with self.context:
-            for ptx in ptx_modules(code):
+            for ptx in ptx_modules(files):
                 check(library().cuModuleLoadData(byref(module := c_void_p()), ptx))
                 weakref.finalize(self, unload, self.context, module).atexit = False
                 self.modules |= dict.fromkeys(re.findall(r"\.entry (\w+)", ptx.decode()), module)
                 self.cooperative |= kernels_with(COOPERATIVE, ptx.decode())
                 self.waiting |= kernels_with(WAITS_FOR_PREDECESSOR, ptx.decode())
+
+
+class CudaQueue:
+    """Holds every command's arguments ready, so that a call only fills in the addresses."""
+
+    def __init__(self, code: Code, commands: list[Command], constants: Sequence[int]) -> None:
+        self.code, self.context = code, code.context
+        self.addresses = Addresses(commands, constants)
+        self.lock, self.stream = threading.Lock(), c_void_p()
+        self.configs: list[LaunchConfig] = []
+        self.numbers: list[c_uint] = []  # kept alive, since a launch has only their addresses
+        # By stream and scratch address, the least recent first. None until the second call there.
+        self.placements: dict[tuple[int, int], list[Replay | Step] | None] = {}
+        with self.context:
             after_kernel = [False, *(isinstance(command, Launch) for command in commands)]
             self.steps = list(map(self.prepare, commands, self.addresses.pointers, after_kernel))
 
@@ -103,12 +109,12 @@ class CudaQueue:
     def prepare_launch(self, launch: Launch, addresses: list[c_void_p], after_kernel: bool) -> Step:
         cuda, kernel = library(), c_void_p()
         name = ptx_name(launch)
-        check(cuda.cuModuleGetFunction(byref(kernel), self.modules[name], name.encode()))
+        check(cuda.cuModuleGetFunction(byref(kernel), self.code.modules[name], name.encode()))
         check(cuda.cuFuncSetAttribute(kernel, MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.l1_bytes))
         config = LaunchConfig(tuple(launch.grid), tuple(launch.block), launch.l1_bytes)
-        starts_early = after_kernel and name in self.waiting
-        if name in self.cooperative:
-            config.grid[0] = min(launch.grid[0], resident_blocks(kernel, launch, self.index))
+        starts_early = after_kernel and name in self.code.waiting
+        if name in self.code.cooperative:
+            config.grid[0] = min(launch.grid[0], resident_blocks(kernel, launch, self.code.index))
             config.attributes, config.attribute_count = ctypes.addressof(AS_COOPERATIVE), 1
         elif starts_early:
             config.attributes, config.attribute_count = ctypes.addressof(AS_PROGRAMMATIC), 1
@@ -118,7 +124,7 @@ class CudaQueue:
         pointers: list[Any] = [*addresses, *numbers]
         parameters = (c_void_p * len(pointers))(*map(ctypes.addressof, pointers))
         queue = functools.partial(cuda.cuLaunchKernelEx, byref(config), kernel, parameters, None)
-        if name in self.cooperative:
+        if name in self.code.cooperative:
             return Step(queue)
         sizes = config.grid, config.block, launch.l1_bytes
         in_graph = KernelParameters(kernel, *sizes, ctypes.addressof(parameters))

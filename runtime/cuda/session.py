@@ -11,12 +11,13 @@ import iree.runtime as rt
 import numpy as np
 
 from padc.errors import Error
-from padc.runtime import arrays, devices
-from padc.runtime.commands import COOPERATIVE
+from padc.runtime import arrays, commands, devices
+from padc.runtime.commands import COOPERATIVE, Command
 from padc.runtime.cuda import driver, graphs
 from padc.runtime.cuda.driver import Context, Isa
 from padc.runtime.cuda.early_start import EarlyMemory
-from padc.runtime.cuda.queue import CudaQueue, assemble_side_by_side, ptx_modules
+from padc.runtime.cuda.queue import Code, CudaQueue, assemble_side_by_side, ptx_modules
+from padc.runtime.plan import Plan
 from padc.runtime.session import Session, code_files, has_commands
 from padc.runtime.signature import Signature
 
@@ -64,23 +65,34 @@ class CudaSession(Session):
         if ptx and (need := Isa.of(ptx).unmet_need(gpu)):
             raise Error(f"the model needs {need}")
         graphs.forget_destroyed()
-        self.index, self.results = index, signature.results
+        self.index, self.signature = index, signature
         self.is_cooperative = COOPERATIVE.encode() in ptx
         self.primary, current = Context(index), IreeContext(index)
         with current:  # IREE replaces the current context as it opens a device.
             device = devices.cuda(index)
             assemble_side_by_side(modules, self.primary)
         super().__init__(module, signature, device, current=current)
-        if has_commands(module):
-            scratch = len(signature.inputs) + len(signature.results)
-            self.early_memory = EarlyMemory(ptx.decode(), scratch, self.scratch_bytes)
-            self.scratch_bytes = self.early_memory.end
+        self.plan, self.early_memory = Plan.of(self.main), EarlyMemory(ptx.decode())
+        if self.main_into:
+            self.scratch_bytes = self.early_memory.added_to(self.scratch_bytes)
+
+    @cached_property
+    def loaded(self) -> tuple[Code, list[int]]:
+        """The kernels, and the addresses of the constants."""
+        with self.current:
+            constants = list(map(self.address_of, self.constants()))
+            return Code(code_files(self.module), self.index), constants
 
     @cached_property
     def queue(self) -> CudaQueue:
-        with self.current:
-            code, commands, constants = self.listing()
-            return CudaQueue(code, self.early_memory.assign(commands), constants, self.index)
+        listed = commands.from_json(self.main_into.reflection[commands.COMMANDS])
+        return self.queue_of(listed, self.scratch_bytes)
+
+    def queue_of(self, listed: list[Command], scratch_bytes: int) -> CudaQueue:
+        """`scratch_bytes` includes the early memory."""
+        end = len(self.signature.inputs) + len(self.signature.results), scratch_bytes
+        code, constants = self.loaded
+        return CudaQueue(code, self.early_memory.assign(listed, end), constants)
 
     def enqueue(self, addresses: list[int], stream: int) -> None:
         """Queue `main_into` on `stream`, for the inputs, results and scratch at `addresses`."""
@@ -88,11 +100,11 @@ class CudaSession(Session):
 
     def call(self, arguments: Sequence[Any]) -> rt.VmVariantList:
         """IREE cannot launch a kernel cooperatively, so the queue runs a model that has one."""
-        if not (self.is_cooperative and has_commands(self.module)):
+        if not (self.is_cooperative and self.main_into and has_commands(self.module)):
             return super().call(arguments)
         results = [
             self.new_view([cast(int, value.shape[axis]) for axis in value.order], value.dtype)
-            for value in self.results
+            for value in self.signature.results
         ]
         views = [*arguments, *results, self.new_view([max(self.scratch_bytes, 1)], "uint8")]
         self.enqueue(list(map(self.address_of, views)), PER_THREAD_STREAM)

@@ -658,5 +658,5 @@ def test_open_sizes_are_timed_beside_static_ones_at_another_size(run, monkeypatc
     (row,) = report["rows"]
     assert (status, row["errors"], list(row["timings"])) == (0, {}, ["padc", "torch", "static"])
     assert row["flops"] == 2 * (6 * 10 * 14) * (2 * 3 * 3)
-    status, text, _ = run("open-convs", "--target", "cuda")
-    assert status == 1 and "runs only on cpu" in text
+    status, text, _ = run("convs", "--target", "cuda", "--peers", "static")
+    assert status == 1 and "static is a peer for open sizes" in text

@@ -158,12 +158,13 @@ def test_kernels_that_may_overlap_keep_their_descriptors_apart():
     model, _ = chain()
     ptx = b"".join(queue.ptx_modules(code_files(model._module))).decode()
     listed = model._module.lookup_function(MAIN_INTO).reflection[commands.COMMANDS]
-    memory = EarlyMemory(ptx, scratch=2, scratch_bytes=1000)
-    places = [launch.places[-1] for launch in memory.assign(commands.from_json(listed))]
+    memory = EarlyMemory(ptx)
+    end = memory.added_to(1000)
+    places = [launch.places[-1] for launch in memory.assign(commands.from_json(listed), (2, end))]
     assert all(buffer == 2 and offset >= 1000 for buffer, offset in places)
     needed = max(memory.sizes.values())
     assert all(abs(first[1] - second[1]) >= needed for first, second in pairwise(places))
-    assert max(offset for _, offset in places) + needed <= memory.end
+    assert max(offset for _, offset in places) + needed <= end
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from batches import Batch, assert_near, kinds, widen
+from batches import Batch, assert_near, call, kinds, widen
 from test_properties import Convolution, drawn
 from torch.export import Dim
 
@@ -48,24 +48,30 @@ def resized(case, rng):
             return program
 
 
-def check_open(seed, count):
+def check_open(seed, count, target="cpu"):
     rng = random.Random(seed)
     for case in (case for case in drawn(seed, count) if not case.backward):
         case = replace(case, residual=None) if isinstance(case, Convolution) else case
         print(case)
         example = resized(case, rng)
         axes = {0: dict.fromkeys(open_axes(case), Dim.DYNAMIC)}
-        model = padc.compile(Batch([example]), example.inputs, dynamic_shapes=axes)
+        model = padc.compile(Batch([example]), example.inputs, target, dynamic_shapes=axes)
         print(kinds(model))
         for _ in range(CALLS):
             program = replace(resized(case, rng), weights=example.weights)
             print(program.inputs[0].shape)
-            assert_near(model(*program.inputs)[0], *program.eager(widen))
+            assert_near(*call(model, program.inputs)[0], *program.eager(widen))
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_drawn_cases_at_drawn_sizes(seed):
     check_open(seed, 8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(100, 115))
+def test_drawn_cases_at_drawn_sizes_on_the_gpu(seed):
+    check_open(seed, 5, "cuda")
 
 
 @pytest.mark.slow

@@ -155,9 +155,10 @@ def test_an_exported_program_keeps_its_open_sizes_where_kernels_take_them():
     model = padc.compile(program)
     assert kinds(model) == ["conv"]
     close(model(longer := torch.randn(1, 2, 300)), layer(longer))
-    assert padc.compile(program, target="cuda").signature.inputs[0].shape == (1, 2, 9)
-    with pytest.warns(UserWarning, match="kernels for cuda need static sizes"):
-        padc.compile(layer, [x], "cuda", dynamic_shapes=LENGTH)
+    assert padc.compile(program, target="cuda").signature.inputs[0].shape == (1, 2, None)
+    assert padc.compile(program, target="rocm").signature.inputs[0].shape == (1, 2, 9)
+    with pytest.warns(UserWarning, match="kernels for rocm need static sizes"):
+        padc.compile(layer, [x], "rocm", dynamic_shapes=LENGTH)
 
 
 def test_the_flag_leaves_one_axis_of_a_file_open(tmp_path, capsys):

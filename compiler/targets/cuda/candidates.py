@@ -34,7 +34,8 @@ def candidates(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
     row_bytes = kernel.extent("c") * kernel.image.itemsize
     if fits_tensor_cores and ("k" in kernel.extents or row_bytes >= min(ROW_BYTES)):
         yield from wgmma_candidates(kernel, wgmma.WARPGROUPS)
-        for candidate in wgmma_candidates(kernel, 1) if kernel.image.itemsize > 1 else ():
+        plays_pingpong = kernel.image.itemsize > 1 and kernel.has_static_filter
+        for candidate in wgmma_candidates(kernel, 1) if plays_pingpong else ():
             if trips(kernel, candidate.tiling.tile, kernel.pixels) > 1 and (
                 trips(kernel, candidate.tiling.tile, kernel.parallel) > gpu.multiprocessors
             ):

@@ -34,6 +34,7 @@ from padc.targets.gpu.values import SHARED, int_type, pointer, shared_memory
 
 class CudaLowering(GpuLowering):
     TARGET = "cuda"
+    OPEN_SIZES = True
     PRODUCTS = {"fma": Fma, "mma": Mma, "rows": Rows, "wgmma": wgmma.Wgmma}
 
     def __init__(self, kernel: func.FuncOp) -> None:

@@ -27,7 +27,8 @@ def is_needed(output: Operand) -> bool:
     """Whether `output` has 16-bit rows along `k` that do not start at multiples of 8 bytes."""
     buffer = output.memory.source if isinstance(output.memory, Window) else output.memory
     is_along_k = list(output.axes[-1:]) == [{"k": 1}] and buffer.strides[-1] == 1
-    is_unaligned = any(stride % (WIDTH // 2) for stride in buffer.strides[:-1])
+    is_static = all(isinstance(size, int) for size in buffer.shape[-1:])
+    is_unaligned = is_static and any(stride % (WIDTH // 2) for stride in buffer.strides[:-1])
     return is_along_k and buffer.itemsize == 2 and is_unaligned
 
 

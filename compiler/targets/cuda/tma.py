@@ -11,12 +11,13 @@ from iree.compiler.dialects import llvm, nvvm
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Window
 from padc.passes.support.index import Int
+from padc.passes.support.symbolic import is_open
 from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Interleaved
 from padc.targets.gpu.swizzle import Swizzle
-from padc.targets.gpu.values import GENERIC, GLOBAL, advanced, i32, i64, int_type, pointer
+from padc.targets.gpu.values import GENERIC, GLOBAL, advanced, i32, int_type, pointer
 from padc.targets.search import divisors
 
 DESCRIPTOR_BYTES = 128
@@ -24,7 +25,7 @@ DESCRIPTOR_BYTES = 128
 
 @dataclass(frozen=True)
 class Axis:
-    extent: int
+    extent: int  # It and the stride may be `Symbolic`.
     stride: int  # in elements
     size: int
     step: int = 1
@@ -60,7 +61,7 @@ class Box:
         for axis in self.axes:
             if axis.step > HOPPER.tma_step or axis.size * axis.step > HOPPER.engine_box:
                 return f"{axis.size} elements at a step of {axis.step} are too many for a box"
-            if not 0 < axis.extent < 2**31:
+            if not is_open(axis.extent) and not 0 < axis.extent < 2**31:
                 return f"an extent of {axis.extent} is out of range"
         return None
 
@@ -95,7 +96,7 @@ def is_one_run(axes: Sequence[Axis]) -> bool:
     while whole < len(axes) and axes[whole].size == axes[whole].extent:
         whole += 1
     return (
-        all(not axis.padded and axis.step == 1 for axis in axes)
+        all(not axis.padded and axis.step == 1 and not is_open(axis.extent) for axis in axes)
         and all(axis.size == 1 for axis in axes[whole:])
         and [a.stride for a in axes] == [prod(b.extent for b in axes[:n]) for n in range(len(axes))]
     )
@@ -133,7 +134,7 @@ def with_long_rows(axes: list[Axis], most: int) -> list[Axis]:
 def merged(axes: list[Axis]) -> list[Axis]:
     """With too many axes, fold one of size 1 into the coordinate of the next inner one."""
     for at, (inner, outer) in enumerate(pairwise(axes) if len(axes) > HOPPER.tma_rank else ()):
-        ratio, rest = divmod(outer.stride, inner.stride)
+        ratio, rest = outer.stride // inner.stride, outer.stride % inner.stride
         if outer.size == 1 and ratio and not (rest or inner.padded or outer.padded):
             extent = (outer.extent - 1) * ratio + inner.extent
             both = replace(inner, extent=extent, first=inner.first + outer.first * ratio)
@@ -159,9 +160,9 @@ def write_descriptor(box: Box, draft: ir.Value, final: ir.Value) -> None:
             (field.GLOBAL_DIM, axis.extent),
             (field.ELEMENT_STRIDE, axis.step),
         ):
-            nvvm.TensormapReplaceOp(name, draft, new_value=i32(value), ord=number)
+            nvvm.TensormapReplaceOp(name, draft, new_value=Int.of(value).cast(32), ord=number)
         if number:
-            stride = i64(axis.stride * itemsize)
+            stride = Int.of(axis.stride * itemsize).cast(64)
             nvvm.TensormapReplaceOp(field.GLOBAL_STRIDE, draft, new_value=stride, ord=number - 1)
     swizzle = f"b{box.swizzle.row_bytes}" if box.swizzle.row_bytes else "no_swizzling"
     for name, choice in (

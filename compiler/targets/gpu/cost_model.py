@@ -40,7 +40,7 @@ def scored(
 ) -> Iterator[tuple[float, Tiling]]:
     """Each of `candidates` that fits, with and without a resident filter, after its estimate."""
     for candidate in candidates:
-        for resident in (False, True):
+        for resident in (False, True) if kernel.has_static_filter else (False,):
             tiling = replace(
                 candidate.tiling,
                 tile={loop: size for loop, size in candidate.tiling.tile.items() if size > 1},
@@ -59,7 +59,7 @@ def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
     """The share of the image's tiles that are multiplied. The others are nothing but zeros."""
     image, padding = kernel.image, kernel.image.padding
     is_zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
-    if not (gpu.skips_padding and kernel.is_product and is_zeros):
+    if not (gpu.skips_padding and kernel.is_product and is_zeros) or kernel.open_extents:
         return 1
     covered, share = copies(kernel, tiling)[Name.IMAGE][1], 1.0
     if steps_over_interior(image, covered):
@@ -129,7 +129,7 @@ def copy_cycles(
     """The cycles of one copy: those of the path from L2, and those of the threads that gather."""
     itemsize, padding = operand.itemsize, operand.padding
     boxes = [footprint(terms, covered) for terms in operand.axes] or [(1, 1)]
-    sizes, extents = [size for size, _ in boxes], operand.source.type.shape or [1]
+    sizes, extents = [size for size, _ in boxes], operand.shape or [1]
     inner = next((n for n, terms in enumerate(operand.axes) if lanes in terms), len(sizes) - 1)
     width = gcd(sizes[inner], gpu.vector_bytes // itemsize)
     adjacent = inner == len(sizes) - 1 and boxes[-1][1] == 1
@@ -139,7 +139,9 @@ def copy_cycles(
         for loop, scale in terms.items()
         if covered.get(loop, 1) < kernel.extent(loop)
     ]
-    aligned = gcd(width, extents[-1], *padding.low[-1:], *steps) * itemsize if adjacent else 0
+    aligned = (
+        gcd(width, operand.row_divisor, *padding.low[-1:], *steps) * itemsize if adjacent else 0
+    )
     zero = padding.fill is None or edit.is_zero(padding.fill)
     row = min(sizes[-1], extents[-1]) * boxes[-1][1] * itemsize
     rows = prod(sizes[:-1])
@@ -147,7 +149,8 @@ def copy_cycles(
         row, rows = row * sizes[-2], rows // sizes[-2]
     fits_box = all(size * step <= gpu.engine_box for size, step in boxes)
     is_spread = any(padding.interior)
-    is_dense = not is_spread or (gpu.skips_padding and steps_over_interior(operand, covered))
+    may_skip = gpu.skips_padding and not kernel.open_extents
+    is_dense = not is_spread or (may_skip and steps_over_interior(operand, covered))
     plain = zero and not padding.mode.reads_source and is_dense
     if aligned == gpu.vector_bytes and plain and fits_box:
         # The copy engine takes as long over a short row as over a whole line.
@@ -215,7 +218,7 @@ def compute_cycles(gpu: Gpu, candidate: Candidate, steps: float) -> float:
 def memory_cycles(gpu: Gpu, kernel: Kernel) -> float:
     """The cycles to move all operands but the filter between main memory and L2."""
     operands = [kernel.image, kernel.output, *kernel.epilogue_inputs]
-    size = sum(prod(operand.source.type.shape) * operand.itemsize for operand in operands)
+    size = sum(prod(operand.shape) * operand.itemsize for operand in operands)
     return size / gpu.costs.memory_bytes_per_cycle
 
 

@@ -30,11 +30,11 @@ class Epilogue:
     def __init__(
         self, op: linalg.GenericOp, product: Product, products: int, prefetch: Prefetch
     ) -> None:
-        """A tile takes so many `products`."""
+        """A tile takes so many `products`. If that is not known, it is 0 and nothing is early."""
         self.product, self.products, self.prefetch = product, products, prefetch
         self.done = Variable(i32(0))
         self.early: dict[int, list[Variable]] = {}  # by operand, a vector for each fragment
-        structured, room = maps.Structured.read(op), product.spare_bytes()
+        structured, room = maps.Structured.read(op), product.spare_bytes() if products else 0
         fragments = product.fragments()
         widths = [fragment.width for fragment in fragments]
         for number, (operand, axes) in list(enumerate(structured.inputs))[1:]:
@@ -53,6 +53,8 @@ class Epilogue:
         self.done.set(i32(0))
 
     def after_product(self) -> None:
+        if not self.early:
+            return
         done, count = self.done.get(), len(self.fragments)
         late = self.products * 3 // 4
         for due, numbers in spread(count, range(late or 1)):

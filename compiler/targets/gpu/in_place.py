@@ -89,7 +89,7 @@ def for_reduction(gpu: Gpu, kernel: Kernel) -> Tiling:
     order = maps.loops_in(kernel.image.axes)[::-1]
     lanes, kept = order[0], [loop for loop in order if loop in kernel.parallel]
     most = gpu.vector_bytes // kernel.image.stored_itemsize
-    width = gcd(most, kernel.extent(lanes))
+    width = gcd(most, kernel.extent(lanes) if lanes in kept else taps_in_tile(kernel, lanes))
     block = {lanes: width}
     if lanes in kept:
         while width % 2 == 0 and trips(kernel, block, kept) < gpu.all_threads // 16:
@@ -98,13 +98,18 @@ def for_reduction(gpu: Gpu, kernel: Kernel) -> Tiling:
         if keeps_next_loop and width == kernel.extent(lanes):
             block[order[1]] = gcd(kernel.extent(order[1]), most // width)
     for loop in (loop for loop in order if loop not in kept):
-        size, left = block.get(loop, 1), kernel.extent(loop) // block.get(loop, 1)
+        size, left = block.get(loop, 1), taps_in_tile(kernel, loop) // block.get(loop, 1)
         room = min(IN_FLIGHT * width, BLOCK_ELEMENTS) // prod(block.values())
         block[loop] = size * max(n for n in range(1, max(room, 1) + 1) if left % n == 0)
     is_sum = isinstance(edit.yielded(kernel.reduction.body).owner, arith.AddFOp | arith.AddIOp)
     if lanes not in kept and not is_sum:
         lanes, width = [*kept, "p0"][0], 1  # LLVM joins the loads of the unrolled elements.
     return distribute(gpu, kernel, lanes, width, block, kept)
+
+
+def taps_in_tile(kernel: Kernel, loop: str) -> int:
+    """A tile has all of a reduced loop, unless its extent is open."""
+    return 1 if loop in kernel.open_extents else kernel.extent(loop)
 
 
 def distribute(
@@ -122,7 +127,7 @@ def distribute(
     """
     share = ceil_div(trips(kernel, block, order), gpu.multiprocessors)
     left = min(max(share, gpu.warp), gpu.computing_threads)
-    tile = {loop: kernel.extent(loop) for loop in kernel.reduced}
+    tile = {loop: taps_in_tile(kernel, loop) for loop in kernel.reduced}
     for loop in order:
         step = block.get(loop, 1)
         most = min(left, row_threads) if row_threads and loop == order[0] else left

@@ -9,7 +9,7 @@ from iree.compiler.dialects import func, linalg, memref, scf
 
 from padc.codegen import executable
 from padc.codegen.blocks import Generic
-from padc.codegen.lowering import Lowering
+from padc.codegen.lowering import Lowering, trip_count
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index, maps, stages
@@ -20,6 +20,8 @@ from padc.targets.gpu.epilogue import Epilogue
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.products import Product
 from padc.targets.gpu.rows import Rows
+
+UNBOUNDED = 2**31  # or more: how often an op runs in a loop over an open size
 
 
 class GpuLowering(Lowering):
@@ -73,6 +75,7 @@ class GpuLowering(Lowering):
         guards = [op for op in edit.find(self.kernel, scf.IfOp) if stages.find(op, Stage.PRODUCT)]
         self.pacemaker = (guards or stages.find(self.kernel, Stage.PRODUCT))[0]
         count = most_runs(self.pacemaker, per_tile=True)
+        count = count if count < UNBOUNDED else 0
         self.tile_epilogue = Epilogue(self.epilogue_op, self.tile_product, count, self.prefetch)
 
     def lower(self, op: ir.OpView) -> Any:
@@ -112,8 +115,8 @@ def most_runs(op: ir.OpView, *, per_tile: bool = False) -> int:
         return most_runs(loop, per_tile=per_tile)
     if not isinstance(loop, scf.ForOp) or (per_tile and WORKERS in loop.attributes):
         return 1
-    if loop.results or not all(map(edit.is_constant, loop.operands)):
-        raise IRError(loop, "must have constant bounds and carry nothing in a kernel")
-    trips = len(range(*(bound.owner.value.value for bound in loop.operands)))
+    if not loop.results and not edit.is_constant(loop.upperBound):
+        return UNBOUNDED
+    trips = trip_count(loop)
     workers = loop.attributes[WORKERS].value if WORKERS in loop.attributes else 1
     return ceil_div(trips, workers) * most_runs(loop, per_tile=per_tile)

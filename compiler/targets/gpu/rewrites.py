@@ -7,6 +7,7 @@ from itertools import pairwise
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, llvm, vector
 
+from padc.codegen.open_sizes import ANY_LENGTH
 from padc.passes.support import edit, maps
 from padc.passes.support.index import Int
 
@@ -86,6 +87,7 @@ def load_in_words(kernel: ir.OpView) -> None:
         (width,), element = op.result.type.shape, op.result.type.element_type
         is_binding = isinstance(op.base.owner, hal.InterfaceBindingSubspanOp)
         in_pairs = width >= 4 and width % 2 == 0 and op.base.type.shape[0] % 2 == 0
+        in_pairs &= op.base.type.shape[0] != ANY_LENGTH
         may_start_anywhere = edit.element_bytes(element) == op.alignment.value == 2
         if is_binding and in_pairs and may_start_anywhere:
             with ir.InsertionPoint(op), op.location:

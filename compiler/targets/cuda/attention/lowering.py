@@ -114,8 +114,10 @@ class AttentionLowering(CudaLowering):
             self.weights += [vector.extract(edit.splat(pair, 2), [], [lane]) for lane in (0, 1)]
 
     def running_softmax(self, op: RunningSoftmaxOp) -> None:
-        if rest := op.keys % self.scores.columns:
-            is_last = self.values[op.first] >= op.keys - rest
+        keys, block = self.values[op.keys], self.scores.columns
+        rest = keys % block
+        if rest.variable is not None or rest.offset:
+            is_last = keys - self.values[op.first] < block
             self.weights = self.softmax.without_tail(self.weights, rest, is_last)
         totals = list(map(wgmma.pinned, self.sums.registers()))
         self.weights, totals = self.softmax.step(self.weights, totals)

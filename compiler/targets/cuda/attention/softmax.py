@@ -32,14 +32,14 @@ class RunningSoftmax:
             maximum.set(f32(-inf))
             total.set(f32(0))  # Each thread keeps the total of its own columns.
 
-    def without_tail(self, scores: Values, keys: int, is_last: index.Condition) -> list[ir.Value]:
+    def without_tail(self, scores: Values, keys: Int, is_last: index.Condition) -> list[ir.Value]:
         """`scores`, with -inf from the column `keys` on if this is the last block."""
 
         def masked(number: int) -> ir.Value:
             first = number // 4 * 8 + number % 2  # the column, for the first thread of a quad
-            if first + 2 * (QUAD - 1) < keys:
+            if keys.variable is None and first + 2 * (QUAD - 1) < keys.offset:
                 return scores[number]
-            is_key = first < keys and self.first_column < keys - first
+            is_key = self.first_column < keys - first
             return arith.select(index.as_value(is_key), scores[number], f32(-inf))
 
         kinds, numbers = [score.type for score in scores], range(len(scores))

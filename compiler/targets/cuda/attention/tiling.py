@@ -6,7 +6,7 @@ from padc.dialects import dma
 from padc.dialects.kernel import AttentionOp
 from padc.dialects.kernel.attention import CHANNEL, FEATURE, KEY
 from padc.passes.memory.expand_attention import KEYS, QUERIES, VALUES, AttentionTile
-from padc.passes.support import edit
+from padc.passes.support import edit, shapes
 from padc.passes.support.kernel import Name, ceil_div
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import local_gpu, wgmma
@@ -34,6 +34,10 @@ def choose(op: AttentionOp) -> Tiling:
     )
 
 
+def likely_extents(op: AttentionOp) -> list[int]:
+    return [shapes.likely(shapes.read(extent)) for extent in op.extents]
+
+
 def chunk_width(extent: int) -> int:
     """One chunk may reach past a narrow head. Those of a wider head divide it."""
     if extent <= WIDTHS[0]:
@@ -43,7 +47,7 @@ def chunk_width(extent: int) -> int:
 
 def tiles(op: AttentionOp) -> Iterator[AttentionTile]:
     """Those that fit the registers, the best first."""
-    extents, queries = op.extents, wgmma.ROWS * wgmma.WARPGROUPS
+    extents, queries = likely_extents(op), wgmma.ROWS * wgmma.WARPGROUPS
     channels, features = chunk_width(extents[CHANNEL]), chunk_width(extents[FEATURE])
     columns = even_split(extents[FEATURE], MOST_COLUMNS, features)
     # For each key, a thread holds half a score, a quarter of a weight and half of each input.
@@ -59,7 +63,7 @@ def tiles(op: AttentionOp) -> Iterator[AttentionTile]:
 
 def rings(op: AttentionOp, tile: AttentionTile) -> dict[str, int] | None:
     """The depth of each ring, or None if the keys and the values cannot have two slots each."""
-    chunks = ceil_div(op.extents[CHANNEL], tile.channels)
+    chunks = ceil_div(likely_extents(op)[CHANNEL], tile.channels)
     elements = {
         QUERIES: tile.queries * chunks * tile.channels,
         KEYS: tile.keys * tile.key_chunks * tile.channels,
@@ -69,7 +73,7 @@ def rings(op: AttentionOp, tile: AttentionTile) -> dict[str, int] | None:
     is_in_parts = tile.key_chunks < chunks
     depth = {QUERIES: 1, KEYS: 4 if is_in_parts else 2, VALUES: 2}
     free = HOPPER.l1_bytes - sum(sizes[name] * depth[name] for name in sizes)
-    is_short = op.extents[KEY] <= 2 * tile.keys  # The next queries are then needed soon.
+    is_short = likely_extents(op)[KEY] <= 2 * tile.keys  # The next queries are then needed soon.
     most = {QUERIES: MOST_SLOTS if is_short else 2, VALUES: MOST_SLOTS}
     most[KEYS] = HOPPER.max_depth if is_in_parts else MOST_SLOTS
     for name in [QUERIES, KEYS, VALUES] * HOPPER.max_depth:
