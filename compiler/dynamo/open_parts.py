@@ -21,19 +21,21 @@ class OpenPart:
     An integer that is no size of a tensor comes in as the length of a tensor with no elements.
     """
 
-    def __init__(self, extract: Extract, otherwise: Callable[[list[Any]], Any]) -> None:
-        self.otherwise = otherwise
+    def __init__(
+        self, extract: Extract, device: torch.device, otherwise: Callable[[list[Any]], Any]
+    ) -> None:
+        self.device, self.otherwise = device, otherwise
         module, self.taken = taking_tensors(extract.module)
         values = [value(extract.inputs[number]) for number in self.taken]
         axes = dict(enumerate(map(open_axes, values)))
         with FakeTensorMode():
-            examples = list(map(example, values))
-        self.model = api.compile(module, examples, dynamic_shapes=axes)
+            examples = [example(x, device) for x in values]
+        self.model = api.compile(module, examples, device.type, dynamic_shapes=axes)
         self.orders = [memory_order(value(node)) for node in extract.outputs]
 
     def __call__(self, *arguments: Any) -> Any:
         try:
-            results = self.model(*[as_tensor(arguments[number]) for number in self.taken])
+            results = self.model(*[as_tensor(arguments[n], self.device) for n in self.taken])
         except Error:
             return self.otherwise(list(arguments))
         return list(map(in_order, results, self.orders))
@@ -81,19 +83,19 @@ def traced(sizes: Sequence[Any]) -> list[int]:
     return [size if isinstance(size, int) else size.node.hint for size in sizes]
 
 
-def example(x: Any) -> torch.Tensor:
+def example(x: Any, device: torch.device) -> torch.Tensor:
     shape = traced(shape_of(x))
     if isinstance(x, torch.Tensor):
-        return torch.empty_strided(shape, traced(x.stride()), dtype=x.dtype)
-    return as_tensor(shape[0])
+        return torch.empty_strided(shape, traced(x.stride()), dtype=x.dtype, device=x.device)
+    return as_tensor(shape[0], device)
 
 
-def as_tensor(x: Any) -> torch.Tensor:
+def as_tensor(x: Any, device: torch.device) -> torch.Tensor:
     if isinstance(x, torch.Tensor):
         return x
     if x < 0:
         raise Error(f"{x} cannot be a size")
-    return torch.empty(x, 0)
+    return torch.empty(x, 0, device=device)
 
 
 def memory_order(x: torch.Tensor) -> list[int]:
@@ -108,4 +110,4 @@ def memory_order(x: torch.Tensor) -> list[int]:
 def in_order(y: torch.Tensor, order: list[int]) -> torch.Tensor:
     if y.permute(order).is_contiguous():
         return y
-    return torch.empty_permuted(y.shape, order, dtype=y.dtype).copy_(y)
+    return torch.empty_permuted(y.shape, order, dtype=y.dtype, device=y.device).copy_(y)

@@ -49,7 +49,7 @@ def compile_open(
     frozen: bool,
     specialising: Callable[[fx.GraphModule, bool], Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
-    """Likewise for all sizes of a symbolic graph on the host. Any refusal is an `Error`."""
+    """Likewise for all sizes of a symbolic graph. Any refusal is an `Error`."""
     ops = partition.ops_of(module)
     in_torch = {op: reason for op in ops if (reason := placement.objection(op, frozen))}
     parts, views = split(module, in_torch, frozen)
@@ -57,7 +57,7 @@ def compile_open(
     for part in parts:
         if part.device and (extract := partition.extract(part.ops, views)).inputs:
             otherwise = specialising(extract.module, frozen)
-            compiled = models[tuple(part.ops)] = OpenPart(extract, otherwise)
+            compiled = models[tuple(part.ops)] = OpenPart(extract, part.device, otherwise)
             log(compiled.model)
     warn_of(in_torch)
     return join(module, parts, views, models).forward

@@ -104,7 +104,7 @@ def test_values_at_other_sizes(name):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_saved_model_stays_on_the_stream_and_checks_its_sizes(tmp_path):
-    block = Block().cuda()
+    block = Block()
     compile_open(block, [torch.randn(2, 8, 20, 24)], (0, 2, 3)).save(tmp_path / "block.vmfb")
     model, x = padc.load(tmp_path / "block.vmfb"), torch.zeros(3, 8, 19, 50, device="cuda")
     model(x)
@@ -113,8 +113,8 @@ def test_a_saved_model_stays_on_the_stream_and_checks_its_sizes(tmp_path):
         torch.cuda._sleep(10**9)
         results = model(x.normal_())
         assert not torch.cuda.current_stream().query()
-        for ours, theirs in zip(results, block.double()(x.double())):
-            assert_near(ours, theirs)
+        for ours, theirs in zip(results, block.double()(x.double().cpu())):
+            assert_near(ours.cpu(), theirs)
     with pytest.raises(padc.Error, match="for a reflect pad of 1, but 1 < 2"):
         model(x[:, :, :1])
 

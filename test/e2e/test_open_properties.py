@@ -30,9 +30,20 @@ def open_axes(case):
     return [axis for axis in range(len(case.shape)) if axis != len(case.shape) - rank_of(case) - 1]
 
 
+def wraps_into_itself(case, shape):
+    """Whether a circular pad is longer than what a crop leaves. Torch then reads unset memory."""
+    front = case.front if isinstance(case, Convolution) else (case.amounts, case.mode)
+    if not front or front[1] != "circular":
+        return False
+    sides = zip(reversed(shape), front[0][::2], front[0][1::2])
+    return any(max(low, high) > size + min(low, 0) + min(high, 0) for size, low, high in sides)
+
+
 def inputs_for(case, sizes):
     """The case's inputs for other sizes, or None if torch has no result for those."""
     shape = tuple(sizes.get(axis, size) for axis, size in enumerate(case.shape))
+    if wraps_into_itself(case, shape):
+        return None
     try:
         program = replace(case, shape=shape).program()
         return program if all(y.numel() for y in program.eager(widen)) else None

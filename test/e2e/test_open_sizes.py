@@ -126,6 +126,12 @@ def test_crops_of_a_transposed_convolution_and_of_a_circular_pad():
         close(model(x := torch.randn(1, 2, length)), module(x))
 
 
+def test_a_strided_pooling_takes_odd_and_even_sizes():
+    layer = nn.MaxPool2d(3, 2, 1)
+    model = padc.compile(layer, [torch.randn(1, 2, 8, 8)], dynamic_shapes=LENGTH)
+    close(model(x := torch.randn(1, 2, 15, 8)), layer(x))
+
+
 def test_a_window_far_larger_than_the_image_reads_only_the_image():
     """With the whole window, the padded image would take 640 GB."""
     layer, axes = nn.AvgPool2d((50, 2**29), ceil_mode=True), {0: dict.fromkeys((2, 3), Dim.DYNAMIC)}

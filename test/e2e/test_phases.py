@@ -51,7 +51,8 @@ def transposed(shape, features, taps, dtype=F32, **options):
 def test_one_kernel_interleaves_the_phases(taps, options, convolutions, target):
     layer = transposed((2, 32, 9, 7), 16, taps, stride=2, **options)
     kernels = check(*layer, target)
-    assert kernels == (["conv"] if target == "cuda" else ["conv"] * convolutions + ["map"])
+    has_phase_loops = target == "cuda" and taps % 2 == 0  # Every phase then has as many taps.
+    assert kernels == (["conv"] if has_phase_loops else ["conv"] * convolutions + ["map"])
 
 
 def test_weights_that_are_an_input(target):

@@ -68,7 +68,7 @@ def test_inference_sees_new_weights_and_new_sizes(target, calls):
         convolution.weight.normal_()
         convolution.bias = nn.Parameter(torch.randn(8, device=target))
         model[1].running_mean.normal_()
-    assert [calls.index(call) for call in calls] == [0, 0, 2, 2 if target == "cpu" else 3, 2]
+    assert [calls.index(call) for call in calls] == [0, 0, 2, 2, 2]
     assert {call.target for call in calls} == {target}
     assert kernels(calls).count("conv") == 5
     assert "pad" not in kernels(calls)

@@ -6,11 +6,13 @@ guard, that would refuse a batch of 1 if the example has more, and any other if 
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import sympy
+from torch import _meta_registrations
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -45,6 +47,8 @@ def setting(variable: ContextVar[bool]) -> Iterator[None]:
 def with_open_sizes() -> Iterator[None]:
     """By default, torch fixes a size of 1, and takes any other for more with no guard."""
     wrap_evaluation()
+    # Torch 2.11's is the same division, but guards on the remainder of a pooling's stride.
+    _meta_registrations.div_rtn = operator.floordiv
     with setting(_has_open_sizes), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         yield
 
