@@ -50,6 +50,14 @@ class PhaseOptions:
 
 
 @dataclass(frozen=True)
+class DotProducts:
+    """The options of `fold-quantisation` and `pack-channels`: what a device's dot products take."""
+
+    signed: bool = False  # whether an image's bytes are signed, as a filter's are
+    bf16: bool = False
+
+
+@dataclass(frozen=True)
 class Target:
     # The cost model.
     choose_tiling: Callable[[Kernel], Tiling]
@@ -91,6 +99,8 @@ class Target:
     pipelines_copies: bool = False
     # The names of the passes after its lowering, if IREE cannot compile what that gives.
     finishing: Sequence[str] = ()
+    # Without it, a quantised model's kernels compute as the importers wrote them.
+    dot_products: Callable[[], DotProducts] | None = None
     # The cost model for attentions, if `fusion` forms them.
     attention_tiling: Callable[[AttentionOp], Tiling] | None = None
     # Whether its kernels may have phase loops, which take the place of `phases` where they can.
