@@ -22,10 +22,17 @@ from padc.frontends.onnx.ops import (
 from padc.frontends.onnx.ops.operands import dtype_of, require
 from padc.frontends.onnx.ops.products import transposed
 from padc.frontends.onnx.ops.table import MICROSOFT, lowers
-from padc.frontends.primitives import arithmetic, functions, indexing, products, reductions, views
-from padc.frontends.primitives.arithmetic import equal, round_even, where
+from padc.frontends.primitives import (
+    arithmetic,
+    functions,
+    indexing,
+    products,
+    quantisation,
+    reductions,
+    views,
+)
+from padc.frontends.primitives.arithmetic import equal, where
 from padc.frontends.primitives.dtypes import FLOAT32, INT32, is_float, wide
-from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Tensor, constant, map_elements
 
 UINT8, INT16 = np.dtype("uint8"), np.dtype("int16")
@@ -45,14 +52,8 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tens
 def rounded(x: Tensor, zero: Tensor | None, dtype: np.dtype) -> Tensor:
     """The nearest integers to `x`, plus the zero point, held within the range of `dtype`."""
     limits = ml_dtypes.iinfo(dtype)
-
-    def nearest(element: Scalar, offset: Scalar | None) -> Scalar:
-        number = round_even(element.astype(wide(element.dtype)))
-        number = number if offset is None else number + offset.astype(number.dtype)
-        # A NaN becomes the least integer, as in ONNX Runtime.
-        return where(number > limits.min, arithmetic.minimum(number, limits.max), limits.min)
-
-    return casts.convert(map_elements(nearest, x, zero), dtype)
+    held = wide(x.dtype) if narrow_types.is_narrow(dtype) else dtype
+    return casts.convert(quantisation.quantise(x, zero, limits.min, limits.max, held), dtype)
 
 
 @lowers("QuantizeLinear")
@@ -95,14 +96,8 @@ def dequantise(
 ) -> Tensor:
     factor = spread(scale, x, axis, block_size)
     dtype = dtype_of(output_dtype) if output_dtype else factor.dtype
-
-    def real(element: Scalar, step: Scalar, offset: Scalar | None) -> Scalar:
-        number = element.astype(FLOAT32)
-        number = number if offset is None else number - offset.astype(FLOAT32)
-        return (number * step.astype(FLOAT32)).astype(dtype)
-
     offsets = None if zero is None else spread(zero, x, axis, block_size)
-    return map_elements(real, narrow_types.decode(x), factor, offsets)
+    return quantisation.dequantise(narrow_types.decode(x), factor, offsets, dtype)
 
 
 @lowers("DynamicQuantizeLinear")
@@ -118,8 +113,10 @@ def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def centred(x: Tensor, zero: Tensor | None) -> Tensor:
     """`x` less its zero point, in a type that holds the difference."""
     dtype = FLOAT32 if is_float(x.dtype) else INT16 if x.dtype.itemsize == 1 else INT32
-    widened = narrow_types.decode(x).astype(dtype)
-    return widened if zero is None else widened - narrow_types.decode(zero).astype(dtype)
+    if zero is None:
+        return narrow_types.decode(x).astype(dtype)
+    codes, offsets = narrow_types.decode(x), narrow_types.decode(zero)
+    return map_elements(lambda a, b: a.astype(dtype) - b.astype(dtype), codes, offsets)
 
 
 def by_row(parameter: Tensor | None) -> Tensor | None:

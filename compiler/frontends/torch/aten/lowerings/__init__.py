@@ -6,6 +6,7 @@ from padc.frontends.torch.aten.lowerings import (
     indexing,
     pointwise,
     pooling,
+    quantised,
     recurrences,
     reductions,
     resampling,
