@@ -26,7 +26,7 @@ from padc.frontends.torch.decompositions import DECOMPOSITIONS
 from padc.frontends.torch.graph.boundary import Decomposed, Functional
 
 # A custom op is only a name in the graph, and its owner may change what it decomposes into.
-OWN_NAMESPACES = ("aten", "prims", "padc")
+OWN_NAMESPACES = ("aten", "prims", "quantized_decomposed", "padc")
 PROVENANCE = ("stack_trace", "nn_module_stack")
 
 
