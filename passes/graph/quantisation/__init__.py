@@ -1,0 +1,1 @@
+"""The passes that give a quantised model integer kernels."""
