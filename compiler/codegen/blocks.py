@@ -53,10 +53,12 @@ def accumulate(
     accumulators: Sequence[ir.Value],
     taps: Mapping[str, Span] | None = None,
     each_step: Callable[[At], None] | None = None,
+    instruction: Callable[..., ir.Value] | None = None,
 ) -> list[ir.Value]:
     """Run the whole reduction of a tile product for the register block at `origin`.
 
-    A loop that `taps` names takes only those trips.
+    A loop that `taps` names takes only those trips. An `instruction` does what the product's body
+    does, on vectors.
     """
     op, lanes, width = generic.op, tiling.lanes, tiling.width
     reduced = [loop for loop in op.loops if is_reduction(loop)]
@@ -70,7 +72,7 @@ def accumulate(
         # Taps and pixels meet the same elements. Taking each once keeps few values alive.
         updates.sort(key=lambda update: [maps.evaluate(terms, update[1]).offset for terms in image])
     operands = [operand and operand.shifted(origin) for operand in generic.inputs]
-    factors = fused_factors(op)
+    update = instruction or (math.fma if fused_factors(op) else None)
 
     def step(at: At, carried: list[ir.Value]) -> list[ir.Value]:
         if each_step:
@@ -90,7 +92,7 @@ def accumulate(
 
         for number, place in updates:
             terms = [load(0, place), load(1, place), carried[number]]
-            carried[number] = math.fma(*terms) if factors else edit.inline(op.body, terms)
+            carried[number] = update(*terms) if update else edit.inline(op.body, terms)
         return carried
 
     whole = {r: range(0, op.extents[r], size) for r, size in block_steps(reduced, tiling).items()}

@@ -1,7 +1,7 @@
 """A processor, the host's by default: L1 is a packed buffer that stays in a core's cache."""
 
 from padc.passes.fusion.policy import FusionPolicy
-from padc.targets.cpu import machine, tiling
+from padc.targets.cpu import dots, machine, tiling
 from padc.targets.target import PhaseOptions, Recurrences, Target, ranked
 
 
@@ -31,6 +31,7 @@ def for_processor(cpu: str) -> Target:
             open_sizes=True,
         ),
         phases=PhaseOptions(least_cells=1 << 16, least_saved=64, open_sizes=True),
+        dot_products=lambda: dots.offered(cpu),
     )
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import gcd, prod
 from typing import Any
 
@@ -17,6 +18,7 @@ from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import AnyNotFiniteOp, Role
+from padc.passes.graph import words
 from padc.passes.support import edit, index, maps, stages
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import (
@@ -31,14 +33,16 @@ from padc.passes.support.kernel import (
 )
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import live_taps, moves, prefetch, tickets
+from padc.targets.cpu import codes, dots, live_taps, moves, prefetch, tables, tickets
+from padc.targets.target import HOST, recorded_cpu
 
 Elements = list[dict[str, Int]]
 
 
 def lower_to_cpu(module: ir.Operation) -> None:
     """Lower each kernel to loops over vectors, in an executable that IREE hands to LLVM."""
-    for lowered in executable.lower_kernels(module, CpuLowering):
+    for lowered in executable.lower_kernels(module, partial(CpuLowering, cpu=recorded_cpu(module))):
+        tables.expand_lookups(lowered)
         for op in edit.find(lowered, (arith.MaximumFOp, math.PowFOp)):
             if (
                 isinstance(op.result.type, ir.VectorType)
@@ -59,8 +63,9 @@ def compute_in_f32(op: ir.OpView) -> None:
 class CpuLowering(Lowering):
     MASKS = PROLOGUES = SEVERAL_RESULTS = SEVERAL_STAGES = OPEN_SIZES = True
 
-    def __init__(self, kernel: func.FuncOp) -> None:
+    def __init__(self, kernel: func.FuncOp, cpu: str = HOST) -> None:
         super().__init__(kernel)
+        self.cpu = cpu
         loops = edit.find(kernel, scf.ForOp)
         self.has_steps = any(STEPS in loop.attributes for loop in loops)
         shared = [loop for loop in loops if WORKERS in loop.attributes]
@@ -120,6 +125,7 @@ class CpuLowering(Lowering):
                     and name_of(op.target.owner.ring) == Name.IMAGE
                 ):
                     self.image = self.values[op.source]
+                    return moves.copy(self.as_copied(self.image), self.values[op.target])
                 return moves.copy(self.values[op.source], self.values[op.target])
             case linalg.FillOp():
                 initial = self.initial[op.outputs[0]] = self.values[op.inputs[0]]
@@ -134,6 +140,19 @@ class CpuLowering(Lowering):
             case AnyNotFiniteOp():
                 return moves.any_not_finite(self.values[op.operands[0]], self.tiling.block)
         return super().lower(op)
+
+    def as_copied(self, image: Buffer | Window) -> Buffer | Window:
+        """A tail that only feeds the result's tail may hold the fill, so one mask serves both."""
+        products = stages.find(self.kernel, Stage.PRODUCT)
+        if isinstance(image, Buffer) or image.fill is None or len(products) > 1:
+            return image
+        borders = [
+            replace(border, high=border.high + border.tail, tail=0)
+            if border.high >= 0 and not Role.CHANNEL.among(terms)
+            else border
+            for border, terms in zip(image.borders, maps.Structured.read(products[0]).inputs[0][1])
+        ]
+        return replace(image, borders=borders) if image.mode == dma.Mode.CONSTANT else image
 
     def steps(self, op: scf.ForOp) -> None:
         def run_tile(step: Int, tile: Int) -> None:
@@ -182,10 +201,13 @@ class CpuLowering(Lowering):
 
     def epilogue(self, op: linalg.GenericOp) -> None:
         epilogue = self.generic(op)
+        tables.form_lookups(epilogue.op.body, self.cpu)
+        codes.skip_round_trips(epilogue.op.body)
         if not self.fused:
             return moves.separate_epilogue(epilogue)
         lanes, width = self.tiling.lanes, self.tiling.width
         gates = [stages.gate_of(value) for value in op.inputs if is_accumulator(value)]
+        packer = codes.Packer.of(epilogue.op.body, width, self.cpu)
 
         def block(origin: At, tiling: Tiling, _: Elements) -> None:
             if self.has_steps:
@@ -194,7 +216,10 @@ class CpuLowering(Lowering):
             channel = origin.get("k", Int()) + origin.get(PANELS, Int()) * self.tiling.panel
             here = blocks.shifted(epilogue, {**origin, "k": channel})
             elements = blocks.block_vectors(epilogue.op.loops, tiling)
-            for element, first, *others in zip(elements, *(totals[gate] for gate in gates)):
+            vectors = list(zip(elements, *(totals[gate] for gate in gates)))
+            if packer:
+                return packer.finish(here, vectors, lanes, width)
+            for element, first, *others in vectors:
                 operands = blocks.load_inputs(here, element, lanes, width)
                 blocks.finish(here, first, [*others, *operands], element, lanes, width)
 
@@ -216,13 +241,15 @@ class CpuLowering(Lowering):
         self, product: Generic, origin: At, tiling: Tiling, totals: list[ir.Value]
     ) -> list[ir.Value]:
         taps = {}
-        if self.image and FINITE in self.kernel.attributes and blocks.fused_factors(product.op):
+        is_finite = FINITE in self.kernel.attributes and blocks.fused_factors(product.op)
+        if self.image and (is_finite or words.read_dot(product.op.body) in words.BYTES):
             taps = live_taps.spans(product.op, self.image, tiling.block, origin)
         if self.has_steps:
             fetch = prefetch.for_next_tile(product, self.tiling, origin, self.direction)
         else:
             fetch = prefetch.for_block(product, tiling, origin)
-        return blocks.accumulate(product, tiling, origin, totals, taps, fetch)
+        dot = dots.instruction(self.cpu, product.op.body, tiling.width)
+        return blocks.accumulate(product, tiling, origin, totals, taps, fetch, dot)
 
     def is_live(self, product: Generic, origin: At) -> index.Condition:
         reads_copy = isinstance(product.op.inputs[0][0].owner, dma.WaitForSlotOp)

@@ -18,6 +18,8 @@ class Machine:
     registers: int
     # padc's "L1" is the cache that a core has to itself, which is the processor's second level.
     l1_bytes: int = 512 * 1024
+    # Whether one instruction adds the products of four bytes to each lane.
+    has_dot_product: bool = False
 
     @property
     def cache_bytes(self) -> int:
@@ -86,6 +88,8 @@ def describe(cpu: str = HOST) -> str:
 def machine(cpu: str = HOST) -> Machine:
     """The processor that LLVM knows as `cpu`, as IREE will compile for it."""
     found = processor(cpu)
-    if found.architecture == "aarch64":
-        return NEON
-    return AVX512 if "avx512f" in found.features else AVX2 if "avx2" in found.features else SSE
+    x86 = AVX512 if "avx512f" in found.features else AVX2 if "avx2" in found.features else SSE
+    has_dot_product = bool({"avx512vnni", "avxvnni", "dotprod"} & found.features)
+    return replace(
+        NEON if found.architecture == "aarch64" else x86, has_dot_product=has_dot_product
+    )

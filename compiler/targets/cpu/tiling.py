@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 from padc.dialects.kernel import Role
+from padc.passes.graph import words
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
@@ -31,6 +32,8 @@ from padc.targets.search import combinations, divisors, even_split, round_up, tr
 LANE_SUM_CYCLES = 10  # to add up the lanes of a vector
 SET_BYTES = 4096  # Lines so far apart share a set of the first-level cache.
 WAYS = 6  # of a set, that the image may take
+EPILOGUE_REGISTERS = 8  # for the constants and the values of a requantisation
+SHORT_SUM = 32  # steps, beside which a requantisation is long
 BLOCKS = 12  # that the tuner is offered
 
 
@@ -67,8 +70,9 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
 
 
 def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
-    full = machine.vector_bytes // edit.element_bytes(kernel.accumulator)
+    full = machine.vector_bytes // lane_bytes(kernel)
     live_share = live_taps.share(kernel)
+    splits = words.read_dot(kernel.reduction.body) in words.BYTES and not machine.has_dot_product
     kept_loops = [loop for loop in ("k", "g") if loop in kernel.extents] + kernel.pixels[-1:]
     for lanes in kept_loops + ["c"] * (kernel.is_product and "c" in kernel.extents) or ["p0"]:
         width = min(full, 1 << (kernel.extent(lanes) - 1).bit_length())
@@ -80,14 +84,28 @@ def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
         for sizes in combinations(choices):
             if prod(sizes.values()) // width < machine.registers:
                 sizes |= short
-                if cycles := block_cycles(kernel, lanes, width, sizes, machine, live_share):
+                if cycles := block_cycles(kernel, lanes, width, sizes, machine, live_share, splits):
                     yield Block(lanes, width, sizes, cycles + transposing)
+
+
+def lane_bytes(kernel: Kernel) -> int:
+    """A map of codes mostly computes on floats, and has no use for a vector of bytes."""
+    size, is_map = edit.element_bytes(kernel.accumulator), not kernel.reduced and not kernel.filter
+    kinds = (str(op.results[0].type) for op in list(kernel.epilogue.body.operations)[:-1])
+    return 4 if is_map and size == 1 and "f32" in kinds else size
+
+
+def is_quantised(kernel: Kernel) -> bool:
+    """Whether it is a product that gives codes, whose epilogue is a large share of its time."""
+    return kernel.filter is not None and str(kernel.output.element) == "i8"
 
 
 def unrolled(kernel: Kernel, lanes: str) -> dict[str, int]:
     """The innermost loop of the reduction, if it is too short to be worth a branch."""
     loop = "c" if "c" in kernel.extents else next(reversed(kernel.taps), lanes)
-    return {loop: kernel.extent(loop)} if loop != lanes and kernel.extent(loop) <= 7 else {}
+    # LLVM would keep a long row's elements in registers from tap to tap, and spill.
+    most = 3 if loop != "c" and "k" in kernel.extents and is_quantised(kernel) else 7
+    return {loop: kernel.extent(loop)} if loop != lanes and kernel.extent(loop) <= most else {}
 
 
 def vectors(operand: Operand | None, lanes: str, width: int, sizes: Sizes) -> int:
@@ -110,6 +128,7 @@ def block_cycles(
     sizes: Sizes,
     machine: Machine,
     live_share: Callable[[Sizes], float],
+    splits_words: bool = False,
 ) -> float | None:
     """An estimate for all the kernel's products, or None if the block overfills the registers."""
     image, weights = kernel.image, kernel.filter
@@ -119,6 +138,8 @@ def block_cycles(
     operands = [vectors(operand, lanes, width, held) for operand in (image, weights)]
     shares_elements = "k" not in kernel.extents and "c" not in kernel.extents
     kept = vectors(weights, lanes, width, sizes) if shares_elements else min(operands)
+    if splits_words:  # Each factor is then two vectors, and there are a mask and a product.
+        kept = 2 * kept + 3
     if accumulators + kept + 1 > machine.registers:
         return None
     updates = prod(sizes.values()) // width
@@ -129,10 +150,18 @@ def block_cycles(
         image_loads *= 2 if all(terms.get(lanes, 1) == 1 for terms in image.axes) else 2 * width
     loads = image_loads + filter_loads
     step = max(updates, loads * 1.25, FMA_LATENCY * updates / accumulators) / 2 + loads * 0.08 + 0.3
+    if splits_words:  # Four instructions for each update, and two or three for each load.
+        step = (4 * updates + 2 * image_loads + 3 * filter_loads) / 3
     # The filter comes from the second-level cache, at less than a vector a cycle.
     step = max(step, filter_loads * 1.8 * (lanes in ("k", "c"))) + filter_loads * 0.05
     blocks = trips(kernel, sizes, kernel.parallel)
     cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_share(sizes)
+    is_short = "k" in kernel.extents and volume(kernel.extents, kernel.reduced) <= SHORT_SUM
+    if is_short and is_quantised(kernel):
+        # The epilogue's constants need registers, and it stores runs of four vectors or two.
+        crowded = accumulators > machine.registers - EPILOGUE_REGISTERS
+        stores = 1 / gcd(held[lanes] // width, 4)
+        cycles += blocks * accumulators * (stores + 0.5 * crowded)
     return cycles + blocks * (accumulators * (LANE_SUM_CYCLES if lanes == "c" else 1) + 15)
 
 
@@ -272,6 +301,8 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
             1 + max(lines_in_one_set(kernel, block, tile, Name.IMAGE in in_place) - WAYS, 0) / 6
         )
     finishing = sum(runs(o, tile) for o in [kernel.output, *kernel.epilogue_inputs]) * RUN_CYCLES
+    if is_quantised(kernel) and any(kernel.extent(n) % tile[n] for n in kernel.parallel):
+        finishing += accumulators / block.width  # Each store has a branch or a mask.
     cycles = block.cycles * waste + tiles * (TILE_CYCLES + finishing + steps * step)
     crowding = used / (machine.l1_bytes - 4 * LINE)
     cycles *= 1e6 * crowding if crowding > 1 else 1 + 0.2 * max(crowding - 0.5, 0)
