@@ -14,7 +14,9 @@ from padc.passes.fusion.policy import fusion_pass
 from padc.passes.graph.conv_to_implicit_gemm import conv_to_implicit_gemm
 from padc.passes.graph.expand_f64_math import expand_f64_math
 from padc.passes.graph.expand_pads import expand_pads
+from padc.passes.graph.pack_channels import pack_channels
 from padc.passes.graph.phases_to_loops import LARGE_IMAGE, phases_to_loops
+from padc.passes.graph.quantisation.fold_quantisation import fold_quantisation
 from padc.passes.graph.refine_pads import refine_pads
 from padc.passes.graph.resolve_sizes import resolve_sizes
 from padc.passes.graph.shorten_concatenations import shorten_concatenations
@@ -44,6 +46,7 @@ from padc.targets.rocm.lower import lower_to_rocm
 from padc.targets.snitch.lower import lower_to_snitch
 from padc.targets.snitch.select import select_for_snitch
 from padc.targets.stream_options import form_kernels
+from padc.targets.target import DotProducts
 
 # A pass is a function of the module. Its keyword-only parameters are its options, and the first
 # line of its docstring is its help. It runs inside the module's context and a location.
@@ -74,6 +77,7 @@ PASSES: dict[str, Pass] = {
     "form-recurrences": form_recurrences,
     "resolve-sizes": resolve_sizes,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
+    "fold-quantisation": fold_quantisation,
     "phases-to-loops": phases_to_loops,
     "split-phases": split_phases,
     "select-for-snitch": select_for_snitch,
@@ -84,6 +88,7 @@ PASSES: dict[str, Pass] = {
     "slices-to-lookups": slices_to_lookups,
     **{name: fusion_pass(stage) for name, stage in STAGES.items()},
     "form-elementwise-kernels": form_elementwise_kernels,
+    "pack-channels": pack_channels,
     "legalize-for-ascend": legalize_for_ascend,
     "split-long-sums": split_long_sums,
     "choose-tiles": choose_tiles,
@@ -108,6 +113,8 @@ PASSES: dict[str, Pass] = {
     "emulate-hivm": emulate_hivm,
 }
 
+# For each pass that needs one, the field of `DotProducts` for the module's processor.
+DOT_OPTIONS = {"fold-quantisation": "signed", "pack-channels": "bf16"}
 
 # Gives the context in which a step runs, from its name and options.
 Around = Callable[[str, dict[str, object]], AbstractContextManager[object]]
@@ -127,10 +134,12 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({"form-recurrences": {"f64": loops.f64, "step_rows": loops.step_rows}} if loops else {}),
         **({"resolve-sizes": {}} if target.fusion.open_sizes else {}),
         "conv-to-implicit-gemm": {},
+        **({"fold-quantisation": {}} if target.dot_products else {}),
         **({"phases-to-loops": {"least_cells": LARGE_IMAGE}} if target.has_phase_loops else {}),
         **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),
         "form-kernels": asdict(target.streams or target.fusion),
+        **({"pack-channels": {}} if target.dot_products else {}),
         **({"form-elementwise-kernels": {}} if offload else {}),
         **{step: {} for step in (offload.legalization if offload else ())},
         # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.
@@ -176,6 +185,9 @@ def run(
         for name, options in list(recipe(target).items())[first:]:
             if name == "plan-l1":  # The size of L1 may depend on the module's processor.
                 options |= {"l1_bytes": targets.of(module.operation, target).l1_bytes}
+            elif field := DOT_OPTIONS.get(name):
+                offered = targets.of(module.operation, target).dot_products or DotProducts
+                options |= {field: getattr(offered(), field)}
             with around(name, options):
                 PASSES[name](module.operation, **options)
             if name == until:
