@@ -8,7 +8,7 @@ from layers import BF16, F32, assert_matches, build, conv
 
 import padc
 from padc.passes.memory import expand_winograd as winograd
-from padc.targets.cpu import tiling
+from padc.targets.cpu import dots, tiling
 
 F64 = torch.float64
 
@@ -42,7 +42,7 @@ def require_same(module, inputs):
     "layer",
     [
         conv((3, 37, 13, 9), 41, 3, F32, padding=1, residual=True),
-        conv((1, 48, 11, 14), 96, 3, BF16, padding=2, groups=2, padding_mode="reflect"),
+        conv((1, 46, 11, 14), 96, 3, BF16, padding=2, groups=2, padding_mode="reflect"),
         conv((2, 5, 4, 7, 6), 19, 3, F64, padding=(1, 0, 1)),
     ],
     ids=["odd", "grouped_bf16", "volume_f64"],
@@ -79,3 +79,23 @@ def test_taps_in_the_padding_are_skipped_only_for_finite_weights(weight):
         module.weight[5, 2, 0, 0] = weight
     right = require_same(module, [torch.randn(1, 24, 15, 29)])
     assert right[0, 5].isnan().all() == (weight != 0.5)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        conv((2, 38, 9, 7), 41, 3, BF16, padding=1, residual=True),
+        pytest.param(conv((1, 2, 9, 7), 8, 3, BF16, padding=1, stride=2), marks=pytest.mark.slow),
+        pytest.param(
+            conv((1, 48, 11, 14), 96, 3, BF16, padding=2, groups=2, padding_mode="reflect"),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["odd_words", "one_word", "grouped"],
+)
+def test_dot_products_of_bf16(layer, tmp_path):
+    if not dots.offered("host").bf16:
+        pytest.skip("needs an AMD processor with AVX-512's bf16")
+    module, inputs = build(layer)
+    assert_matches(padc.compile(module, inputs, dump_to=tmp_path)(*inputs), module, inputs)
+    assert any("vdpbf16ps" in path.read_text() for path in tmp_path.glob("*.s"))
