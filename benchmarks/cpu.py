@@ -8,7 +8,7 @@ import torch
 
 import padc
 from padc.api import compile_stock
-from padc.benchmarks import machine, onnx_peers, wall_time, workloads
+from padc.benchmarks import int8, machine, onnx_peers, wall_time, workloads
 from padc.benchmarks.report import PADC, STATIC, TORCH, Ceilings, Report, Row, Timing
 from padc.benchmarks.suites import SUITES, Suite
 from padc.benchmarks.wall_time import Call
@@ -79,9 +79,25 @@ def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
 
 
 def measure(row: Row, suite: Suite, peers: Sequence[str], threads: int) -> None:
-    case: Any = suite.cases[row.name]
-    module, inputs = workloads.build(case, "cpu")
+    module, inputs = workloads.build(suite.cases[row.name], "cpu")
     row.flops, row.bytes = suite.work(module, inputs)
+    if suite.quantised:
+        calls = int8.calls(row, module, inputs, peers, threads)
+    else:
+        calls = checked_calls(row, suite, module, inputs, peers, threads)
+    with torch.inference_mode():
+        row.timings = {name: Timing(us, us) for name, us in wall_time.medians_us(calls).items()}
+
+
+def checked_calls(
+    row: Row,
+    suite: Suite,
+    module: torch.nn.Module,
+    inputs: Inputs,
+    peers: Sequence[str],
+    threads: int,
+) -> dict[str, Call]:
+    case: Any = suite.cases[row.name]
     expected = suite.reference(module, inputs)
     calls: dict[str, Call] = {}
     for runtime in (PADC,) if row.name in suite.twins else (PADC, *peers):
@@ -98,5 +114,4 @@ def measure(row: Row, suite: Suite, peers: Sequence[str], threads: int) -> None:
             if runtime != TORCH:
                 expected.require_match(call())
             calls[runtime] = call
-    with torch.inference_mode():
-        row.timings = {name: Timing(us, us) for name, us in wall_time.medians_us(calls).items()}
+    return calls

@@ -11,30 +11,48 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stderr
+from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import torch
 
 from padc.benchmarks.wall_time import Call
 
 
 def onnx_runtime(module: torch.nn.Module, inputs: Sequence[torch.Tensor], threads: int) -> Call:
+    import onnxruntime  # noqa: F401 (if it is missing, that comes out before the export)
+
+    return in_onnx_runtime(exported(module, *inputs), as_arrays(inputs), threads)
+
+
+def openvino(module: torch.nn.Module, inputs: Sequence[torch.Tensor], threads: int) -> Call:
+    import_openvino()
+    return in_openvino(exported(module, *inputs), as_arrays(inputs), threads)
+
+
+def as_arrays(inputs: Sequence[torch.Tensor]) -> list[np.ndarray]:
+    return [x.contiguous().numpy() for x in inputs]
+
+
+def in_onnx_runtime(
+    model: bytes | Path, inputs: Sequence[np.ndarray], threads: int, optimise: bool = True
+) -> Call:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(
-        exported(module, *inputs), options, ["CPUExecutionProvider"]
-    )
-    feed = {slot.name: x.contiguous().numpy() for slot, x in zip(session.get_inputs(), inputs)}
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    feed = {slot.name: x for slot, x in zip(session.get_inputs(), inputs)}
     return functools.partial(session.run, None, feed)
 
 
-def openvino(module: torch.nn.Module, inputs: Sequence[torch.Tensor], threads: int) -> Call:
+def in_openvino(model: bytes | Path, inputs: Sequence[np.ndarray], threads: int) -> Call:
     core = import_openvino().Core()
-    model = core.read_model(exported(module, *inputs))
-    request = core.compile_model(model, "CPU", openvino_settings(threads)).create_infer_request()
-    feed = [x.contiguous().numpy() for x in inputs]
+    compiled = core.compile_model(core.read_model(model), "CPU", openvino_settings(threads))
+    request, feed = compiled.create_infer_request(), list(inputs)
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
 
 

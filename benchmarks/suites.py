@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from padc.benchmarks import workloads
+from padc.benchmarks.int8 import INT8
 from padc.benchmarks.networks import NETWORKS
 from padc.benchmarks.open_sizes import OPEN_CONVS, OPEN_ZOO
 from padc.benchmarks.other_convs import OTHER_CONVS, TWINS
@@ -29,6 +30,7 @@ class Suite:
     conv_blocks: bool = False  # each case without a twin is a `workloads.ConvBlock`
     whole_models: bool = False  # checked and, on cuda, compiled and compared as whole models are
     open_sizes: bool = False  # each case is an `open_sizes.Resized`
+    quantised: bool = False  # each case is quantised and run as an ONNX file; only on cpu
 
     def default_peers(self, offered: Iterable[str]) -> list[str]:
         """Those of a target's peers that run unless others are named."""
@@ -80,6 +82,7 @@ SUITES = {
     "models": Suite(NETWORKS | workloads.MODELS),
     "recurrent": Suite(RECURRENT),
     "zoo": Suite(ZOO, peers=(TORCH, "onnxruntime", "openvino", COMPILE), whole_models=True),
+    "int8": Suite(INT8, peers=("onnxruntime", "openvino"), quantised=True),
     "open-convs": Suite(OPEN_CONVS, peers=(TORCH, STATIC), open_sizes=True),
     "open-zoo": Suite(OPEN_ZOO, peers=(TORCH, STATIC), whole_models=True, open_sizes=True),
 }

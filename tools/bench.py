@@ -24,8 +24,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "suite",
         metavar="SUITE",
-        help="convs, other-convs, pad-backward, fills, models, zoo, recurrent, open-convs, "
-        "open-zoo or costs",
+        help="convs, other-convs, pad-backward, fills, models, zoo, int8, recurrent, "
+        "open-convs, open-zoo or costs",
     )
     add("--target", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after each row")
@@ -54,6 +54,8 @@ def bench(flags: argparse.Namespace) -> int:
         return measure_costs(flags)
     target = cuda if flags.target == "cuda" else cpu
     suite = SUITES[flags.suite]
+    if suite.quantised and flags.target != "cpu":
+        raise Error(f"the suite {flags.suite} runs only on cpu, which has integer kernels")
     names = chosen("case", flags.only, suite.cases) if flags.only else suite.names(flags.target)
     names = suite.with_twins(names)
     peers = flags.peers and chosen("peer", flags.peers, target.PEERS)

@@ -22,6 +22,7 @@ from padc.benchmarks import (
     cpu,
     cuda,
     cuda_artifacts,
+    int8,
     kernel_time,
     markdown,
     onnx_peers,
@@ -660,3 +661,18 @@ def test_open_sizes_are_timed_beside_static_ones_at_another_size(run, monkeypatc
     assert row["flops"] == 2 * (6 * 10 * 14) * (2 * 3 * 3)
     status, text, _ = run("convs", "--target", "cuda", "--peers", "static")
     assert status == 1 and "static is a peer for open sizes" in text
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_checked_and_timed(run, monkeypatch):
+    def small(device):
+        layers = torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 8, 3)
+        return torch.nn.Sequential(*layers), [torch.randn(1, 3, 12, 12)]
+
+    monkeypatch.setitem(SUITES, "int8", replace(SUITES["int8"], cases={"a": small}))
+    status, _, report = run("int8", "--threads", "1", "--peers", "onnxruntime", "torch")
+    (row,) = report["rows"]
+    assert status == 0 and "padc" in row["timings"] and "torch" in row["errors"]
+    monkeypatch.setattr(int8, "REFERENCE_ERRORS", 0.5)
+    status, text, _ = run("int8", "--threads", "1", "--peers")
+    assert status == 1 and "its error's norm is" in text
