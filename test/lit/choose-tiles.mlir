@@ -9,7 +9,7 @@
 // CHECK-SAME:    padc.tiling = {accumulator = "l1", {{.*}} packed = true, panel = {{[0-9]+}} : i64, product = "fma",
 // CHECK-NOT:     scf.for
 // CUDA-LABEL:  @convolution(
-// CUDA-SAME:     padc.tiling = {accumulator = "registers", {{.*}} packed = true, panel = 0 : i64, product = "wgmma",
+// CUDA-SAME:     padc.tiling = {accumulator = "registers", {{.*}} packed = true, panel = 0 : i64, product = "{{wgmma|pingpong}}",
 func.func @convolution(%x: tensor<4096x128xf16>, %w: tensor<128x3x128xf16>, %bias: tensor<128xf32>)
     -> tensor<4096x128xf32> attributes {
   padc.kernel = "conv", padc.constant

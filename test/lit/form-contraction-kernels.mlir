@@ -171,10 +171,12 @@ func.func @stages(%x: tensor<1024x8xf16>, %centre: tensor<8xf16>) -> tensor<8xf1
 
 // -----
 
-// No stage divides an axis whose size is a large prime.
+// No stage divides an axis whose size is a large prime, so the first takes it in padded windows.
+// CHECK-LABEL: func.func @padc_reduce_0(
+// CHECK:         tensor.pad
 // CHECK-LABEL: func.func @prime(
-// CHECK-NOT:     flow.dispatch
-// CHECK:         linalg.reduce
+// CHECK:         flow.dispatch @padc_reduce_0
+// CHECK-NOT:     linalg.reduce
 func.func @prime(%x: tensor<4099xf32>) -> tensor<f32> {
   %zero = arith.constant 0.0 : f32
   %one = tensor.empty() : tensor<f32>
