@@ -40,16 +40,20 @@ class Resized:
         module, inputs = self.example(device)
         image, *residuals = inputs
         image = self.resized(image)
-        return module, [image, *(module(image).detach().normal_() for _ in residuals)]
+        return module, [image, *(drawn_like(x, module(image).shape) for x in residuals)]
 
     def resized(self, x: torch.Tensor) -> torch.Tensor:
         axes, shape = open_axes(x, self.axes), list(x.shape)
         for axis in axes:
             shape[axis] = round(shape[axis] * self.scale ** (1 / len(axes)))
-        return torch.empty_permuted(shape, x.dim_order(), dtype=x.dtype).normal_()
+        return drawn_like(x, shape)
 
     def compile(self, threads: int) -> padc.Model:
         return compile_open(self.example, self.axes, threads)
+
+
+def drawn_like(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    return torch.empty_permuted(shape, x.dim_order(), dtype=x.dtype).normal_()
 
 
 def open_axes(x: torch.Tensor, axes: Sequence[int] | None) -> Sequence[int]:

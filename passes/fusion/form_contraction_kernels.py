@@ -173,7 +173,7 @@ def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
         user = op.op
         while value != image.base:
             user, value = value.owner, views.viewed(value.owner, **allowed)
-        copy = edit.copy_operand(user, image.base)
+        copy = views.copy_operand(user, image.base)
         changed = materializer.materialize(copy, channels_last(image, axes))
     while policy.is_large(views.num_elements(op.op.result)) and any(
         materializer.materialize(view.base, channels_last(view, op.output[1]))

@@ -29,7 +29,7 @@ def copy_root(op: ir.OpView) -> Root | None:
     for value, _ in structured.used_operands:
         is_full_size = views.num_elements(value) == views.num_elements(op.results[0])
         if is_full_size and views.is_static(value) and is_storable(value.type):
-            copy = edit.copy_operand(op, value)
+            copy = views.copy_operand(op, value)
             if len(grow(copy).ops) > 1:
                 return Root.loading(MAP, copy, views.views_of(value)[0])
             destination = copy.owner.operands[1]

@@ -109,14 +109,6 @@ def run_upstream_alone(function: ir.OpView, pipeline: str) -> None:
     erase(holder)
 
 
-def copy_operand(op: ir.OpView, value: ir.Value) -> ir.Value:
-    """Make `op` read a `linalg.copy` of its static operand `value`, and return that copy."""
-    with ir.InsertionPoint(op), op.location:
-        copy = linalg.copy(value, outs=[tensor.empty(value.type.shape, value.type.element_type)])
-    op.operands[list(op.operands).index(value)] = copy
-    return copy
-
-
 def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:
     return value if value.type == wanted else tensor.cast(wanted, value)
 

@@ -279,3 +279,11 @@ def build_view(view: View) -> ir.Value:
     order = view.storage_order()
     stored = build_reshape(view.base, view.select(order).shape)
     return build_transpose(stored, [order.index(axis) for axis in range(len(order))])
+
+
+def copy_operand(op: ir.OpView, value: ir.Value) -> ir.Value:
+    """Make `op` read a `linalg.copy` of its operand `value`, and return that copy."""
+    with ir.InsertionPoint(op), op.location:
+        copy = linalg.copy(value, outs=[shapes.empty(shape_of(value), value.type.element_type)])
+    op.operands[list(op.operands).index(value)] = copy
+    return copy

@@ -95,7 +95,7 @@ def test_a_shape_off_the_fast_path_compiles(name, tmp_path):
 def test_a_row_of_a_patch_is_copied_in_chunks(name, tmp_path):
     ptx = ptx_of(*build(LAYERS[name]), tmp_path)
     assert TMA in ptx or GATHER in ptx
-    assert "ex2.approx" in ptx
+    assert "tanh.approx" in ptx  # for its SiLU
     assert "st.shared.v4" not in ptx  # as a copy through registers would need
 
 

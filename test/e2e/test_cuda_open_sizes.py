@@ -85,6 +85,11 @@ def test_a_call_is_planned_without_iree_s_runtime(name, kind):
     assert Plan.of(model._module.lookup_function("main"))
 
 
+def test_an_open_image_is_transposed_once_for_a_strided_convolution():
+    module, inputs = conv((16, 384, 3000), 384, 3, stride=2, padding=1, last=False)()
+    assert kinds(compile_open(module, inputs, (0,))) == ["map", "conv"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
@@ -107,9 +112,8 @@ def test_a_saved_model_stays_on_the_stream_and_checks_its_sizes(tmp_path):
     block = Block()
     compile_open(block, [torch.randn(2, 8, 20, 24)], (0, 2, 3)).save(tmp_path / "block.vmfb")
     model, x = padc.load(tmp_path / "block.vmfb"), torch.zeros(3, 8, 19, 50, device="cuda")
-    model(x)
-    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
+        model(x.normal_())  # Loading a kernel waits for the GPU.
         torch.cuda._sleep(10**9)
         results = model(x.normal_())
         assert not torch.cuda.current_stream().query()

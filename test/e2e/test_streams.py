@@ -30,6 +30,8 @@ def target(request, monkeypatch):
         return (tiling.choose if kernel.kind in (MAP, REDUCE) else usual.choose_tiling)(kernel)
 
     fusion = replace(targets.get("cuda").fusion, min_elements=256)
+    if request.param == "cpu":  # It has no lowering for these.
+        fusion = replace(fusion, row_elements=0, attention_channels=0)
     changed = replace(usual, choose_tiling=choose, fusion=fusion)
     monkeypatch.setattr(targets, "get", lambda *_: changed)
     return request.param
@@ -190,7 +192,7 @@ def test_channels_stay_last_on_cuda(name, moves):
     lowered = api.lower(module, inputs, "cuda", "form-kernels").module
     assert "linalg." not in str(lowered).partition("func.func @main")[2]
     calls = dispatch.dispatches(lowered.operation)
-    assert sum(len(ops) for name, ops in calls.items() if "map" in name) == moves
+    assert sum(len(ops) for name, ops in calls.items() if "map" in name or "rows" in name) == moves
 
 
 def fp8_round_trip():
