@@ -16,6 +16,12 @@ from padc.support.check import TOLERANCES
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+def each(cases, quick):
+    """`cases` as parameters of a test, which is slow for those that are not in `quick`."""
+    slow = pytest.mark.slow
+    return [name if name in quick else pytest.param(name, marks=slow) for name in cases]
+
+
 @dataclass
 class Program:
     """`function(*inputs, *weights)`, in which the weights are constants."""

@@ -150,6 +150,7 @@ def test_a_script_with_keywords_takes_flat_files(tmp_path, capsys):
     assert np.load(paths[-1]) == pytest.approx([125] * 5)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])

@@ -521,6 +521,7 @@ def test_the_profilers_trace_is_read():
     assert {"cat", "ts", "dur"} <= event.keys()
 
 
+@pytest.mark.slow
 def test_a_worker_compiles_for_cuda_without_a_gpu():
     name = "nsnet2_frame"
     with cuda_artifacts.compiling("models", [name], "cpu") as artifacts:
@@ -530,6 +531,7 @@ def test_a_worker_compiles_for_cuda_without_a_gpu():
         torch.testing.assert_close(torch.load(artifact.weights), module.state_dict())
 
 
+@pytest.mark.slow
 def test_costs_are_measured_in_workers(run, monkeypatch):
     def broken(threads):
         yield Cost("first", 3, "s", limit=2)

@@ -130,6 +130,7 @@ def test_a_child_forked_during_a_compile_refuses_to_compile(folder):
         assert pool.submit(in_child, refused).result() == 0
 
 
+@pytest.mark.slow
 def test_compiles_in_several_threads_are_right_and_silent():
     """In a new process, so that the threads also race to import the compiler."""
     script = """

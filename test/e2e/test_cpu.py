@@ -80,6 +80,7 @@ def test_a_printed_step_keeps_its_processor(tmp_path, capsys):
     assert re.search("compiled for aarch64|lacks: sve", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_the_plugin_builds_for_another_processor(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert padc_compile.main(["--iree-flags", "--cpu", "znver4"]) == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from batches import each
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Torch's exporter warns of its own workings.
@@ -54,7 +55,13 @@ def offline(network, samples, hop):
     return (frames[:-1, hop:] + frames[1:, :hop]).flatten()[: len(samples)].numpy()
 
 
-@pytest.mark.parametrize("form", ["checkpoint", "onnx", "onnx with state", "onnx at 48 kHz"])
+@pytest.mark.parametrize(
+    "form",
+    each(
+        ["checkpoint", "onnx", "onnx with state", "onnx at 48 kHz"],
+        ["checkpoint", "onnx with state"],
+    ),
+)
 def test_streaming_matches_the_whole_recording_at_once(form, tmp_path, capsys):
     weights, rate = tmp_path / "weights.onnx", 16_000
     if form == "checkpoint":

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from batches import each
 from iree.compiler.dialects import linalg
 from programs import TARGETS, Program
 
@@ -98,7 +99,11 @@ def test_every_named_convolution(target, tmp_path):
     assert_only_kernels(program, path, target, ["conv"] * len(CONVOLUTIONS))
 
 
-@pytest.mark.parametrize("passes", [(), (PROMOTE,), (GEMM, PROMOTE), (PROMOTE, GEMM)], ids=str)
+@pytest.mark.parametrize(
+    "passes",
+    each([(), (PROMOTE,), (GEMM, PROMOTE), (PROMOTE, GEMM)], [(), (GEMM, PROMOTE)]),
+    ids=str,
+)
 def test_what_the_passes_print_is_the_same_program(passes, tmp_path):
     program = Program()
     program.expect("static", convolution(program, "conv_2d_nhwgc_gfhwc", 1))

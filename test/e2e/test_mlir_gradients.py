@@ -79,6 +79,7 @@ def test_unpad(target, tmp_path):
     assert program.check(program.write(tmp_path), target) == ["unpad"] * len(program.results)
 
 
+@pytest.mark.slow
 def test_both_with_open_sizes(tmp_path):
     program = Program()
     interior_pads(program, dynamic=True)

@@ -24,6 +24,7 @@ def count(model: padc.Model, prefix: str) -> int:
     return sum(kernel.by == "padc" and kernel.name.startswith(prefix) for kernel in model.kernels)
 
 
+@pytest.mark.slow
 def test_pretrained_resnet50() -> None:
     model, inputs = runpy.run_path(str(EXAMPLES / "resnet50.py"))["build"]()
     f = padc.compile(model, inputs)

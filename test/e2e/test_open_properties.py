@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from batches import Batch, assert_near, call, kinds, widen
+from batches import Batch, assert_near, call, each, kinds, widen
 from test_properties import Convolution, drawn
 from torch.export import Dim
 
@@ -74,7 +74,7 @@ def check_open(seed, count, target="cpu"):
             assert_near(*call(model, program.inputs)[0], *program.eager(widen))
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", each(range(2), [1]))
 def test_drawn_cases_at_drawn_sizes(seed):
     check_open(seed, 8)
 

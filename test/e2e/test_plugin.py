@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from batches import each
 from iree.compiler.tools import binaries
 from torch import nn
 
@@ -101,7 +102,7 @@ def cnn(_device):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", each(FORMS, ["fx"]))
 def test_nsnet2(form, target, tmp_path):
     report = check(*build(MODELS["nsnet2_frame"], "cpu"), form, target, tmp_path)
     # Four linear layers, and two products in each GRU.
@@ -110,7 +111,7 @@ def test_nsnet2(form, target, tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", each(FORMS, ["onnx", "input"]))
 def test_cnn_with_padded_grouped_and_dilated_layers(form, target, tmp_path):
     report = check(*build(cnn, "cpu"), form, target, tmp_path)
     assert count(report, "padc.padc_conv") == 4
@@ -250,7 +251,8 @@ def test_a_failure_is_a_diagnostic_at_the_op(tmp_path):
     assert not os.listdir(os.environ["TMPDIR"])
 
 
-@pytest.mark.parametrize("form", ["fx", pytest.param("onnx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["fx", "onnx"])
+@pytest.mark.slow
 def test_nsnet2_for_snitch_runs_under_padc_run_and_as_a_program(form, tmp_path, capsys):
     model, inputs = build(MODELS["nsnet2_frame"], "cpu")
     FORMS[form](model, inputs, source := tmp_path / "nsnet2.mlir")

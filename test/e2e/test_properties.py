@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import hypothesis
 import pytest
 import torch
-from batches import TARGETS, Program, check
+from batches import TARGETS, Program, check, each
 from hypothesis import strategies as st
 from layers import channels_last
 from torch.nn import functional as F
@@ -260,7 +260,7 @@ def check_drawn(seed, batches, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", each(range(4), [0, 1]))
 def test_drawn_cases(seed, target):
     check_drawn(seed, 2, target)
 

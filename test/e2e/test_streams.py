@@ -7,6 +7,7 @@ import networks
 import pytest
 import torch
 import torch.nn.functional as F
+from batches import each
 from layers import Call
 from torch import nn
 
@@ -80,11 +81,6 @@ MAPS = {
     "gate": lambda x, y: F.glu(x, 1) + y[:, 2:8],
     "comparison": lambda x, y: torch.where(x > 0, x, y) < 0.5,
 }
-
-
-def each(cases, quick):
-    slow = pytest.mark.slow
-    return [name if name in quick else pytest.param(name, marks=slow) for name in cases]
 
 
 @pytest.mark.parametrize("name", each(MAPS, ["nearest", "concatenation"]))
