@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from padc.dynamo.partition import value
+from padc.frontends.torch.export.state import ancestors
 
 
 def held_by(module: fx.GraphModule) -> set[fx.Node]:
@@ -31,16 +32,6 @@ def accepts_constant_indices(op: fx.Node, indices: list[fx.Node]) -> bool:
     except (IndexError, RuntimeError):
         return False
     return True
-
-
-def ancestors(nodes: list[fx.Node]) -> set[fx.Node]:
-    """`nodes`, and all that they are computed from."""
-    found, pending = set(nodes), list(nodes)
-    while pending:
-        new = set(pending.pop().all_input_nodes) - found
-        found |= new
-        pending += new
-    return found
 
 
 def is_static(x: object) -> bool:

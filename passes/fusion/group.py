@@ -186,9 +186,7 @@ def grow(result: ir.Value, policy: FusionPolicy = PLAIN, start: Expression = ACC
     while consumers and len(members) < MAX_OPS:
         if any(op.operation.block != root.operation.block for op in consumers):
             break
-        op = next(iter(consumers))
-        for other in consumers:
-            op = other if other.is_before_in_block(op) else op
+        op = edit.first_in_block(consumers)
         larger = with_consumer(group, op, members, policy)
         if larger is None or belongs_to_later_kernel(op, members, root):
             break

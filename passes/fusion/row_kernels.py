@@ -127,9 +127,7 @@ def spread(reduction: ir.OpView, size: Size) -> tuple[set[ir.Value], list[ir.Val
     while consumers and len(members) < MAX_OPS:
         if any(op.operation.block != reduction.operation.block for op in consumers):
             break
-        op = next(iter(consumers))
-        for other in consumers:
-            op = other if other.is_before_in_block(op) else op
+        op = edit.first_in_block(consumers)
         is_elementwise = is_fusible(op) and shapes.is_known(op.results[0])
         if not (is_elementwise or read_row_reduction(op)) or num_elements(op.results[0]) > size:
             break

@@ -5,6 +5,7 @@ The bindings let an op be erased while it has uses, and crash later. All erasing
 
 import io
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 from iree.compiler import ir
@@ -107,6 +108,10 @@ def run_upstream_alone(function: ir.OpView, pipeline: str) -> None:
     run_upstream(holder, pipeline)
     function.move_before(holder)
     erase(holder)
+
+
+def first_in_block(ops: Iterable[ir.OpView]) -> ir.OpView:
+    return reduce(lambda first, op: op if op.is_before_in_block(first) else first, ops)
 
 
 def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:

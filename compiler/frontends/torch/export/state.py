@@ -158,6 +158,7 @@ def are_calls_alike(program: ExportedProgram, inputs: int) -> bool:
 
 
 def ancestors(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    """`nodes`, and all that they are computed from."""
     found, pending = set(nodes), list(nodes)
     while pending:
         new = set(pending.pop().all_input_nodes) - found
