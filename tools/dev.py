@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -49,18 +50,23 @@ def set_up(environment: Path, extra: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("tasks", nargs="+", choices=TASKS, help="several run side by side")
     parser.add_argument(
         "--venv", type=Path, default=ROOT / ".venv", help="the environment (default: .venv)"
     )
     flags = parser.parse_args()
     if sys.version_info < (3, 11):  # noqa: UP036 (this runs before pip can say so)
         parser.error(f"padc needs Python 3.11 or later, and this is {sys.version.split()[0]}")
-    extra, commands = TASKS[flags.task]
     environment = flags.venv.resolve()
-    set_up(environment, extra)
-    for command in commands:
-        run(environment, command)
+    for extra in {TASKS[task][0] for task in flags.tasks}:
+        set_up(environment, extra)
+
+    def run_task(task: str) -> None:
+        for command in TASKS[task][1]:
+            run(environment, command)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run_task, flags.tasks))
 
 
 if __name__ == "__main__":

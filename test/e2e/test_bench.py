@@ -563,6 +563,7 @@ def test_the_zoo_is_summed_up_by_its_geometric_mean():
     assert mean.value == pytest.approx(0.6) and mean.over
 
 
+@pytest.mark.slow
 def test_scratch_counts_what_passes_between_kernels(tmp_path):
     layers = torch.nn.Sequential(torch.nn.Conv1d(2, 16, 3), torch.nn.Conv1d(16, 2, 3))
     padc.compile(layers, [torch.empty(1, 2, 102)]).save(tmp_path / "two.vmfb")
@@ -654,6 +655,7 @@ def test_cuda(run):
     assert all(timing["kernels_us"] for timing in row["timings"].values())
 
 
+@pytest.mark.slow
 def test_open_sizes_are_timed_beside_static_ones_at_another_size(run, monkeypatch):
     cases = open_sizes.at_each_size({"conv": SMALL})
     monkeypatch.setitem(SUITES, "open-convs", replace(SUITES["open-convs"], cases=cases))

@@ -249,6 +249,7 @@ def test_ctrl_c_during_the_imports_is_silent(name: str) -> None:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_ctrl_c_stops_the_compile_and_its_child() -> None:
     """An `iree-compile` that never ends stands for a long one."""
     Path("iree-compile").write_text(
@@ -296,6 +297,7 @@ func.func @main(%x: tensor<8xf32>, %u: tensor<2xf32>) -> tensor<8xf32> {
     assert "in 2 element(s): input 0 is overwritten" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_files_that_cannot_grow_are_named_as_the_cause() -> None:
     """A limit on the size of files stands in for a full disk."""
     tool = Path(sys.executable).with_name("padc-compile")

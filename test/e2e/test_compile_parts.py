@@ -51,6 +51,7 @@ def test_the_cache_has_each_kernel_and_the_module_without_weights(
     assert len(translations) == 3 and len(cache.entries(cache.MODELS)) == 3
 
 
+@pytest.mark.slow
 def test_processes_compile_what_threads_do(translations, monkeypatch):
     module, inputs = convolutions(1, 2)
     in_threads = padc.compile(module, inputs, "cuda")

@@ -9,7 +9,7 @@ from math import prod
 
 import pytest
 import torch
-from batches import kinds
+from batches import each, kinds
 from layers import BF16, F16, F32, LAYERS, Call, assert_matches, build, call, channels_last, conv
 from torch import nn
 from torch.nn import functional as F
@@ -50,11 +50,13 @@ def without_data(factory):
     ("name", "present", "absent"),
     [
         ("ck_grouped", [TMA, WGMMA, "griddepcontrol.wait", "setmaxnreg", "st.global.v4"], [GATHER]),
-        ("vae_512_256", [TMA, WGMMA, "cvt.rn.bf16x2.f32"], [GATHER]),
-        ("aspp_dilated", [TMA, WGMMA], [GATHER]),
+        pytest.param(
+            "vae_512_256", [TMA, WGMMA, "cvt.rn.bf16x2.f32"], [GATHER], marks=pytest.mark.slow
+        ),
+        pytest.param("aspp_dilated", [TMA, WGMMA], [GATHER], marks=pytest.mark.slow),
         ("reflect", [TMA, GATHER, WGMMA], []),
         ("resnet_stem", [MMA], [WGMMA]),
-        ("resnext_g32", [TMA, MMA], [WGMMA, GATHER]),
+        pytest.param("resnext_g32", [TMA, MMA], [WGMMA, GATHER], marks=pytest.mark.slow),
         ("depthwise_3x3", [TMA, "fma.rn.f32"], [WGMMA, MMA, GATHER]),
     ],
 )
@@ -86,7 +88,12 @@ def test_a_slot_is_fenced_only_if_tma_fills_it_again(inner, is_refilled, monkeyp
     assert (ptx.count("fence.proxy.async") > 1) == is_refilled  # One follows the set-up.
 
 
-@pytest.mark.parametrize("name", ["audio", "odd_channels", "f64", "linear_one_row", "pad_reflect"])
+@pytest.mark.parametrize(
+    "name",
+    each(
+        ["audio", "odd_channels", "f64", "linear_one_row", "pad_reflect"], ["audio", "odd_channels"]
+    ),
+)
 def test_a_shape_off_the_fast_path_compiles(name, tmp_path):
     assert "st.global" in ptx_of(*build(LAYERS[name]), tmp_path)
 

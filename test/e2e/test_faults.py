@@ -158,6 +158,7 @@ func.func @main(%x: tensor<4x3xf32>, %i: tensor<2x1xi32>) -> (tensor<4x3xf32>, t
 """
 
 
+@pytest.mark.slow
 def test_indices_are_bounded_in_mlir_and_in_the_plugin(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # The plugin keeps its scripts there.
     x, indices = np.arange(12, dtype="f4").reshape(4, 3), np.int32([[1], [2**30]])

@@ -35,6 +35,7 @@ def test_layer(name, target):
     assert_matches(run(model, inputs, target), module, inputs)
 
 
+@pytest.mark.slow
 def test_a_window_that_leaves_cells_over_is_valid_after_each_step():
     module, inputs = build(conv((2, 2, 4), 3, 3, F32, stride=2))
     for step in pipeline.steps("cpu"):

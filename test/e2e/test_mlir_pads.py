@@ -75,6 +75,7 @@ def test_dynamic_shapes_and_amounts(specialised, tmp_path):
         program.check_by_iree(path)
 
 
+@pytest.mark.slow
 def test_slices_and_pads_of_pads(tmp_path):
     program = Program()
     x, offset = program.input((6, 9)), program.given(3, "index", scalar=True)

@@ -143,6 +143,7 @@ def test_case(name: str) -> None:
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.slow
 def test_a_block_of_a_vae(layout) -> None:
     torch.manual_seed(0)
     norm = nn.GroupNorm(8, 32)

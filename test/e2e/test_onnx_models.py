@@ -131,6 +131,11 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
+def fixed_input(*shape):
+    """The same in any order of the tests: of some inputs, a value lies midway between two steps."""
+    return np.random.default_rng(0).standard_normal(shape, np.float32) / 2
+
+
 def exported(network, x, folder):
     torch.manual_seed(0)
     path, example = folder / "float.onnx", (torch.from_numpy(x),)
@@ -149,7 +154,7 @@ def exported(network, x, folder):
     ],
 )
 def test_static_quantisation(form, activations, per_channel, target, tmp_path):
-    x, path = normal(2, 3, 16, 16), tmp_path / "quantised.onnx"
+    x, path = fixed_input(2, 3, 16, 16), tmp_path / "quantised.onnx"
     quantization.quantize_static(
         exported(Block, x, tmp_path),
         path,
@@ -165,7 +170,7 @@ def test_static_quantisation(form, activations, per_channel, target, tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Exporting a model to ONNX")
 @pytest.mark.parametrize("per_channel", [False, pytest.param(True, marks=slow)])
 def test_dynamic_quantisation(per_channel, target, tmp_path):
-    x, path = normal(2, 6, 9), tmp_path / "quantised.onnx"
+    x, path = fixed_input(2, 6, 9), tmp_path / "quantised.onnx"
     quantization.quantize_dynamic(
         exported(Speech, x, tmp_path), path, per_channel=per_channel, reduce_range=True
     )

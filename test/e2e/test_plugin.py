@@ -186,6 +186,7 @@ module @mine {
 """
 
 
+@pytest.mark.slow
 def test_the_documented_command_keeps_every_function_and_says_what_it_left(tmp_path):
     (source := tmp_path / "model.mlir").write_text(PROGRAM)
     line = '"$0" $("$1" -m padc.tools.compile --iree-flags --target cpu) "$2" -o - > "$3"'
@@ -216,6 +217,7 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("dialect", PRODUCTS)
+@pytest.mark.slow
 def test_dialects_that_iree_imports(dialect, tmp_path):
     (source := tmp_path / "model.mlir").write_text(f"""
       !a = tensor<2x5x7xf32>
