@@ -120,6 +120,12 @@ def plane_bytes(patches: int, channels: int, features: int, itemsize: int) -> in
     return PLANES * (elements * itemsize + 3 * SKEW_BYTES)
 
 
+def is_planes(view: ir.Value) -> bool:
+    """Whether `view` is one of `Planes`."""
+    is_cast = isinstance(view.owner, memref.ReinterpretCastOp)
+    return is_cast and isinstance(view.owner.source.owner, memref.AllocOp)
+
+
 class Planes:
     """A buffer in L1 with one matrix for each element of a transformed square."""
 

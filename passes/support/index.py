@@ -134,6 +134,11 @@ def choose(condition: Condition, then: Int, otherwise: Int) -> Int:
     return Int(chosen, 0, gcd(then.divisor, otherwise.divisor) or 1)
 
 
+def least(a: Int | int, b: Int | int) -> Int:
+    a, b = Int.of(a), Int.of(b)
+    return choose(a < b, a, b)
+
+
 def count_before(distance: Int, step: int, size: int) -> Int:
     """How many of `size` elements, `step` apart from zero on, come before `distance`."""
     if distance.variable is None:

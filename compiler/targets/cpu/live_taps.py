@@ -11,11 +11,9 @@ from padc.codegen import blocks
 from padc.codegen.blocks import At
 from padc.codegen.windows import Window
 from padc.dialects import dma
-from padc.dialects.kernel import Role
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div
-from padc.passes.support.symbolic import is_open
 
 
 def spans(product: maps.Structured, window: Window, block: Sizes, origin: At) -> dict[str, Span]:
@@ -33,21 +31,6 @@ def spans(product: maps.Structured, window: Window, block: Sizes, origin: At) ->
             taps = Int.of(product.extents[tap])
             found[tap] = Span(count(last * -1, gap), index.choose(stop < taps, stop, taps), 1)
     return found
-
-
-def holds_pixels(product: maps.Structured, window: Window, origin: At) -> index.Condition:
-    """Whether the block at `origin` starts before the end of each open axis of the result.
-
-    A tile is chosen for a likely size, so at another size most of the last one may be empty.
-    """
-    conditions = []
-    taps = {tap: product.extents[tap] for tap in Role.TAP.among(product.loops)}
-    axes = zip(product.inputs[0][1], window.origin, window.steps, window.borders)
-    for terms, start, step, border in axes:
-        if is_open(border.extent) and border.tail and Role.PIXEL.among(terms):
-            last_tap = maps.evaluate(terms, origin) + (maps.span(terms, taps) - 1)
-            conditions.append(border.before_tail(start + last_tap * step))
-    return index.all_of(*conditions)
 
 
 def count(distance: Int, gap: int) -> Int:

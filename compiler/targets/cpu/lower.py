@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from math import gcd, prod
 from typing import Any
 
@@ -19,6 +19,7 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import AnyNotFiniteOp, Role
 from padc.passes.graph import words
+from padc.passes.memory import expand_winograd as winograd
 from padc.passes.support import edit, index, maps, stages
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import (
@@ -33,7 +34,7 @@ from padc.passes.support.kernel import (
 )
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import codes, dots, live_taps, moves, prefetch, tables, tickets
+from padc.targets.cpu import codes, dots, live_taps, live_tiles, moves, prefetch, tables, tickets
 from padc.targets.target import HOST, recorded_cpu
 
 Elements = list[dict[str, Int]]
@@ -87,6 +88,7 @@ class CpuLowering(Lowering):
         self.l1 = {op.result: allocate(op.slot.element_type, op.slot.shape) for op in rings}
         self.image: Window | None = None  # what the image's tile is a copy of
         self.panel: Operand | None = None  # what the latest transform of the filter has read
+        self.live: live_tiles.Live = {}
         self.fused = self.keeps_accumulator_in_registers()
         for op in edit.find(self.kernel, memref.AllocOp):
             is_in_registers = self.fused and name_of(op) == Name.ACCUMULATOR
@@ -120,13 +122,12 @@ class CpuLowering(Lowering):
             case dma.PublishOp() | dma.ReleaseOp() | dma.WaitForTransferOp():
                 return None
             case dma.StartTransferOp():
-                if (
-                    isinstance(op.target.owner, dma.AcquireOp)
-                    and name_of(op.target.owner.ring) == Name.IMAGE
-                ):
-                    self.image = self.values[op.source]
-                    return moves.copy(self.as_copied(self.image), self.values[op.target])
-                return moves.copy(self.values[op.source], self.values[op.target])
+                source, slot = self.values[op.source], op.target.owner
+                ring = slot.ring if isinstance(slot, dma.AcquireOp) else None
+                if ring and name_of(ring) == Name.IMAGE:
+                    self.image, source = source, self.as_copied(source)
+                live = self.live_elements(ring) if ring else {}
+                return moves.copy(source, self.values[op.target], live)
             case linalg.FillOp():
                 initial = self.initial[op.outputs[0]] = self.values[op.inputs[0]]
                 if self.fused or is_filled_for_one_product(op.outputs[0]):
@@ -140,6 +141,31 @@ class CpuLowering(Lowering):
             case AnyNotFiniteOp():
                 return moves.any_not_finite(self.values[op.operands[0]], self.tiling.block)
         return super().lower(op)
+
+    def trip(self, loop: scf.ForOp) -> None:
+        for op in stages.find(self.kernel, Stage.EPILOGUE) if self.sizes else ():
+            if op.operation.block == loop.body:
+                self.lower_ahead(op.outputs[0])
+                self.live = live_tiles.trips(self.operand(maps.Structured.read(op).output))
+        super().trip(loop)
+
+    def lower_ahead(self, view: ir.Value) -> None:
+        """Find out what a view stands for, before the ops that precede it."""
+        if view not in self.values:
+            for operand in view.owner.operands:
+                self.lower_ahead(operand)
+            self.emit([view.owner])
+
+    def live_elements(self, ring: dma.RingOp) -> dict[int, Int]:
+        """How much of a slot of `ring` the live trips need."""
+        block = self.tiling.block
+        if self.tiling.product == winograd.NAME:
+            block = {**block, **dict.fromkeys(Role.PIXEL.among(self.live), winograd.PATCH)}
+        for op in map(maps.Structured.read, stages.find(self.kernel, Stage.PRODUCT)):
+            for value, axes in op.inputs:
+                if isinstance(value.owner, dma.WaitForSlotOp) and value.owner.ring == ring:
+                    return live_tiles.elements_read(axes, op.extents, self.live, block)
+        return {}
 
     def as_copied(self, image: Buffer | Window) -> Buffer | Window:
         """A tail that only feeds the result's tail may hold the fill, so one mask serves both."""
@@ -172,13 +198,31 @@ class CpuLowering(Lowering):
         width = gcd(extents[lanes], self.tiling.width)
         if PANELS in extents:
             self.panel = operands[0]
+        patches = self.live_patches(extents)
+        for number, point in enumerate(points):
+            if patches and winograd.is_planes(point.buffer):
+                operands[number] = live_tiles.without_gaps(operands[number], patches)
 
         def vector(at: At) -> None:
             here = [operand.shifted(at) for operand in operands]
             blocks.apply_transform(op.regions[0].blocks[0], here, {}, lanes, width)
 
         ranges = {n: range(0, extent, width if n == lanes else 1) for n, extent in extents.items()}
-        index.for_each(ranges, vector)
+        index.for_each(live_tiles.cut(ranges, patches), vector)
+
+    def live_patches(self, extents: Sizes) -> live_tiles.Live:
+        """The live trips of a transform with these `extents`, whose pixel loops count patches."""
+        live = {loop: self.live[loop] for loop in Role.PIXEL.among(extents) if loop in self.live}
+        return live_tiles.in_blocks(live, {n: self.tiling.size(n) // extents[n] for n in live})
+
+    def live_trips(self, product: maps.Structured) -> live_tiles.Live:
+        """A product of Winograd's planes has one pixel loop, over all the live patches."""
+        if not (self.live and winograd.is_planes(product.output[0])):
+            return self.live
+        extents, _ = stages.read_transform(stages.find(self.kernel, Stage.TRANSFORM)[0])
+        patches = {n: Int.of(extents[n]) for n in Role.PIXEL.among(extents)}
+        patches |= self.live_patches(extents)
+        return {"p0": Int.of(reduce(arith.muli, (count.value for count in patches.values())))}
 
     def product(self, op: linalg.GenericOp) -> None:
         product = self.pending[op.outputs[0]] = self.generic(op)
@@ -204,7 +248,7 @@ class CpuLowering(Lowering):
         tables.form_lookups(epilogue.op.body, self.cpu)
         codes.skip_round_trips(epilogue.op.body)
         if not self.fused:
-            return moves.separate_epilogue(epilogue)
+            return moves.separate_epilogue(epilogue, self.live)
         lanes, width = self.tiling.lanes, self.tiling.width
         gates = [stages.gate_of(value) for value in op.inputs if is_accumulator(value)]
         packer = codes.Packer.of(epilogue.op.body, width, self.cpu)
@@ -251,12 +295,6 @@ class CpuLowering(Lowering):
         dot = dots.instruction(self.cpu, product.op.body, tiling.width)
         return blocks.accumulate(product, tiling, origin, totals, taps, fetch, dot)
 
-    def is_live(self, product: Generic, origin: At) -> index.Condition:
-        reads_copy = isinstance(product.op.inputs[0][0].owner, dma.WaitForSlotOp)
-        if self.sizes and reads_copy and self.image:
-            return live_taps.holds_pixels(product.op, self.image, origin)
-        return True
-
     def for_each_block(
         self, product: Generic, body: Callable[[At, Tiling, Elements], None]
     ) -> None:
@@ -267,6 +305,7 @@ class CpuLowering(Lowering):
         ranges = {n: range(0, product.op.extents[n], whole.get(n, 1)) for n in nest}
         # The product of a transformed panel is the time in which to fetch the next.
         panel, self.panel = self.panel, None
+        live = self.live_trips(product.op)
 
         def visit(origin: At, block: Sizes) -> None:
             if len(origin) == len(nest):
@@ -274,16 +313,20 @@ class CpuLowering(Lowering):
                     turn, turns = index.ravel(origin, ranges), prod(map(len, ranges.values()))
                     prefetch.share_of_next_panel(panel, turn, turns)
                 tiling = replace(self.tiling, block=block)
-                with index.when(self.is_live(product, origin)):
-                    return body(origin, tiling, blocks.block_vectors(loops, tiling))
+                return body(origin, tiling, blocks.block_vectors(loops, tiling))
             loop = nest[len(origin)]
             extent, size = ranges[loop].stop, ranges[loop].step
             rest = extent % size
+
+            def one(start: Int, trips: int) -> None:
+                visit({**origin, loop: start}, {**block, loop: trips})
+
             if extent > rest:
-                starts = {loop: range(0, extent - rest, size)}
-                index.for_each(starts, lambda at: visit({**origin, **at}, block))
+                step = self.tiling.width if loop == self.tiling.lanes else 1
+                live_tiles.cover(range(0, extent - rest, size), live.get(loop), step, one)
             if rest:
-                visit({**origin, loop: Int.of(extent - rest)}, {**block, loop: rest})
+                with index.when(loop not in live or Int.of(extent - rest) < live[loop]):
+                    one(Int.of(extent - rest), rest)
 
         visit({}, whole)
 

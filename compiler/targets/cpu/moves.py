@@ -15,6 +15,7 @@ from padc.codegen.windows import Border, Operand, Window
 from padc.dialects import dma
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Key
+from padc.targets.cpu import live_tiles
 
 COPY_BYTES = 256  # the most that one step of a copy moves
 EPILOGUE_LANES = 16
@@ -22,9 +23,12 @@ SQUARE = 8  # the edge of a transposition in registers
 
 
 def for_each_box(
-    extents: Mapping[Key, int], box: Mapping[Key, int], body: Callable[[dict[Key, Int]], None]
+    extents: Mapping[Key, int],
+    box: Mapping[Key, int],
+    body: Callable[[dict[Key, Int]], None],
+    live: Mapping[Key, Int] | None = None,
 ) -> None:
-    """Cover `extents` with boxes. Where they do not come out even, the last overlaps another."""
+    """Cover `extents` with boxes, or their `live` part. The last box may overlap another."""
 
     def visit(at: dict[Key, Int]) -> None:
         for key, size in box.items():
@@ -32,7 +36,8 @@ def for_each_box(
                 at[key] = index.choose(at[key] < last, at[key], Int.of(last))
         body(at)
 
-    index.for_each({key: range(0, n, box.get(key, 1)) for key, n in extents.items()}, visit)
+    ranges = {key: range(0, n, box.get(key, 1)) for key, n in extents.items()}
+    index.for_each(live_tiles.cut(ranges, live or {}), visit)
 
 
 def widest(extent: int, most: int) -> int:
@@ -58,11 +63,14 @@ def as_window(buffer: Buffer) -> Window:
     )
 
 
-def copy(given: Buffer | Window, target: Buffer | Window) -> None:
+def copy(given: Buffer | Window, target: Buffer | Window, live: Mapping[int, Int]) -> None:
+    """Along an axis that `live` names, only so many elements are needed."""
     if not target.shape:
         return target.store(given.load([]), [])
     source = given if isinstance(given, Window) else as_window(given)
     while has_whole_rows(source) and is_dense(target):
+        *_, rows, row = range(len(source.shape))
+        live = {n: count * (source.shape[row] if n == rows else 1) for n, count in live.items()}
         source, target = with_rows_joined(source), Buffer.dense(target.memory, joined(target.shape))
     extents, last = dict(enumerate(target.shape)), len(target.shape) - 1
     runs = (n for n, step in enumerate(source.steps) if source.source.strides[n] * step == 1)
@@ -73,7 +81,7 @@ def copy(given: Buffer | Window, target: Buffer | Window) -> None:
         def run(at: dict[int, Int]) -> None:
             target.store(source.load(list(at.values()), lanes), list(at.values()), lanes)
 
-        return for_each_box(extents, {last: lanes.width}, run)
+        return for_each_box(extents, {last: lanes.width}, run, live)
     read, written = Lanes(across, SQUARE), Lanes(last, SQUARE)
 
     def square(at: dict[int, Int]) -> None:
@@ -83,7 +91,8 @@ def copy(given: Buffer | Window, target: Buffer | Window) -> None:
             target.store(column, read.at(corner, number), written)
 
     order = sorted(extents, key=lambda axis: -source.source.strides[axis])
-    for_each_box({axis: extents[axis] for axis in order}, {across: SQUARE, last: SQUARE}, square)
+    box = {across: SQUARE, last: SQUARE}
+    for_each_box({axis: extents[axis] for axis in order}, box, square, live)
 
 
 def is_dense(target: Buffer | Window) -> TypeGuard[Buffer]:
@@ -129,7 +138,7 @@ def fill(value: ir.Value, target: Buffer) -> None:
     for_each_box({0: size}, {0: lanes.width}, lambda at: flat.store(filled, [at[0]], lanes))
 
 
-def separate_epilogue(epilogue: Generic) -> None:
+def separate_epilogue(epilogue: Generic, live: live_tiles.Live) -> None:
     """A pass over the accumulator in L1, in the order of the output."""
     accumulator = epilogue.inputs[0]
     assert isinstance(accumulator, Operand)
@@ -148,10 +157,10 @@ def separate_epilogue(epilogue: Generic) -> None:
             finish(column, {**at, across: at[across] + number})
 
     if turns:
-        for_each_box(extents, {lanes: width, across: width}, square)
+        for_each_box(extents, {lanes: width, across: width}, square, live)
     else:
         box = {lanes: width} if extents else {}
-        for_each_box(extents, box, lambda at: finish(accumulator.load(at, lanes, width), at))
+        for_each_box(extents, box, lambda at: finish(accumulator.load(at, lanes, width), at), live)
 
 
 def any_not_finite(buffer: Buffer, block: Mapping[str, int]) -> ir.Value:

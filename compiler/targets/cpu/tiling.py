@@ -140,6 +140,9 @@ def block_cycles(
     kept = vectors(weights, lanes, width, sizes) if shares_elements else min(operands)
     if splits_words:  # Each factor is then two vectors, and there are a mask and a product.
         kept = 2 * kept + 3
+    if lanes != "c" and sizes.get("c", 1) > 1:
+        # LLVM's scheduler mixes the unrolled channels, and spills unless it has room to.
+        kept += machine.registers // 6
     if accumulators + kept + 1 > machine.registers:
         return None
     updates = prod(sizes.values()) // width
@@ -345,4 +348,5 @@ def reads_in_place(kernel: Kernel, operand: Operand, lanes: str, tile: Sizes) ->
     # Rows that are a multiple of 4 KiB apart would all fall into one set of the cache.
     rows = [loop for loop in kernel.extents if operand.has(loop) and tile[loop] > 8]
     conflicts = any(operand.stride(loop) * operand.itemsize % SET_BYTES == 0 for loop in rows)
-    return exact and suits and not conflicts and not operand.is_padded
+    is_read_once = not kernel.filter and not kernel.reduced
+    return (exact or is_read_once) and suits and not conflicts and not operand.is_padded

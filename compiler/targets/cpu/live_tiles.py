@@ -1,0 +1,85 @@
+"""The part of a tile that lies inside a result of open size.
+
+A tile is chosen for a likely size, so at another size most of the last one may lie past the end.
+The loops over a tile then stop after its *live* trips.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from padc.codegen.windows import Operand, Window
+from padc.passes.support import index, maps, shapes
+from padc.passes.support.index import Int, Key, Span
+from padc.passes.support.kernel import Sizes, ceil_div
+from padc.passes.support.symbolic import is_open
+
+Live = Mapping[str, Int]  # A loop that it lacks has all its trips.
+LONG_BLOCK = 8  # trips, or vectors
+
+
+def trips(output: Operand | None) -> Live:
+    """The live trips of each open loop, for the tile that is stored in `output`."""
+    if output is None or not isinstance(window := output.memory, Window):
+        return {}
+    axes = zip(output.axes, window.origin, window.shape, window.borders)
+    return {
+        loop: index.least(start * -1 + border.extent, size)
+        for terms, start, size, border in axes
+        for loop in terms
+        if terms == {loop: 1} and size > 1 and is_open(border.extent)
+    }
+
+
+def cut(ranges: Mapping[Key, range], live: Mapping[Key, Int]) -> dict[Key, range | Span]:
+    """`ranges`, each of which ends with its live trips."""
+    return {
+        key: Span(Int.of(whole.start), index.least(live[key], whole.stop), whole.step)
+        if key in live
+        else whole
+        for key, whole in ranges.items()
+    }
+
+
+def cover(starts: range, live: Int | None, width: int, body: Callable[[Int, int], None]) -> None:
+    """Call `body` with the start and the size of each register block that has a `live` trip.
+
+    A long block has a version of half its size, for the last trips. Sizes are multiples of `width`.
+    """
+    size, vectors = starts.step, starts.step // width
+    half = ceil_div(vectors, 2) * width if live and vectors >= LONG_BLOCK else 0
+    ends = {0: live - half} if live else {}
+    index.for_each(cut({0: starts}, ends), lambda at: body(at[0], size))
+    if live and half:
+        last = (live + (size - half - 1)) // size * size
+        with index.when(last < index.least(live, starts.stop)):
+            body(last, half)
+
+
+def in_blocks(live: Live, block: Sizes) -> Live:
+    """How many blocks cover the live trips of each loop."""
+    return {n: (count + (block.get(n, 1) - 1)) // block.get(n, 1) for n, count in live.items()}
+
+
+def elements_read(
+    axes: Sequence[maps.Terms], extents: Sizes, live: Live, block: Sizes
+) -> dict[int, Int]:
+    """How far the blocks that have a live trip read along the `axes` of an operand's tile."""
+    last = {n: Int.of(extent - 1) for n, extent in extents.items()}
+    last |= {n: count * block.get(n, 1) - 1 for n, count in in_blocks(live, block).items()}
+    return {
+        axis: maps.evaluate(terms, last) + 1
+        for axis, terms in enumerate(axes)
+        if terms.keys() & live.keys()
+    }
+
+
+def without_gaps(planes: Operand, patches: Live) -> Operand:
+    """Winograd's `planes`, with the live `patches` in their first rows."""
+    memory = planes.memory
+    assert not isinstance(memory, Window)
+    strides = list(memory.strides)
+    for axis in reversed(range(1, len(strides) - 2)):
+        (inner,) = planes.axes[axis + 1]
+        size = shapes.read(patches[inner].value) if inner in patches else memory.shape[axis + 1]
+        strides[axis] = strides[axis + 1] * size  # type: ignore[assignment]
+    return replace(planes, memory=replace(memory, strides=strides))
