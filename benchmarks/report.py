@@ -12,6 +12,7 @@ from padc.runtime import Kernel
 FORMAT_VERSION = 1
 PADC, TORCH, FASTEST, TWIN = "padc", "torch", "fastest", "twin"
 COMPILE = "torch.compile"
+TRAINING = "training"  # the suite whose timings have a first step and a peak
 STATIC = "static"  # padc itself, compiled for the sizes of the call
 CUDNN = "cudnn"  # A case's convolution alone. It does less work, so it is never `FASTEST`.
 FREEZE = "freeze"  # padc itself, through `torch.compile` with frozen weights; never `FASTEST`
@@ -36,6 +37,8 @@ class Timing:
     us: float
     wall_us: float
     kernels_us: dict[str, float] = field(default_factory=dict)  # on a GPU, by kernel name
+    first_s: float | None = None  # of a training step: the first one, with its compiles
+    peak_bytes: int | None = None  # of a training step on a GPU
 
     @property
     def beyond_us(self) -> float:

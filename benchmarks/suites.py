@@ -10,13 +10,15 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from padc.benchmarks import workloads
+from padc.benchmarks.backward import BACKWARD
 from padc.benchmarks.int8 import INT8
 from padc.benchmarks.networks import NETWORKS
 from padc.benchmarks.open_sizes import OPEN_CONVS, OPEN_ZOO
 from padc.benchmarks.other_convs import OTHER_CONVS, TWINS
 from padc.benchmarks.recurrent import RECURRENT
 from padc.benchmarks.reference import ModelReference, Reference
-from padc.benchmarks.report import COMPILE, CUDNN, FREEZE, STATIC, TORCH
+from padc.benchmarks.report import COMPILE, CUDNN, FREEZE, STATIC, TORCH, TRAINING
+from padc.benchmarks.trained import TRAINED
 from padc.benchmarks.zoo import ZOO
 
 
@@ -31,6 +33,7 @@ class Suite:
     whole_models: bool = False  # checked and, on cuda, compiled and compared as whole models are
     open_sizes: bool = False  # each case is an `open_sizes.Resized`
     quantised: bool = False  # each case is quantised and run as an ONNX file; only on cpu
+    trains: bool = False  # each case's forward and backward are timed, through `torch.compile`
 
     def default_peers(self, offered: Iterable[str]) -> list[str]:
         """Those of a target's peers that run unless others are named."""
@@ -75,6 +78,7 @@ class Suite:
 SUITES = {
     "convs": Suite(workloads.CONVS, conv_blocks=True),
     "other-convs": Suite(OTHER_CONVS, twins=TWINS, conv_blocks=True),
+    "backward": Suite(BACKWARD, peers=(TORCH,)),
     "pad-backward": Suite(
         workloads.PAD_BACKWARD, peers=("torch",), unread_input=1, most_cpu_bytes=256_000_000
     ),
@@ -82,6 +86,7 @@ SUITES = {
     "models": Suite(NETWORKS | workloads.MODELS),
     "recurrent": Suite(RECURRENT),
     "zoo": Suite(ZOO, peers=(TORCH, "onnxruntime", "openvino", COMPILE), whole_models=True),
+    TRAINING: Suite(TRAINED, peers=(TORCH, COMPILE), whole_models=True, trains=True),
     "int8": Suite(INT8, peers=("onnxruntime", "openvino"), quantised=True),
     "open-convs": Suite(OPEN_CONVS, peers=(TORCH, STATIC), open_sizes=True),
     "open-zoo": Suite(OPEN_ZOO, peers=(TORCH, STATIC), whole_models=True, open_sizes=True),

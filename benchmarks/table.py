@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from padc.benchmarks.report import CUDNN, FASTEST, FREEZE, PADC, TORCH, TWIN, Report, Row
+from padc.benchmarks.report import CUDNN, FASTEST, FREEZE, PADC, TORCH, TRAINING, TWIN, Report, Row
 
 LARGE_BYTES = 32_000_000  # a row that moves this much is held to the copy rate
 PEER_TITLES = {FASTEST: "the fastest peer", CUDNN: "cuDNN's convolution alone"}
@@ -69,7 +69,7 @@ class Table:
             large = f"{len(shares)} case(s) that move {LARGE_BYTES // 10**6} MB or more"
             lines.append(f"of the copy rate, on the {large}: {spread(shares, '{:.0%}')}")
         beyond = {row.name: row.timings[PADC].beyond_us for row in report.rows if not row.failed}
-        if self.on_gpu and beyond:
+        if self.on_gpu and beyond and report.suite != TRAINING:
             most, name = max(zip(beyond.values(), beyond))
             lines.append(
                 "padc's wall time beyond its kernels: "
@@ -87,9 +87,9 @@ def columns_of(report: Report) -> dict[str, Column]:
     """The columns of figures, by title."""
     ceilings = report.ceilings
 
-    def time(runtime: str, kind: str, row: Row) -> str:
+    def time(runtime: str, kind: str, row: Row, unit: float = 1) -> str:
         if runtime in row.timings:
-            return f"{getattr(row.timings[runtime], kind):.1f}"
+            return f"{getattr(row.timings[runtime], kind) / unit:.1f}"
         return "failed" if row.errors.keys() & {runtime, "case"} else "-"
 
     def speedup(peer: str, row: Row, wall: bool = report.by_wall_time) -> str:
@@ -108,6 +108,12 @@ def columns_of(report: Report) -> dict[str, Column]:
     else:
         columns["GFLOP/s"] = lambda row: number(row.rate(row.flops), 1e9)
     columns["% copy"] = lambda row: number(row.rate(row.bytes), ceilings.bytes_per_s / 100)
+    if report.suite == TRAINING:
+        for runtime in runtimes:
+            columns[f"{runtime} first s"] = partial(time, runtime, "first_s")
+        for runtime in runtimes if report.target == "cuda" else ():
+            columns[f"{runtime} MB"] = partial(time, runtime, "peak_bytes", unit=1e6)
+        return columns
     if report.target == "cuda":
         columns["padc beyond"] = partial(time, PADC, "beyond_us")
     if report.by_wall_time:

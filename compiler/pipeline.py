@@ -14,6 +14,7 @@ from padc.passes.fusion.policy import fusion_pass
 from padc.passes.graph.conv_to_implicit_gemm import conv_to_implicit_gemm
 from padc.passes.graph.expand_f64_math import expand_f64_math
 from padc.passes.graph.expand_pads import expand_pads
+from padc.passes.graph.merge_groups import merge_groups
 from padc.passes.graph.pack_channels import pack_channels
 from padc.passes.graph.phases_to_loops import LARGE_IMAGE, phases_to_loops
 from padc.passes.graph.quantisation.fold_quantisation import fold_quantisation
@@ -23,6 +24,7 @@ from padc.passes.graph.shorten_concatenations import shorten_concatenations
 from padc.passes.graph.slices_to_lookups import slices_to_lookups
 from padc.passes.graph.split_long_sums import split_long_sums
 from padc.passes.graph.split_phases import split_phases
+from padc.passes.graph.split_reductions import split_reductions
 from padc.passes.memory.assign_ring_slots import assign_ring_slots
 from padc.passes.memory.bufferize import bufferize
 from padc.passes.memory.expand_attention import expand_attention
@@ -78,6 +80,8 @@ PASSES: dict[str, Pass] = {
     "resolve-sizes": resolve_sizes,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
     "fold-quantisation": fold_quantisation,
+    "merge-groups": merge_groups,
+    "split-reductions": split_reductions,
     "phases-to-loops": phases_to_loops,
     "split-phases": split_phases,
     "select-for-snitch": select_for_snitch,
@@ -135,6 +139,8 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({"resolve-sizes": {}} if target.fusion.open_sizes else {}),
         "conv-to-implicit-gemm": {},
         **({"fold-quantisation": {}} if target.dot_products else {}),
+        **({"merge-groups": {}} if target.sharing else {}),
+        "split-reductions": asdict(target.sharing()) if target.sharing else {},
         **({"phases-to-loops": {"least_cells": LARGE_IMAGE}} if target.has_phase_loops else {}),
         **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),

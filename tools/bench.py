@@ -24,8 +24,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "suite",
         metavar="SUITE",
-        help="convs, other-convs, pad-backward, fills, models, zoo, int8, recurrent, "
-        "open-convs, open-zoo or costs",
+        help="convs, other-convs, backward, pad-backward, fills, models, zoo, int8, recurrent, "
+        "training, open-convs, open-zoo or costs",
     )
     add("--target", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after each row")
@@ -45,7 +45,7 @@ def bench(flags: argparse.Namespace) -> int:
     if flags.target == "cuda" or flags.suite == COSTS:
         workers.start_server()  # it imports torch while this process does
     try:
-        from padc.benchmarks import cpu, cuda
+        from padc.benchmarks import cpu, cuda, training
         from padc.benchmarks.suites import SUITES
     except ModuleNotFoundError as error:
         raise Error(missing(error)) from error
@@ -54,17 +54,18 @@ def bench(flags: argparse.Namespace) -> int:
         return measure_costs(flags)
     target = cuda if flags.target == "cuda" else cpu
     suite = SUITES[flags.suite]
+    measuring = training if suite.trains else target
     if suite.quantised and flags.target != "cpu":
         raise Error(f"the suite {flags.suite} runs only on cpu, which has integer kernels")
     names = chosen("case", flags.only, suite.cases) if flags.only else suite.names(flags.target)
     names = suite.with_twins(names)
-    peers = flags.peers and chosen("peer", flags.peers, target.PEERS)
+    peers = flags.peers and chosen("peer", flags.peers, measuring.PEERS)
 
     report = target.start(flags.suite, peers, flags.threads)
     save(report, flags.json)
     table = Table(report, names)
     print(table.heading(), flush=True)
-    for row in target.rows(report, names):
+    for row in measuring.rows(report, names):
         report.add(row, suite.twins.get(row.name))
         save(report, flags.json)
         print(table.row(row), flush=True)

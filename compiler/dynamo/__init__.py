@@ -13,26 +13,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch.export import exported_program
 from torch.utils import _pytree as pytree
 
-from padc.dynamo import overlap, placement, weights
+from padc.dynamo import overlap, placement, training, weights
 from padc.dynamo.freeze import Freezer
 from padc.dynamo.specialise import AnySize, Specialisations
 from padc.errors import Error
-from padc.frontends.torch.decompositions import GRADIENTS
 from padc.frontends.torch.export.layouts import as_in_eager
 
 # Without this, dynamo hands over no graph for a model with a GRU, an LSTM or an RNN. A back end
 # has no hook that runs before tracing, and a plain assignment would hold for this thread alone.
 torch._dynamo.config._config["allow_rnn"].default = True  # type: ignore[attr-defined]
-
-# Decomposed before the backward is split off, so that the forward saves only what is then read.
-FOR_TRAINING = GRADIENTS | get_decompositions(
-    [torch.ops.aten._native_batch_norm_legit_no_training, torch.ops.aten._native_batch_norm_legit]
-)
 
 
 def backend(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -76,9 +69,10 @@ def compile_graph(
     trace = aot_autograd(
         fw_compiler=for_training,
         inference_compiler=for_inference,
-        decompositions=FOR_TRAINING if decompose else None,
+        partition_fn=training.split,
+        decompositions=training.DECOMPOSITIONS if decompose else None,
     )
-    with as_in_eager(), contextlib.nullcontext() if decompose else keeping_ops_whole():
+    with as_in_eager(), training.WholeUpsamplings() if decompose else keeping_ops_whole():
         return trace(module, inputs)
 
 

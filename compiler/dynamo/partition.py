@@ -2,7 +2,7 @@
 
 A view belongs to no part: whoever reads it takes it again from its base. So a kernel sees through
 the transpose of a weight, and a result that is a view shares memory as it does in eager torch.
-A symbolic size counts as a view, and so does a frozen weight.
+A symbolic size counts as a view, and so do a frozen weight and elementwise ops on the inputs.
 """
 
 import operator
@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.clone.default
 
 
 @dataclass
@@ -62,6 +64,26 @@ def ops_of(module: fx.GraphModule) -> list[fx.Node]:
 def views_among(ops: Sequence[fx.Node]) -> set[fx.Node]:
     views = [op for op in ops if getattr(op.target, "is_view", False) or is_size(op.meta["val"])]
     return set(with_items(views))
+
+
+def recomputed_among(ops: Sequence[fx.Node], views: Collection[fx.Node]) -> set[fx.Node]:
+    """The elementwise ops on the graph's inputs that only `ops` read, such as a backward's masks.
+
+    Each part that needs one computes it again, so no part stores it for a later one.
+    """
+    on_inputs: set[fx.Node] = set()
+    for op in ops:
+        tags = getattr(op.target, "tags", ())
+        is_cheap = op in views or op.target in COPIES or torch.Tag.pointwise in tags
+        if is_cheap and all(x.op == "placeholder" or x in on_inputs for x in op.all_input_nodes):
+            on_inputs.add(op)
+    taken = set(with_items(ops))
+
+    def is_read_outside(node: fx.Node) -> bool:
+        return any(x not in taken or (x in views and is_read_outside(x)) for x in node.users)
+
+    tensors = (op for op in on_inputs if isinstance(value(op), torch.Tensor))
+    return {op for op in tensors if op not in views and not is_read_outside(op)}
 
 
 def is_size(x: Any) -> bool:

@@ -66,10 +66,11 @@ def compile_open(
 def split(
     module: fx.GraphModule, in_torch: Collection[fx.Node], frozen: bool
 ) -> tuple[list[Part], set[fx.Node]]:
-    """The parts, and the views, which belong to none."""
+    """The parts, and the nodes that belong to none."""
     ops = partition.ops_of(module)
     taken = [op for op in ops if op not in in_torch]
     views = partition.views_among(taken) | (constants.held_by(module) if frozen else set())
+    views |= partition.recomputed_among(taken, views) if in_torch else set()
     places = {op: placement.device_of(op) for op in taken if op not in views}
     return partition.split(ops, views, places), views
 

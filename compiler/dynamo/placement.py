@@ -21,7 +21,10 @@ TARGETS = ("cpu", "cuda")
 READ_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias)
 
 # Torch has computed the indices of these itself.
-OWN_INDICES = (aten._unsafe_index, aten._unsafe_index_put, aten.max_pool2d_with_indices_backward)
+OWN_INDICES = (
+    *(aten._unsafe_index, aten._unsafe_index_put),
+    *(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward),
+)
 
 # Python's own record would not do: any use of `catch_warnings` clears it.
 warned: set[str] = set()

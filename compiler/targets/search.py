@@ -5,10 +5,7 @@ from itertools import product
 from math import prod
 
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div
-
-
-def divisors(number: int) -> list[int]:
-    return [n for n in range(1, min(number, 4096) + 1) if number % n == 0]
+from padc.passes.support.kernel import divisors as divisors
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -50,6 +50,14 @@ class PhaseOptions:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """The options of `split-reductions`, for a device whose tensor cores take weight gradients."""
+
+    workers: int
+    accumulators: int  # of one worker
+
+
+@dataclass(frozen=True)
 class DotProducts:
     """The options of `fold-quantisation` and `pack-channels`: what a device's dot products take."""
 
@@ -105,6 +113,8 @@ class Target:
     attention_tiling: Callable[[AttentionOp], Tiling] | None = None
     # Whether its kernels may have phase loops, which take the place of `phases` where they can.
     has_phase_loops: bool = False
+    # Without it, a long sum of products is split only as far as its accuracy needs.
+    sharing: Callable[[], Sharing] | None = None
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

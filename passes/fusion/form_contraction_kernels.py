@@ -1,29 +1,28 @@
 """Kernels for convolutions, matrix products, poolings and reductions."""
 
 from collections.abc import Sequence
-from math import prod
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects.diagnostics import IRError, remark
 from padc.dialects.kernel import Role
-from padc.passes.fusion import attention, moments, row_kernels
-from padc.passes.fusion.dims import Dim
-from padc.passes.fusion.expression import operands_of
+from padc.passes.fusion import attention, moments, paired_sums, row_kernels
 from padc.passes.fusion.form_pad_kernels import fuse_pad
 from padc.passes.fusion.fusible import HOST, is_storable
-from padc.passes.fusion.group import Root, fuse, grow, is_reducing_generic
+from padc.passes.fusion.group import Root, fuse, is_reducing_generic
 from padc.passes.fusion.kernel_body import stored_type
-from padc.passes.fusion.layout import FEW_CHANNELS, Argument, argument
-from padc.passes.fusion.materialize import Layout, Materializer
+from padc.passes.fusion.layout import Argument, argument
+from padc.passes.fusion.materialize import Materializer
+from padc.passes.fusion.operand_layouts import materialize_inputs
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.reductions import fuse_reduction
-from padc.passes.support import dispatch, edit, maps, pads, shapes, views
-from padc.passes.support.kernel import ceil_div, fused_factors, is_contraction, is_reduction
+from padc.passes.support import dispatch, edit, maps, pads, views
+from padc.passes.support.kernel import fused_factors, is_contraction, is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.symbolic import is_open
-from padc.passes.support.views import View
+
+PARTNER_REACH = 4  # how many roots after a sum its partner may come
 
 
 def form_contraction_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) -> None:
@@ -43,7 +42,10 @@ def form_contraction_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) 
     pending = in_sets(roots, policy)[::-1]
     while pending:
         members = pending.pop()
-        if rows := row_kernels.match(members[0], materializer):
+        if len(members) == 1 and fuse_with_partner(members[0], pending, materializer):
+            continue
+        rows = row_kernels.match(members[0], materializer)
+        if rows and set(members) <= set(rows.reductions):
             rest = (
                 [op for op in each if op not in rows.reductions] for each in [*pending, members]
             )
@@ -66,6 +68,21 @@ def in_sets(roots: Sequence[ir.OpView], policy: FusionPolicy) -> list[list[ir.Op
         sets |= {total: [total, op] for op in roots if (total := moments.sum_before(op))}
     joined = {op for members in sets.values() for op in members}
     return [sets.get(op, [op]) for op in roots if op in sets or op not in joined]
+
+
+def fuse_with_partner(
+    op: ir.OpView, pending: list[list[ir.OpView]], materializer: Materializer
+) -> bool:
+    """Fuse the sum `op` with one of the next roots, and take that from `pending`, a stack."""
+    reach = min(len(pending), PARTNER_REACH) if materializer.policy.moments else 0
+    for place in range(-1, -1 - reach, -1):
+        other, *rest = pending[place]
+        if not rest and paired_sums.are_partners(op, other):
+            is_fused = paired_sums.fuse_pair(op, other, materializer)
+            if is_fused:
+                del pending[place]
+            return is_fused
+    return False
 
 
 def fuse_together(members: Sequence[ir.OpView], materializer: Materializer) -> bool:
@@ -161,52 +178,3 @@ def deepest_view(
         if is_storable(view.base.type)
         and all(axis.stride or axis.extent == 1 for axis, n in zip(view.axes, needed) if n)
     )
-
-
-def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
-    """Store the image of `op` and the inputs of its epilogue with their channels last."""
-    (value, axes), policy = op.inputs[0], materializer.policy
-    allowed = {"padded": True, "widened": True, "sliced": policy.slices}
-    image = views.views_of(value, **allowed)[0]
-    changed = materializer.materialize(image.base, channels_last(image, axes))
-    if not changed and is_transposed_repeatedly(op, image, policy.channels_per_copy):
-        user = op.op
-        while value != image.base:
-            user, value = value.owner, views.viewed(value.owner, **allowed)
-        copy = views.copy_operand(user, image.base)
-        changed = materializer.materialize(copy, channels_last(image, axes))
-    while policy.is_large(views.num_elements(op.op.result)) and any(
-        materializer.materialize(view.base, channels_last(view, op.output[1]))
-        for view in operands_of(grow(op.op.result, policy).expression)
-    ):
-        changed = True
-    return changed
-
-
-def channels_last(view: View, axes: Sequence[maps.Terms]) -> Layout:
-    """The layout of the base of `view` that suits a contraction which reads it along `axes`."""
-    dims = {n: Dim(view.axes[n].extent) for n in view.storage_order() if view.axes[n].stride}
-
-    def position(axis: int) -> tuple[int, int]:
-        return max(("gck".find(loop) for loop in axes[axis]), default=-1), axis
-
-    return Layout(list(dims.values()), [dims[axis] for axis in sorted(dims, key=position)])
-
-
-def is_transposed_repeatedly(op: Structured, image: View, channels_per_copy: int) -> bool:
-    """Whether tile copies would transpose each element twice or more, for few multiplications.
-
-    With wider floats, or more taps that share a copy, the multiplications hide the transposing.
-    """
-    axes, extents = op.inputs[0][1], {n: shapes.likely(size) for n, size in op.extents.items()}
-    is_narrow = edit.element_bytes(edit.element_of(image.base.type)) <= 2
-    if not (channels_per_copy and is_narrow and {"c": 1} in axes):
-        return False
-    channels = image.axes[list(axes).index({"c": 1})]
-    taps = prod(extent for loop, extent in extents.items() if loop[0] == "r")
-    strides = prod(scale for terms in axes for loop, scale in terms.items() if loop[0] == "p")
-    copies = ceil_div(extents.get("k", 1), channels_per_copy) * (
-        taps / strides if strides > 1 else 1
-    )
-    needs_transpose = channels.stride > 1 and channels.extent >= FEW_CHANNELS
-    return needs_transpose and copies >= 2 and (strides > 1 or taps <= 3)

@@ -1,5 +1,6 @@
 """Which ops a kernel can absorb, and which values must be in memory."""
 
+from collections.abc import Iterable
 from operator import sub
 
 from iree.compiler import ir
@@ -57,9 +58,44 @@ def shifts_by_constants(op: tensor.ConcatOp | tensor.ExtractSliceOp) -> bool:
 def reads_only_parameters(op: maps.Structured) -> bool:
     """Whether `op` reads one constant or argument at most, so that no kernel ends in it."""
     bases = [views.views_of(value)[0].base for value, _ in op.used_operands]
-    return len(bases) <= 1 and all(
-        edit.is_constant(base) or isinstance(base.owner, ir.Block) for base in bases
-    )
+    return len(bases) <= 1 and all(map(is_parameter, bases))
+
+
+def is_cast_of_parameter(op: maps.Structured) -> bool:
+    """Whether `op` ends a run of single scalar ops from one constant or argument, or from none."""
+    if len(op.body.operations) > 2 or len(op.used_operands) > 1:
+        return False
+    producers = [elementwise(views.views_of(x)[0].base.owner) for x, _ in op.used_operands]
+    return reads_only_parameters(op) or any(map(is_cast_of_parameter, filter(None, producers)))
+
+
+def reads_only_arguments(op: maps.Structured) -> bool:
+    """Whether `op` follows from the function's arguments by elementwise ops, and from no kernel."""
+    read = sources(op.op.results[0])
+    return all(map(is_parameter, read)) and not all(map(edit.is_constant, read))
+
+
+def sources(value: ir.Value) -> set[ir.Value]:
+    """The tensors that `value` comes from by elementwise ops and views."""
+    seen, pending, found = {value}, [value], set()
+    while pending:
+        last = pending.pop()
+        if not is_fusible(last.owner):
+            found.add(last)
+            continue
+        operands = {x for x in last.owner.operands if is_data(x)} - seen
+        seen |= operands
+        pending += operands
+    return found
+
+
+def is_data(value: ir.Value) -> bool:
+    is_tensor = isinstance(value.type, ir.RankedTensorType)
+    return is_tensor and getattr(value.owner, "name", "") != "tensor.empty"
+
+
+def is_parameter(value: ir.Value) -> bool:
+    return edit.is_constant(value) or isinstance(value.owner, ir.Block)
 
 
 def splat_value(value: ir.Value) -> ir.Attribute | None:
@@ -76,6 +112,12 @@ def stored_operands(op: ir.OpView) -> range:
     name = op.operation.name
     escapes = name in ("func.return", "util.return") or name.endswith("global.store")
     return range(len(op.operands) if escapes or name.startswith("hal.tensor.") else 0)
+
+
+def erase_unused(producers: Iterable[ir.OpView | ir.Block]) -> None:
+    """Erase those of `producers` that are fusible and have lost their last user."""
+    for op in [op for op in producers if is_fusible(op) and not edit.is_used(op)]:
+        erase_with_producers(op)
 
 
 def erase_with_producers(op: ir.OpView) -> None:

@@ -21,9 +21,10 @@ from padc.passes.fusion.fusible import (
     MAX_OPS,
     elementwise,
     erase_with_producers,
+    is_cast_of_parameter,
     is_fusible,
     is_storable,
-    reads_only_parameters,
+    reads_only_arguments,
     stored_operands,
 )
 from padc.passes.fusion.kernel_body import Blueprint, recast
@@ -254,7 +255,11 @@ def with_consumer(
 
 
 class EpilogueTrace(Trace):
-    """Expresses the last op of `group`. Of other arithmetic, it absorbs only casts and fills."""
+    """Expresses the last op of `group`.
+
+    Of other arithmetic, it absorbs only what no kernel ends in, such as the derivative of an
+    activation at a saved input.
+    """
 
     inlines_constants = False
 
@@ -276,8 +281,9 @@ class EpilogueTrace(Trace):
         """An epilogue has too few registers to load every piece."""
 
     def absorbs(self, op: Structured, at: Sequence[Dim]) -> bool:
-        is_consumer = op.op == self.group.ops[-1]
-        return is_consumer or (len(op.body.operations) <= 2 and reads_only_parameters(op))
+        if op.op == self.group.ops[-1] or is_cast_of_parameter(op):
+            return True
+        return super().absorbs(op, at) and reads_only_arguments(op)
 
     def leaf(self, view: View) -> Expression | None:
         if view.base == self.group.value or not is_storable(view.base.type):

@@ -133,10 +133,13 @@ class Materializer:
                 self.materialize(value, Layout.row_major(value))
 
     def materialize_producer(
-        self, trace: Trace, results: Sequence[Expression], consumer: ir.Value
+        self, trace: Trace, results: Sequence[Expression], consumer: ir.Value, *others: ir.Value
     ) -> bool:
-        """Store a value that `trace` met, if the kernel for `consumer` should rather read it."""
-        fused_ops = {consumer.owner, *(value.owner for value, _ in trace.fused)}
+        """Store a value that `trace` met, if the kernel for `consumer` should rather read it.
+
+        The kernel also computes the `others`.
+        """
+        fused_ops = {x.owner for x in [consumer, *others, *(value for value, _ in trace.fused)]}
         operands = operands_of(*results)
         for (value, _), expression in trace.fused.items():
             is_consumer = self.can_compute(consumer) and expression in results

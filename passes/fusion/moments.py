@@ -5,11 +5,11 @@
 
 A thread takes the first element of its part as a shift `s`, and adds up `x - s` and `(x - s)^2`.
 The part is short and has `s` in it, so little cancels, however large the mean is. A stage has one
-accumulator, so a pair of f32 lies in an i64.
+accumulator, which holds a pair.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 
@@ -24,13 +24,15 @@ from padc.passes.fusion.group import Root, fuse, is_reducing_generic
 from padc.passes.fusion.kernel_body import build_map, unread_window
 from padc.passes.fusion.layout import argument
 from padc.passes.fusion.materialize import Materializer
+from padc.passes.fusion.pairs import Pair, add_pairs, packed, pair_type, unpacked
 from padc.passes.fusion.row_patterns import applied, row_reduction, unreshaped
-from padc.passes.support import edit, index, maps, shapes, views
+from padc.passes.fusion.statistics import fuse_statistics, halves
+from padc.passes.support import edit, maps, shapes, views
+from padc.passes.support.dispatch import Outliner
+from padc.passes.support.edit import f32
 from padc.passes.support.kernel import REDUCE, loop_order
 from padc.passes.support.symbolic import fixed
 from padc.passes.support.views import View, num_elements
-
-Pair = tuple[ir.Value, ir.Value]
 
 
 def sum_before(squares: ir.OpView) -> ir.OpView | None:
@@ -61,7 +63,7 @@ class Partials:
 
 
 def fuse_moments(total: ir.OpView, squares: ir.OpView, materializer: Materializer) -> bool:
-    """Replace both reductions by a kernel for each stage, and by two for the last."""
+    """Replace both reductions by a kernel for each stage."""
     policy, traced = materializer.policy, reductions.trace_operands(total, materializer)
     if traced is None or len(operands := operands_of(traced[2])) > 1:
         return False
@@ -70,8 +72,11 @@ def fuse_moments(total: ir.OpView, squares: ir.OpView, materializer: Materialize
     if reductions.indivisible(order, kept, policy):
         return False
 
+    if edit.element_bytes(operands[0].base.type.element_type) > 2:
+        policy = replace(policy, reduction_team=1)  # Longer parts would cancel too much for f32.
+
     def first(element: ir.Value) -> Pair:
-        return evaluate([term], lambda _: element)[0], f32(-0.0)  # Adding it folds away.
+        return evaluate([term], lambda _: element)[0], f32(-0.0)
 
     partials, length = Partials(operands[0].base, order, first), volume(order) // volume(kept)
     loads, stages = reductions.first_loads(order, policy), []
@@ -83,23 +88,23 @@ def fuse_moments(total: ir.OpView, squares: ir.OpView, materializer: Materialize
                 break
             stages.append(build_stage(partials, reduced, packed))
             partials = Partials(stages[-1].result, left, unpacked)
-            loads = reductions.later_loads(left, kept)
-        for number, op in enumerate((total, squares)):
-            stages.append(build_stage(partials, reduced, partial(times, number, fixed(length))))
-            value = build_in_order(stages[-1].result, left, reduction.kept)
+            loads = reductions.later_loads(left, kept, policy)
+        stages.append(build_stage(partials, reduced, partial(as_sums, fixed(length))))
+        for op, totals in zip((total, squares), halves(stages[-1].result)):
+            value = build_in_order(totals, left, reduction.kept)
             op.results[0].replace_all_uses_with(
                 views.build_reshape(value, op.results[0].type.shape)
             )
     for stage in stages:
-        stage.outline(materializer)
+        stage.outline(fuse_statistics if stage is stages[-1] else fuse, materializer.outliner)
     for op in (squares, total):  # The first stage has read `term` from their producers until now.
         erase_with_producers(op)
     return True
 
 
-def times(number: int, length: int, *moments: ir.Value) -> ir.Value:
-    """The sum that one of the `moments` of so many elements is the mean of."""
-    return arith.mulf(moments[number], f32(length))
+def as_sums(length: int, *moments: ir.Value) -> ir.Value:
+    """The pair of sums that the `moments` of so many elements are the means of."""
+    return packed(*(arith.mulf(moment, f32(length)) for moment in moments))
 
 
 @dataclass(frozen=True)
@@ -111,8 +116,8 @@ class Stage:
     sums: linalg.GenericOp
     root: Callable[[ir.Value], Root]  # from the tensor that it reads
 
-    def outline(self, materializer: Materializer) -> None:
-        fuse(self.root(unreshaped(self.deviations.inputs[0])), materializer.outliner)
+    def outline(self, form: Callable[[Root, Outliner], None], outliner: Outliner) -> None:
+        form(self.root(unreshaped(self.deviations.inputs[0])), outliner)
         for op in (self.sums, self.deviations):
             erase_with_producers(op)
 
@@ -132,12 +137,11 @@ def build_stage(partials: Partials, reduced: list[Dim], finish: Callable[..., ir
 
     def deviation(element: ir.Value, first: ir.Value, _: ir.Value) -> ir.Value:
         mean, variance = partials.read(element)
-        return packed(arith.subf(mean, shift_of(first)), variance)
+        distance = arith.subf(mean, shift_of(first))
+        return packed(distance, math.fma(distance, distance, variance))
 
     def accumulate(pair: ir.Value, _: ir.Value, before: ir.Value) -> ir.Value:
-        (distance, variance), (distances, squares) = unpacked(pair), unpacked(before)
-        squares = math.fma(distance, distance, arith.addf(squares, variance))
-        return packed(arith.addf(distances, distance), squares)
+        return add_pairs(before, pair).result
 
     def moments(sums: ir.Value, first: ir.Value) -> ir.Value:
         distance, square = (arith.mulf(total, f32(1 / count)) for total in unpacked(sums))
@@ -145,14 +149,14 @@ def build_stage(partials: Partials, reduced: list[Dim], finish: Callable[..., ir
         return finish(arith.addf(shift_of(first), distance), variance)
 
     whole = views.build_reshape(partials.tensor, [dim.extent for dim in order])
-    i64 = ir.IntegerType.get_signless(64)
+    i64 = pair_type()
     deviations = build_map([(whole, along)] * 2, i64, deviation)
     deviations.owner.attributes[HOST] = ir.UnitAttr.get()  # The stage before must not absorb it.
     shape = [dim.extent for dim in kept]
     start = linalg.fill(edit.zero(i64), outs=[shapes.empty(shape, i64)])
     taps = unread_window({names[dim]: fixed(dim.extent) for dim in order if dim in reduced})
     sums = maps.generic(list(extents), [(deviations, along), taps], (start, written), accumulate)
-    result = shapes.empty(shape, i64 if finish is packed else ir.F32Type.get())
+    result = shapes.empty(shape, i64)
 
     axes = dict(zip(order, View.whole(whole).axes))
 
@@ -168,20 +172,3 @@ def build_stage(partials: Partials, reduced: list[Dim], finish: Callable[..., ir
         )
 
     return Stage(result, deviations.owner, sums, root)
-
-
-def f32(number: float) -> ir.Value:
-    return arith.constant(ir.F32Type.get(), float(number))
-
-
-def packed(first: ir.Value, second: ir.Value) -> ir.Value:
-    i32, i64 = map(ir.IntegerType.get_signless, (32, 64))
-    low, high = (arith.extui(i64, arith.bitcast(i32, x)) for x in (first, second))
-    return arith.ori(low, arith.shli(high, index.constant(32, i64)))
-
-
-def unpacked(pair: ir.Value) -> Pair:
-    halves = pair, arith.shrui(pair, index.constant(32, pair.type))
-    i32 = ir.IntegerType.get_signless(32)
-    first, second = (arith.bitcast(ir.F32Type.get(), arith.trunci(i32, x)) for x in halves)
-    return first, second

@@ -22,6 +22,8 @@ class FusionPolicy:
     transposing_maps: bool = True
     # How many threads a reduce kernel should keep busy. With 0, reductions are left to IREE.
     reduction_threads: int = 0
+    # How many of them may share the reduction for one result of a kernel.
+    reduction_team: int = 1
     # Whether a reduction that needs only one stage is worth a kernel.
     single_stage_reductions: bool = True
     # Whether a stage reduces the innermost elements, so that one thread reads memory in order.
@@ -44,7 +46,7 @@ class FusionPolicy:
     attention_channels: int = 0
     # The longest row whose reductions a map kernel computes along the way. With 0, it does none.
     row_elements: int = 0
-    # Whether the mean and the variance of a longer row come from one pass over it.
+    # Whether one pass gives two sums, such as the mean and the variance of a longer row.
     moments: bool = False
     # Whether a kernel may have sizes that are known only when it runs.
     open_sizes: bool = False

@@ -1,6 +1,6 @@
 """One stage of a reduction: a pooling that reduces some of its dims and stores partial results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -33,7 +33,7 @@ Reads = Sequence[tuple[ir.Value, Sequence[Dim]]]
 class Reduction:
     """`combiner` over a `term` of the tensors that `reads` names, each with its dims."""
 
-    combiner: type
+    combiner: Callable[[ir.Value, ir.Value], ir.OpView]
     start: ir.Value
     term: Apply  # Its arguments are still to be traced.
     reads: Reads
@@ -78,7 +78,8 @@ def build_stage(
 
     # A function of the image alone stays in the reduction, so a tile holds the narrow elements.
     is_as_stored = isinstance(term, View) and image.base.type.element_type == start.type
-    has_prologue = bool(rest or (window and not is_as_stored))
+    is_one_op = isinstance(reduction.combiner, type)
+    has_prologue = bool(rest or ((window or not is_one_op) and not is_as_stored))
     terms = build_map(inputs, start.type, compute_term) if has_prologue else inputs[0][0]
     if has_prologue:  # The first mark keeps the stage before from absorbing it.
         terms.owner.attributes[HOST] = terms.owner.attributes[PROLOGUE] = ir.UnitAttr.get()

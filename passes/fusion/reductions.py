@@ -1,7 +1,7 @@
 """Sums, maxima and minima along any axes become poolings that absorb their producers.
 
 Producers that read further tensors, as a variance reads its mean, become the kernel's prologue.
-No thread of a kernel sees another's accumulators, so a long reduction with few results runs in
+No worker of a kernel sees another's accumulators, so a long reduction with few results runs in
 stages. Each stage is a kernel that reduces some of the dims, and stores partial results.
 
 A dim that does not divide well is reduced in windows, the last filled up with the reduction's
@@ -10,6 +10,7 @@ neutral element.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import gcd, isqrt
 
 from iree.compiler import ir
@@ -20,14 +21,16 @@ from padc.passes.fusion.expression import Apply, Expression, operands_of
 from padc.passes.fusion.fusible import erase_with_producers, is_storable
 from padc.passes.fusion.group import fuse
 from padc.passes.fusion.kernel_body import stored_type
-from padc.passes.fusion.materialize import Materializer, is_strided
+from padc.passes.fusion.materialize import Materializer, is_strided, narrowest_source
 from padc.passes.fusion.open_reductions import fuse_open_reduction
+from padc.passes.fusion.pairs import add_pairs, packed
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
 from padc.passes.fusion.reduction_stages import (
     FEWEST_LOADS,
     MOST_LOADS,
     SHORT_LOADS,
+    Reads,
     Reduction,
     build_stage,
     stage_root,
@@ -39,6 +42,7 @@ from padc.passes.support.symbolic import fixed, is_open
 from padc.passes.support.views import View, num_elements
 
 LOAD_LANES = 8  # the elements that one load is taken to bring
+FIRST_TEAM = 8  # Before the last stage, more threads to a result would read too short rows.
 # A stage divides an axis evenly, unless that has a prime factor larger than this: for a core that
 # reads in order, and for a GPU's thread, which would wait for one load after the other.
 LARGEST_PRIME, LARGEST_PRIME_OF_THREADS = 2048, 64
@@ -53,58 +57,74 @@ class ViewTrace(Trace):
 
 def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
     """Replace `op` by a kernel for each stage, if it is a large reduction."""
-    policy, threads = materializer.policy, materializer.policy.reduction_threads
-    is_contraction = maps.LOOPS in op.attributes
+    policy, is_contraction = materializer.policy, maps.LOOPS in op.attributes
     is_product = is_contraction and edit.has_uses(op.regions[0].blocks[0].arguments[1])
-    if not threads or is_product or not (traced := trace_operands(op, materializer)):
+    traced = policy.reduction_threads and not is_product and trace_operands(op, materializer)
+    if not traced:
         return False
     reduction, trace, term = traced
-    kept, operands = flat(sum(reduction.kept, [])), operands_of(term)
-    order = [trace.dims[axis] for axis in operands[0].storage_order()]
-    reads = [(view.base, stored_dims(view, trace.dims)) for view in operands]
+    kept, reads = flat(sum(reduction.kept, [])), reads_of(term, trace)
+    order = [trace.dims[axis] for axis in operands_of(term)[0].storage_order()]
     if any(is_open(dim.extent) for dim in order if dim not in kept):
         return fuse_open_reduction(op, reduction, term, reads, order, materializer)
     if indivisible(order, kept, policy) and (is_contraction or policy.reduce_innermost_first):
         return False
     wants_single_stage = policy.single_stage_reductions and not is_contraction
-    if is_last_stage(order, kept, threads) and not wants_single_stage:
+    if is_last_stage(order, kept, replace(policy, reduction_team=1)) and not wants_single_stage:
         return False
-    loads = first_loads(order, policy)
-    stages = []
     with ir.InsertionPoint(op), op.location:
-        while True:
-            if dim := indivisible(order, kept, policy):
-                window = (
-                    min(loads, SHORT_LOADS, fixed(dim.extent) // 2) // FEWEST_LOADS * FEWEST_LOADS
-                )
-                stages.append(build_stage(reduction, term, reads, flat(order), [dim], window))
-                windows = Dim(ceil_div(fixed(dim.extent), window))
-                order = [windows if each is dim else each for each in flat(order)]
-            else:
-                reduced = choose_stage(flat(order), kept, policy, loads)
-                stages.append(build_stage(reduction, term, reads, flat(order), reduced))
-                order = [dim for dim in flat(order) if dim not in reduced]
-            partials = stages[-1].result
-            if len(order) == len(kept):
-                break
-            reads, term = [(partials, order)], View(partials, [])
-            loads = later_loads(order, kept)
-        partials = build_in_order(partials, order, reduction.kept)
-        op.results[0].replace_all_uses_with(finish(partials, op.results[0], None))
+        stages, order = build_stages(reduction, term, reads, policy)
+        op.results[0].replace_all_uses_with(as_result(stages[-1].result, order, reduction, op))
     erase_with_producers(op)
     for stage in stages:
         fuse(stage_root(stage), materializer.outliner)
     return True
 
 
+def reads_of(term: Expression, trace: Trace) -> Reads:
+    return [(view.base, stored_dims(view, trace.dims)) for view in operands_of(term)]
+
+
+def build_stages(
+    reduction: Reduction, term: Expression, reads: Reads, policy: FusionPolicy
+) -> tuple[list[linalg.GenericOp], list[Dim]]:
+    """The stages, and the order in which the last stores the kept dims."""
+    kept, order = flat(sum(reduction.kept, [])), list(reads[0][1])
+    loads, stages = first_loads(order, policy), []
+    while True:
+        if dim := indivisible(order, kept, policy):
+            window = min(loads, SHORT_LOADS, fixed(dim.extent) // 2) // FEWEST_LOADS * FEWEST_LOADS
+            stages.append(build_stage(reduction, term, reads, flat(order), [dim], window))
+            windows = Dim(ceil_div(fixed(dim.extent), window))
+            order = [windows if each is dim else each for each in flat(order)]
+        else:
+            reduced = choose_stage(flat(order), kept, policy, loads)
+            stages.append(build_stage(reduction, term, reads, flat(order), reduced))
+            order = [dim for dim in flat(order) if dim not in reduced]
+        if len(order) == len(kept):
+            return stages, order
+        partials = stages[-1].result
+        reads, term, loads = (
+            [(partials, order)],
+            View(partials, []),
+            later_loads(order, kept, policy),
+        )
+
+
+def as_result(totals: ir.Value, order: list[Dim], reduction: Reduction, op: ir.OpView) -> ir.Value:
+    """`totals`, which has its dims in `order`, in the shape and type of the result of `op`."""
+    return finish(build_in_order(totals, order, reduction.kept), op.results[0], None)
+
+
 def first_loads(order: Sequence[Dim], policy: FusionPolicy) -> int:
-    """The most loads of a thread in the first stage, which must keep the threads busy."""
+    """The most loads for a result of the first stage, which must keep the threads busy."""
     each = volume(order) // (LOAD_LANES * policy.reduction_threads)
-    return fixed(min(max(each, FEWEST_LOADS), MOST_LOADS))
+    return fixed(min(max(each, FEWEST_LOADS), MOST_LOADS)) * min(policy.reduction_team, FIRST_TEAM)
 
 
-def later_loads(order: Sequence[Dim], kept: Sequence[Dim]) -> int:
-    return min(max(2 * isqrt(fixed(volume(order) // volume(kept))), FEWEST_LOADS), SHORT_LOADS)
+def later_loads(order: Sequence[Dim], kept: Sequence[Dim], policy: FusionPolicy) -> int:
+    loads = min(max(2 * isqrt(fixed(volume(order) // volume(kept))), FEWEST_LOADS), SHORT_LOADS)
+    return loads * min(policy.reduction_team, FIRST_TEAM)
 
 
 def indivisible(order: Sequence[Dim], kept: Sequence[Dim], policy: FusionPolicy) -> Dim | None:
@@ -115,44 +135,56 @@ def indivisible(order: Sequence[Dim], kept: Sequence[Dim], policy: FusionPolicy)
 
 
 def trace_operands(
-    op: ir.OpView, materializer: Materializer, *, absorbs_arithmetic: bool = True
+    op: ir.OpView,
+    materializer: Materializer,
+    partner: ir.OpView | None = None,
+    *,
+    absorbs_arithmetic: bool = True,
 ) -> tuple[Reduction, Trace, Expression] | None:
-    """`op` with its term over tensors in memory, the first of which has every dim."""
-    reduction = read(op)
+    """`op` with its term over tensors in memory, the first of which has every dim.
+
+    With a `partner`, which must sum a tensor of the same shape, the term is the pair of theirs.
+    """
+    reduction, again = read(op), partial(trace_operands, op, materializer, partner)
     if reduction is None or not materializer.policy.is_large(volume(reduction.dims)):
         return None
     if not all(map(materializer.policy.takes, op.operands)):
         return None
+    consumers = [op, partner] if partner else [op]
+    if partner:
+        reads = [(each.operands[0], reduction.reads[0][1]) for each in consumers]
+        reduction = replace(reduction, combiner=add_pairs, term=Apply(packed, []), reads=reads)
     trace = (Trace if absorbs_arithmetic else ViewTrace)(op.operation.block, reduction.dims)
     arguments = trace.of(*reduction.reads)
-    if materializer.materialize_producer(trace, arguments, op.results[0]):
-        return trace_operands(op, materializer)
+    if materializer.materialize_producer(
+        trace, arguments, *(each.results[0] for each in consumers)
+    ):
+        return again()
     term = replace(reduction.term, arguments=arguments)
     operands = sorted(operands_of(term), key=lambda view: -num_elements(view.base))
     fits = len(operands) <= 1 + materializer.policy.prologue_inputs
-    if not fits or is_better_stored(trace, op, operands):
-        if any(materializer.materialize(value) for value, _ in reduction.reads):
-            return trace_operands(op, materializer)
+    kinds = [edit.element_of(view.base.type) for view in operands]
+    is_loadable = all(is_storable(kind) and stored_type(kind) == kind for kind in kinds)
+    if not (fits and is_loadable) or is_better_stored(trace, consumers, operands):
+        if any(materializer.materialize(narrowest_source(value)) for value, _ in reduction.reads):
+            return again()
         if absorbs_arithmetic:  # IREE computes the terms.
-            return trace_operands(op, materializer, absorbs_arithmetic=False)
+            return again(absorbs_arithmetic=False)
         if not fits:
             return None
     if not operands or num_elements(operands[0].base) != volume(trace.dims):
         return None
-    kinds = [edit.element_of(view.base.type) for view in operands]
-    if not all(is_storable(kind) and stored_type(kind) == kind for kind in kinds):
-        return None
-    if not all(materializer.policy.takes(view.base) for view in operands):
+    if not is_loadable or not all(materializer.policy.takes(view.base) for view in operands):
         return None
     return reduction, trace, Apply(lambda *values: values[-1], [*operands, term])
 
 
-def is_better_stored(trace: Trace, reduction: ir.OpView, operands: Sequence[View]) -> bool:
+def is_better_stored(trace: Trace, consumers: list[ir.OpView], operands: Sequence[View]) -> bool:
     """Whether a prologue on `operands` would transpose one, or repeat much of another op's work."""
     if len(operands) < 2:
         return False
     innermost = trace.dims[operands[0].storage_order()[-1]]
-    inside = {reduction, *(value.owner for value, _ in trace.fused)}
+    inside = {*consumers, *(value.owner for value, _ in trace.fused)}
     return any(is_strided(view, trace, innermost) for view in operands[1:]) or any(
         len(operands_of(expression)) > 2 and not inside.issuperset(edit.users(value))
         for (value, _), expression in trace.fused.items()
@@ -217,18 +249,19 @@ def stored_dims(view: View, dims: Sequence[Dim]) -> list[Dim]:
     return [dims[axis] for axis in view.storage_order() if view.axes[axis].is_stored]
 
 
-def is_last_stage(order: Sequence[Dim], kept: Sequence[Dim], threads: int) -> bool:
+def is_last_stage(order: Sequence[Dim], kept: Sequence[Dim], policy: FusionPolicy) -> bool:
     """Whether one stage can finish the reduction: it keeps enough threads busy, or is short."""
     lanes = LOAD_LANES if is_open(order[-1].extent) else gcd(fixed(order[-1].extent), LOAD_LANES)
     busy, loads = volume(kept), volume(order) // volume(kept)
     busy, loads = (busy // lanes, loads) if order[-1] in kept else (busy, loads // lanes)
-    return loads <= (MOST_LOADS if 2 * busy >= threads else SHORT_LOADS)
+    alone = MOST_LOADS if 2 * busy >= policy.reduction_threads else SHORT_LOADS
+    return loads <= max(alone, SHORT_LOADS * policy.reduction_team)
 
 
 def choose_stage(order: list[Dim], kept: list[Dim], policy: FusionPolicy, loads: int) -> list[Dim]:
     """Split off and return the dims that the next stage reduces, in up to `loads` iterations."""
     left = [dim for dim in order if dim not in kept]
-    if is_last_stage(order, kept, policy.reduction_threads):
+    if is_last_stage(order, kept, policy):
         return left
     taken: list[Dim] = []
     for dim in reversed(left) if policy.reduce_innermost_first else left:

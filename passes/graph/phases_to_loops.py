@@ -12,6 +12,7 @@ For a repeated element, `v` is the sum of the taps that meet it. So a 3x3 filter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import prod
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +22,7 @@ from iree.compiler.dialects import arith, linalg, tensor
 from padc.dialects import dma
 from padc.passes.fusion.dims import Dim, flat
 from padc.passes.fusion.expression import Apply, Expression
+from padc.passes.fusion.layout import FEW_CHANNELS
 from padc.passes.fusion.producers import Trace
 from padc.passes.graph.split_phases import spreads_of
 from padc.passes.support import constants, edit, maps, pads, shapes, views
@@ -85,6 +87,8 @@ def phases_to_loops(module: ir.Operation, *, least_cells: int = 0) -> None:
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, with_new_filter(op, *source, values))
         elif is_large and views.is_static(found.result) and (steps := spread_steps(op)):
+            if op.extents["k"] < FEW_CHANNELS and prod(steps.values()) > FEW_CHANNELS:
+                continue  # `split-phases` lets phases fill the tile that the features do not.
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, with_zeros(op, steps))
     edit.erase_unused(module)

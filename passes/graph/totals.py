@@ -15,6 +15,14 @@ EXTREMES = (
 )
 
 
+def longest_sum(itemsize: int) -> int:
+    """The most products that one accumulator takes, of float factors with so many bytes.
+
+    At worst, the rounding errors of an f32 sum then add up to the tolerance of its factors' type.
+    """
+    return {8: 1 << 62, 4: 1 << 14}.get(itemsize, 1 << 18)
+
+
 def finish(accumulator: ir.Value, initial: ir.Value, add: type | None) -> ir.Value:
     """`accumulator`, plus `initial` if `add` is given, in the type of `initial`."""
     element, loops = initial.type.element_type, range(initial.type.rank)

@@ -114,6 +114,17 @@ def first_in_block(ops: Iterable[ir.OpView]) -> ir.OpView:
     return reduce(lambda first, op: op if op.is_before_in_block(first) else first, ops)
 
 
+def precedes(value: ir.Value, op: ir.OpView) -> bool:
+    """Whether `op` could use `value`, which an op after it in its block does."""
+    source = value.owner
+    is_outside = isinstance(source, ir.Block) or source.operation.block != op.operation.block
+    return is_outside or source.is_before_in_block(op)
+
+
+def f32(number: float) -> ir.Value:
+    return arith.constant(ir.F32Type.get(), float(number))
+
+
 def cast_to(value: ir.Value, wanted: ir.Type) -> ir.Value:
     return value if value.type == wanted else tensor.cast(wanted, value)
 

@@ -85,6 +85,21 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, min(number, 4096) + 1) if number % n == 0]
+
+
+def is_weight_gradient(image_axes: Sequence[Terms], extents: Sizes) -> bool:
+    """Whether a product's taps run over whole images, and its last pixel loop over their channels.
+
+    The other pixel loops are then the taps of the weights, and its filter is a result's gradient.
+    """
+    pixels, taps = Role.PIXEL.among(extents), Role.TAP.among(extents)
+    summed = [*Role.PHASE.among(extents), *filter(is_reduction, extents)]
+    is_long = prod(extents[loop] for loop in summed) > prod(extents[loop] for loop in pixels[:-1])
+    return bool(pixels and taps) and {pixels[-1]: 1} in image_axes and is_long
+
+
 def footprint(terms: Terms, covered: Sizes) -> tuple[int, int]:
     """The size and stride of the smallest window of an axis that holds `covered` loop trips."""
     if len(terms) == 1:  # the usual axis, which the cost models ask about very often
@@ -248,6 +263,11 @@ class Kernel:
     def has_static_filter(self) -> bool:
         """Whether only its pixels may be open."""
         return all(map(Role.PIXEL.has, self.open_extents))
+
+    @cached_property
+    def is_weight_gradient(self) -> bool:
+        is_variable = self.is_product and not self.constant_filter
+        return is_variable and is_weight_gradient(self.image.axes, self.extents)
 
     @property
     def steps(self) -> int:

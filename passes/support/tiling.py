@@ -9,7 +9,11 @@ from iree.compiler.dialects import func
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
+from padc.dialects.kernel import Role
 from padc.passes.support.kernel import TILING, Sizes
+from padc.passes.support.maps import Terms
+
+L1_ORDER = [Role.of(letter) for letter in "tpsrgcqk"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Tiling:
     accumulator: str = dma.Space.L1
     # Whether a tile of the image that holds nothing but zero padding is left out.
     skips_padding: bool = False
+    # The threads that share a reduced loop of a tile.
+    team: Sizes = field(default_factory=dict)
 
     def size(self, loop: str) -> int:
         return self.tile.get(loop, 1)
@@ -67,6 +73,19 @@ class Tiling:
         if tiling.width < 1 or tiling.accumulator not in (dma.Space.L1, dma.Space.REGISTERS):
             raise IRError(function, f"has a malformed 'width' or 'accumulator' in its '{TILING}'")
         return tiling
+
+
+def l1_order(axes: Sequence[Terms], lanes: str) -> list[int]:
+    """The order of an operand's axes in L1, which is `L1_ORDER` with the lanes last."""
+
+    def place(axis: int) -> tuple[bool, int, str]:
+        roles = ((L1_ORDER.index(Role.of(loop)), loop) for loop in axes[axis])
+        role, loop = min(roles, default=(-1, ""))
+        # Lanes along `c` run along the channels of each product.
+        names = ["c" if Role.CHANNEL.has(name) else name for name in axes[axis]]
+        return lanes in names, role, loop
+
+    return sorted(range(len(axes)), key=place)
 
 
 def is_valid(value: object, kind: object) -> bool:

@@ -32,10 +32,9 @@ from padc.passes.support.maps import Access, Terms
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.stages import Stage
 from padc.passes.support.symbolic import Size, fixed, is_open
-from padc.passes.support.tiling import Tiling, to_attribute
+from padc.passes.support.tiling import Tiling, l1_order, to_attribute
 from padc.passes.tiling.tiled import Position, Tiled, within_step
 
-L1_ORDER = [Role.of(letter) for letter in "tpsrgcqk"]
 Values = list[ir.Value]
 TileBody = Callable[[Position, Values], Values]
 
@@ -72,7 +71,8 @@ def tile_for_l1(module: ir.Operation) -> None:
 def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
     # A tail of zeros along these loops would change a reduction.
     others = [product.op.loops for product in kernel.products if not product.sums_products]
-    exact = [*kernel.taps, *(loop for loops in others for loop in Role.CHANNEL.among(loops))]
+    taps = [] if kernel.is_weight_gradient else kernel.taps
+    exact = [*taps, *(loop for loops in others for loop in Role.CHANNEL.among(loops))]
     for loop in Role.GATE.among(kernel.extents):
         if tiling.size(loop) != kernel.extent(loop):
             raise IRError(function, f"needs a tile with all {kernel.extent(loop)} gates of {loop}")
@@ -148,18 +148,6 @@ class Tiler:
             self.prepare(Name.EPILOGUE_INPUT, operand) for operand in kernel.epilogue_inputs
         ]
 
-    def l1_order(self, axes: Sequence[Terms]) -> list[int]:
-        """The order of an operand's axes in L1, which is `L1_ORDER` with the lanes last."""
-
-        def place(axis: int) -> tuple[bool, int, str]:
-            roles = ((L1_ORDER.index(Role.of(loop)), loop) for loop in axes[axis])
-            role, loop = min(roles, default=(-1, ""))
-            # Lanes along `c` run along the channels of each product.
-            names = ["c" if Role.CHANNEL.has(name) else name for name in axes[axis]]
-            return self.tiling.lanes in names, role, loop
-
-        return sorted(range(len(axes)), key=place)
-
     def in_this_step(self, operand: Operand) -> Operand:
         """A state becomes what the step before left. Any other operand stays as it is."""
         state = operand.source.owner
@@ -176,7 +164,7 @@ class Tiler:
         order = (
             list(range(len(operand.axes)))
             if name == Name.EPILOGUE_INPUT
-            else self.l1_order(operand.axes)
+            else l1_order(operand.axes, self.tiling.lanes)
         )
         axes = [operand.axes[axis] for axis in order]
         value = views.build_transpose(operand.source, order)
@@ -205,7 +193,7 @@ class Tiler:
         nest = self.kernel.parallel + self.outer + self.inner
         outer = [loop for loop in nest if loop in loops]
         outer.sort(key=lambda loop: loop == "k" and self.tiling.panel > 0)
-        inner = [loops[axis] for axis in self.l1_order(operand.axes)]
+        inner = [loops[axis] for axis in l1_order(operand.axes, self.tiling.lanes)]
         tile = self.tile | ({"k": self.tiling.panel} if self.tiling.panel else {})
         shape = [self.rounded[loop] // tile[loop] for loop in outer] + [tile[n] for n in inner]
         packed = linalg.pack(

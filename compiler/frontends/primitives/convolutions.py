@@ -11,12 +11,10 @@ from typing import Any
 
 from iree.compiler.dialects import linalg
 
-from padc.dialects import dma
 from padc.frontends.primitives import arithmetic, reductions, views
 from padc.frontends.primitives.checks import require
 from padc.frontends.primitives.dtypes import FLOAT32, Unsupported, bounds, is_float
-from padc.frontends.primitives.loops import repeat
-from padc.frontends.primitives.products import accumulator_type, contract, parts_for
+from padc.frontends.primitives.products import accumulator_type, contract
 from padc.frontends.primitives.scalar import Number, Scalar
 from padc.frontends.primitives.tensor import (
     Shape,
@@ -31,7 +29,6 @@ from padc.frontends.primitives.tensor import (
     map_elements,
     show,
     tabulate,
-    volume,
 )
 from padc.passes.support import maps
 
@@ -131,7 +128,7 @@ def convolution(
     shape, dtype = [x.shape[0], weight.shape[0], *positions], accumulator_type(x.dtype)
     is_named = groups == 1 and x.ndim == 4 and is_float(x.dtype) and x.dtype == weight.dtype
     if not is_named or is_empty(shape) or is_empty(padded.shape):
-        return biased(slide(padded, weight, (K, C), window, groups, positions), bias)
+        return biased(slide(padded, weight, window, groups, positions), bias)
     if bias is None:
         start = filled(shape, Scalar.of(0, dtype))
     else:
@@ -159,7 +156,7 @@ def transposed_convolution(
             if isinstance(size, Scalar):
                 require(size >= 1, f"an element on axis {axis} of its {tensor}")
     padded, dense = spread_out(x, window, extents)
-    return biased(slide(padded, reverse_taps(weight), (C, K), dense, groups, extents), bias)
+    return biased(slide(padded, weight, dense, groups, extents, is_adjoint=True), bias)
 
 
 def spread_out(x: Tensor, window: SlidingWindow, extents: Shape) -> tuple[Tensor, SlidingWindow]:
@@ -201,13 +198,13 @@ def grouped(x: Tensor, axis: int, groups: int) -> Tensor:
 def slide(
     padded: Tensor,
     weight: Tensor,
-    channels: tuple[int, int],
     window: SlidingWindow,
     groups: int,
     positions: Shape,
+    is_adjoint: bool = False,
 ) -> Tensor:
-    """`channels` are the loops over the first two axes of `weight`."""
-    filters = grouped(weight, 0, groups)
+    """The `weight` of an adjoint has its inputs before its outputs, and its taps reversed."""
+    filters, channels = grouped(weight, 0, groups), (C, K) if is_adjoint else (K, C)
     extents = dict(zip([G, *channels], filters.shape)) | {N: padded.shape[0]}
     is_depthwise = groups > 1 and extents[C] == extents[K] == 1
     absent = [K, C] if is_depthwise else [G] if groups == 1 else []
@@ -219,24 +216,14 @@ def slide(
         shape = [*(extents[loop] for loop in loops), *x.shape[-len(spatial) :]]
         return views.reshape(x, shape), [*maps.identity(loops), *spatial]
 
+    filters, along = factor(weight, present(G, *channels), maps.identity(window.tap_loops))
     accumulators = contract(
         factor(padded, present(N, G, C), window.axes),
-        factor(weight, present(G, *channels), maps.identity(window.tap_loops)),
+        (views.flip(filters, range(-len(window.taps), 0)) if is_adjoint else filters, along),
         [*(extents[loop] for loop in present(N, G, K)), *positions],
         [*present(N, G, K), *window.position_loops],
     )
     return views.reshape(accumulators, [extents[N], groups * extents[K], *positions])
-
-
-def reverse_taps(weight: Tensor) -> Tensor:
-    has_one_tap = all(size == 1 for size in weight.shape[2:])
-    if weight.known is not None or has_one_tap or not is_static(weight.shape):
-        return views.flip(weight, range(2, weight.ndim))
-    # A reflection by all but one element, with as many cropped behind it, is a reversal. So is its
-    # adjoint, which may crop, and which is a kernel of padc's.
-    low = [0, 0, *(size - 1 for size in weight.value.type.shape[2:])]
-    mirror = dma.Padding(low, [-n for n in low], dma.Mode.REFLECT)
-    return Tensor.of(dma.UnpadOp(weight.value.type, weight.value, mirror).result, weight.dtype)
 
 
 def gradients(
@@ -250,8 +237,13 @@ def gradients(
     """For the data, the weights and the bias. A convolution's adjoint is its data gradient."""
     adjoint = convolution if transposed else transposed_convolution
     large, small = (gradient, x) if transposed else (x, gradient)
+    # A transposed convolution whose result has whole phases is one kernel.
+    sizes = zip(x.shape[2:], window.stride)
+    extra = [-n % stride if isinstance(n, int) and not transposed else 0 for n, stride in sizes]
+    extents = [n + more for n, more in zip(x.shape[2:], extra)]
+    data = adjoint(gradient, weight, None, window, groups, extents).astype(x.dtype)
     return [
-        adjoint(gradient, weight, None, window, groups, x.shape[2:]),
+        views.pad(data, [0] * x.ndim, [0, 0, *(-more for more in extra)]),
         weight_gradient(large, small, window, groups),
         bias_gradient(gradient),
     ]
@@ -268,34 +260,15 @@ def bias_gradient(gradient: Tensor) -> Tensor:
 
 def weight_gradient(x: Tensor, gradient: Tensor, window: SlidingWindow, groups: int) -> Tensor:
     """w[g, k, c, r..] = sum of x[n, g, c, p * stride + r * dilation - low..] * dy[n, g, k, p..]"""
-    return weight_products(window.padded(x, gradient.shape[2:], 0), gradient, window, groups)
-
-
-def weight_products(padded: Tensor, gradient: Tensor, window: SlidingWindow, groups: int) -> Tensor:
-    """`weight_gradient` of a padded image. A sum of too many terms is taken in halves."""
-    batch, features, *positions = gradient.shape
-    if parts_for(volume([batch, *positions]), padded.dtype) > 1:
-        axis = next(axis for axis, n in enumerate(gradient.shape) if axis != 1 and n != 1)
-        half, halves = gradient.shape[axis] // 2, []
-        for start, count in ((0, half), (half, gradient.shape[axis] - half)):
-            stride, reach = (
-                (window.stride[axis - 2], window.spans([count] * len(positions))[axis - 2])
-                if axis
-                else (1, count)
-            )
-            image = views.narrow(padded, axis, start * stride, reach)
-            halves.append(
-                weight_products(image, views.narrow(gradient, axis, start, count), window, groups)
-            )
-        return halves[0] + halves[1]
-    channels = padded.shape[1] // groups
+    padded, features = window.padded(x, gradient.shape[2:], 0), gradient.shape[1]
+    channels = x.shape[1] // groups
     accumulators = contract(
         (grouped(padded, 1, groups), [*maps.identity([N, G, C]), *window.axes]),
         (grouped(gradient, 1, groups), maps.identity([N, G, K, *window.position_loops])),
-        [groups, features // groups, channels, *window.taps],
-        [G, K, C, *window.tap_loops],
+        [groups, features // groups, *window.taps, channels],
+        [G, K, *window.tap_loops, C],
     )
-    return views.reshape(accumulators, [features, channels, *window.taps])
+    return views.moveaxis(views.reshape(accumulators, [features, *window.taps, channels]), -1, 1)
 
 
 def pool(
@@ -361,31 +334,3 @@ def taps_between(window: SlidingWindow, positions: Shape, first: Shape, end: Sha
     counts = tabulate(positions, count)
     is_uniform = counts.known is not None and len(set(counts.known.flat)) == 1
     return full([], counts.read(*[0] * counts.ndim)) if is_uniform else counts
-
-
-def max_pool_places(x: Tensor, maxima: Tensor, window: SlidingWindow) -> Tensor:
-    """Where in its image each of `maxima` first lies, as a row-major index of the spatial axes.
-
-    As in torch, a window that has NaNs gives the last of them.
-    """
-    extents, window = x.shape[2:], window.trimmed(x.shape[2:])
-
-    def place(at: list[Scalar], most: Scalar) -> Scalar:
-        def visit(tap: Scalar, found: Scalar) -> list[Scalar]:
-            number, is_inside, source = Scalar.of(0), Scalar.of(True), at[:2]
-            for axis, extent in enumerate(extents):
-                step = tap // volume(window.taps[axis + 1 :]) % window.taps[axis]
-                i = (
-                    at[2 + axis] * window.stride[axis]
-                    + step * window.dilation[axis]
-                    - window.low[axis]
-                )
-                number, is_inside = number * extent + i, is_inside & (i >= 0) & (i < extent)
-                source.append(arithmetic.clip(i, 0, extent - 1))
-            element = x.read(*source)
-            is_best = (arithmetic.equal(element, most) & (found < 0)) | arithmetic.isnan(element)
-            return [arithmetic.where(is_inside & is_best, number, found)]
-
-        return repeat(volume(window.taps), [Scalar.of(-1)], visit)[0]
-
-    return tabulate(maxima.shape, place, maxima)

@@ -6,7 +6,7 @@ import numpy as np
 from iree.compiler.dialects import linalg
 
 from padc.frontends.primitives import reductions, views
-from padc.frontends.primitives.dtypes import FLOAT32, FLOAT64, INT32, Unsupported, is_float, wide
+from padc.frontends.primitives.dtypes import INT32, Unsupported, is_float, wide
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import (
     Shape,
@@ -18,11 +18,8 @@ from padc.frontends.primitives.tensor import (
     is_empty,
     volume,
 )
+from padc.passes.graph.totals import longest_sum
 from padc.passes.support import maps
-
-# The most terms that one f32 accumulator takes, from operands of f32 and of fewer bits. At worst,
-# its rounding errors then add up to the tolerance of those types.
-LONGEST_SUM, LONGEST_SUM_OF_NARROW = 1 << 14, 1 << 18
 
 # An operand, and for each of its axes the loops that run along it.
 Factor = tuple[Tensor, Sequence[maps.Terms]]
@@ -88,9 +85,9 @@ def matmul_accumulators(a: Tensor, b: Tensor) -> Tensor:
 
 def parts_for(terms: Size, dtype: np.dtype) -> int:
     """Into how many parts a sum of products is split, to keep the accuracy of its operands."""
-    if not isinstance(terms, int) or not is_float(dtype) or dtype == FLOAT64:
+    if not isinstance(terms, int) or not is_float(dtype):
         return 1
-    longest = LONGEST_SUM if dtype == FLOAT32 else LONGEST_SUM_OF_NARROW
+    longest = longest_sum(dtype.itemsize)
     return -(-terms // (longest // 4)) if terms > longest else 1
 
 

@@ -325,12 +325,16 @@ def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     if x.known is not None:
         return constant(np.flip(x.known, tuple(flipped)))
 
-    def element(at: list[Scalar]) -> Scalar:
-        return x.read(
-            *(x.shape[axis] - 1 - i if axis in flipped else i for axis, i in enumerate(at))
-        )
+    def backwards(axis: int) -> Tensor:
+        """The indices along `axis`. Read from a tensor, they make the flip a kernel's lookup."""
+        last = x.shape[axis] - 1
+        return along(tabulate([last + 1], lambda at: last - at[0]), axis, x.ndim)
 
-    return tabulate(x.shape, element) if flipped else x
+    def element(at: list[Scalar], *indices: Scalar) -> Scalar:
+        chosen = dict(zip(flipped, indices))
+        return x.read(*(chosen.get(axis, i) for axis, i in enumerate(at)))
+
+    return tabulate(x.shape, element, *map(backwards, flipped)) if flipped else x
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:

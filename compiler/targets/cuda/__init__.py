@@ -1,10 +1,10 @@
 """NVIDIA's Hopper GPUs (sm_90a): L1 is shared memory."""
 
 from padc.passes.fusion.policy import FusionPolicy
-from padc.targets.cuda import device, local_gpu, tiling
+from padc.targets.cuda import device, local_gpu, tiling, wgmma
 from padc.targets.cuda.attention import tiling as attention_tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
-from padc.targets.target import PhaseOptions, Recurrences, Target
+from padc.targets.target import PhaseOptions, Recurrences, Sharing, Target
 
 TARGET = Target(
     choose_tiling=tiling.choose,
@@ -19,6 +19,7 @@ TARGET = Target(
     fusion=FusionPolicy(
         min_elements=1 << 16,
         reduction_threads=1 << 16,
+        reduction_team=64,
         channels_per_copy=256,
         prologue_inputs=4,
         second_results=True,
@@ -32,6 +33,7 @@ TARGET = Target(
     ),
     phases=PhaseOptions(least_cells=1 << 20, least_saved=1500, open_sizes=True),
     has_phase_loops=True,
+    sharing=lambda: Sharing(local_gpu.multiprocessors(), wgmma.MOST_ACCUMULATORS),
     expansions=["skip-padding"],
     after_translation=device.align_shared_memory,
     local_device=lambda: f"{local_gpu.multiprocessors()} multiprocessors",

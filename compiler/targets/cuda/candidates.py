@@ -5,15 +5,13 @@ from math import prod
 
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
-from padc.targets.cuda import mma, wgmma
+from padc.targets.cuda import mma, transposed, wgmma
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, ROW_BYTES
 from padc.targets.gpu.candidates import Candidate, epilogue_cycles, fma_candidates, grids
 from padc.targets.gpu.machine import Gpu
 from padc.targets.search import divisors, even_split, round_up, trips, volume
 
-SHARED_BYTES_PER_CYCLE = 128
-WGMMA_CYCLES_PER_COLUMN = 0.5
 MMA_CYCLES = 1.7
 SHORT_BOXES = 3  # the tiles of fewer pixels than `wgmma` takes that are tried
 MOST_MMA_ACCUMULATORS = 96  # in one thread. The operands need registers too.
@@ -21,7 +19,7 @@ MOST_MMA_ACCUMULATORS = 96  # in one thread. The operands need registers too.
 
 def candidates(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
     element = str(kernel.image.element)
-    fits_tensor_cores = (
+    has_tensor_types = (
         kernel.filter is not None
         and kernel.is_product
         and (str(kernel.filter.element), str(kernel.accumulator)) == (element, "f32")
@@ -29,8 +27,11 @@ def candidates(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
         and (element != "f32" or kernel.tf32)
         and (kernel.image.itemsize > 1 or kernel.output.itemsize <= 2)  # fp8 is added inexactly
         and bool(kernel.pixels)
-        and "c" in kernel.extents
     )
+    if has_tensor_types and (by_rows := list(transposed.candidates(kernel))):
+        yield from by_rows
+        return
+    fits_tensor_cores = has_tensor_types and "c" in kernel.extents
     row_bytes = kernel.extent("c") * kernel.image.itemsize
     if fits_tensor_cores and ("k" in kernel.extents or row_bytes >= min(ROW_BYTES)):
         yield from wgmma_candidates(kernel, wgmma.WARPGROUPS)
@@ -113,12 +114,10 @@ def pixel_boxes(kernel: Kernel, rows: int, warpgroups: int) -> list[dict[str, in
 def wgmma_taps(kernel: Kernel, tile: dict[str, int], warpgroups: int) -> Iterator[Candidate]:
     """The ways to take the taps: each with its own copy, from a halo, or all in one product."""
     columns = max(tile["k"], wgmma.CORE_ROWS)
-    reads = (columns + wgmma.ROWS) * wgmma.DEPTH_BYTES / SHARED_BYTES_PER_CYCLE
     rows = warpgroups * wgmma.share_of(volume(tile, kernel.pixels), warpgroups)
     count = rows * tile["c"] * kernel.image.itemsize
     product = "pingpong" if warpgroups == 1 else "wgmma"
-    per_tap = max(columns * WGMMA_CYCLES_PER_COLUMN, 1.05 * reads) + 0.02 * reads
-    per_tap *= count / (wgmma.ROWS * wgmma.DEPTH_BYTES)
+    per_tap = wgmma.cycles(columns) * (count / (wgmma.ROWS * wgmma.DEPTH_BYTES))
     most_taps = 16 if kernel.image.itemsize > 1 else 1
     along_k = kernel.output.stride("k") == 1
     if kernel.constant_filter:

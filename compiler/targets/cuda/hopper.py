@@ -44,6 +44,7 @@ HOPPER = Hopper(
     async_copy_bytes=(16, 8, 4),
     engine_box=256,
     skips_padding=True,
+    has_teams=True,
     # These are fitted to times on an H200, so they are not all the hardware's own.
     costs=Costs(
         l2_bytes_per_cycle=56,

@@ -19,23 +19,32 @@ from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, Name, name_of
 from padc.runtime.commands import EARLY_BYTES
-from padc.targets.cuda import device, natives, realign, tma, wgmma
+from padc.targets.cuda import device, natives, realign, tma, transposed, wgmma
 from padc.targets.cuda.hopper import HOPPER, RESERVED_BYTES, WARP, WARPGROUP
 from padc.targets.cuda.mma import Mma
 from padc.targets.cuda.producer import Producer
 from padc.targets.cuda.realign import Realigned
 from padc.targets.cuda.ring import RING_BARRIER_BYTES, Filler, Ring
+from padc.targets.cuda.swizzle import Chunked
 from padc.targets.gpu.lowering import GpuLowering
 from padc.targets.gpu.products import Fma
 from padc.targets.gpu.rows import Rows
 from padc.targets.gpu.swizzle import Swizzle
+from padc.targets.gpu.teams import Team
 from padc.targets.gpu.values import SHARED, int_type, pointer, shared_memory
 
 
 class CudaLowering(GpuLowering):
     TARGET = "cuda"
     OPEN_SIZES = True
-    PRODUCTS = {"fma": Fma, "mma": Mma, "rows": Rows, "wgmma": wgmma.Wgmma}
+    PRODUCTS = {
+        "fma": Fma,
+        "mma": Mma,
+        "rows": Rows,
+        "team": Team,
+        "wgmma": wgmma.Wgmma,
+        transposed.PRODUCT: transposed.Transposed,
+    }
 
     def __init__(self, kernel: func.FuncOp) -> None:
         super().__init__(kernel, HOPPER)
@@ -119,6 +128,8 @@ class CudaLowering(GpuLowering):
         return super().lower(op)
 
     def swizzle(self, ring: dma.RingOp) -> Swizzle:
+        if self.tiling.product == transposed.PRODUCT:
+            return Chunked.of(ring.slot.shape)
         itemsize = edit.element_bytes(ring.slot.element_type)
         return self.tile_product.swizzle(self.tiling, name_of(ring), itemsize)
 

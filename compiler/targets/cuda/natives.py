@@ -7,6 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, math
 
 from padc.passes.support import edit
+from padc.passes.support.edit import f32
 from padc.targets.gpu.rewrites import by_lanes, replace_in_f32, scalar
 
 # erf(x / √2) is tanh(x * p(x²)) to within 1e-4, and a GELU to within 3e-5, with these coefficients
@@ -141,10 +142,6 @@ def tanh(x: ir.Value) -> ir.Value:
 def normal_exp2(x: ir.Value) -> ir.Value:
     """A power of two in one instruction, which gives zero in place of a subnormal number."""
     return call("llvm.nvvm.ex2.approx.ftz", x)
-
-
-def f32(number: float) -> ir.Value:
-    return arith.constant(ir.F32Type.get(), float(number))
 
 
 def call(intrinsic: str, *operands: ir.Value) -> ir.Value:

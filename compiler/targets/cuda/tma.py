@@ -15,7 +15,7 @@ from padc.passes.support.symbolic import is_open
 from padc.targets.cuda import device
 from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import HOPPER
-from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Interleaved
+from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, ROW_BYTES, Chunked, Interleaved
 from padc.targets.gpu.swizzle import Swizzle
 from padc.targets.gpu.values import GENERIC, GLOBAL, advanced, i32, int_type, pointer
 from padc.targets.search import divisors
@@ -40,10 +40,11 @@ class Box:
     source: Buffer
     axes: Sequence[Axis]
     swizzle: Swizzle
+    chunks: int = 1  # The window is so many boxes, side by side along the innermost axis.
 
     @property
-    def size(self) -> int:
-        return prod(axis.size for axis in self.axes) * self.source.itemsize
+    def elements(self) -> int:
+        return prod(axis.size for axis in self.axes)
 
     def broken_rule(self) -> str | None:
         inner, itemsize = self.axes[0], self.source.itemsize
@@ -80,13 +81,16 @@ def plan(window: Window, swizzle: Swizzle) -> Box | str:
         for border, stride, size, step, first in every
         if border.extent > 1 or border.pads
     ][::-1] or [Axis(1, 1, 1)]
-    if is_one_run(axes):
+    chunks = 1
+    if isinstance(swizzle, Chunked):
+        axes[0], chunks = replace(axes[0], size=swizzle.width), swizzle.columns // swizzle.width
+    elif is_one_run(axes):
         axes = as_rows(axes, swizzle, source.itemsize)
     elif isinstance(swizzle, Interleaved):
         return "only a packed filter can be interleaved"
     else:
         axes = with_long_rows(axes, swizzle.row_bytes // source.itemsize or HOPPER.engine_box)
-    box = Box(source, merged(axes), swizzle)
+    box = Box(source, merged(axes), swizzle, chunks)
     return box.broken_rule() or box
 
 
@@ -164,7 +168,7 @@ def write_descriptor(box: Box, draft: ir.Value, final: ir.Value) -> None:
         if number:
             stride = Int.of(axis.stride * itemsize).cast(64)
             nvvm.TensormapReplaceOp(field.GLOBAL_STRIDE, draft, new_value=stride, ord=number - 1)
-    swizzle = f"b{box.swizzle.row_bytes}" if box.swizzle.row_bytes else "no_swizzling"
+    swizzle = f"b{box.swizzle.row_bytes}" if box.swizzle.row_bytes in ROW_BYTES else "no_swizzling"
     for name, choice in (
         (field.ELEMTYPE, f"u{8 * itemsize}"),
         (field.INTERLEAVE_LAYOUT, "no_interleave"),
@@ -185,11 +189,13 @@ def as_generic(address: ir.Value) -> ir.Value:
 
 
 def start(box: Box, descriptor: ir.Value, slot: Buffer, full: Barrier) -> None:
-    full.arrive_expecting(box.size)
-    # A block's own shared memory has the same addresses in its cluster's. Naming the block's
-    # would take PTX 8.6.
-    target = pointer(slot.memory, slot.offset, device.CLUSTER_SHARED)
-    coordinates = [axis.first.cast(32) for axis in box.axes]
-    nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
-        target, as_generic(descriptor), coordinates, full.address, []
-    )
+    full.arrive_expecting(box.chunks * box.elements * box.source.itemsize)
+    inner, *outer = box.axes
+    for chunk in range(box.chunks):
+        # A block's own shared memory has the same addresses in its cluster's. Naming the block's
+        # would take PTX 8.6.
+        target = pointer(slot.memory, slot.offset + chunk * box.elements, device.CLUSTER_SHARED)
+        firsts = [inner.first + chunk * inner.size, *(axis.first for axis in outer)]
+        nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
+            target, as_generic(descriptor), [first.cast(32) for first in firsts], full.address, []
+        )

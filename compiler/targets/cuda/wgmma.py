@@ -29,7 +29,9 @@ TYPES = {"f8E4M3FN": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}
 CORE_ROWS = 8  # a descriptor names groups of so many adjacent rows, at any one distance
 WARPGROUPS = HOPPER.computing_threads // WARPGROUP
 HELD_REGISTERS = 192  # of a thread, that accumulators and early loads may take
+MOST_ACCUMULATORS = HELD_REGISTERS * HOPPER.computing_threads  # of a tile
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+SHARED_BYTES_PER_CYCLE, CYCLES_PER_COLUMN = 128, 0.5
 
 
 def share_of(pixels: int, warpgroups: int) -> int:
@@ -38,6 +40,12 @@ def share_of(pixels: int, warpgroups: int) -> int:
     If that is more than their due, two of them both compute the pixels in the middle.
     """
     return ceil_div(pixels, ROWS * warpgroups) * ROWS
+
+
+def cycles(columns: int) -> float:
+    """Of one instruction, which its reads of shared memory bound if it is narrow."""
+    reads = (columns + ROWS) * DEPTH_BYTES / SHARED_BYTES_PER_CYCLE
+    return max(columns * CYCLES_PER_COLUMN, 1.05 * reads) + 0.02 * reads
 
 
 def row_blocks(
@@ -135,8 +143,6 @@ class Wgmma(Product):
         firsts, apart, gap = reach
         a = Descriptors(image, self.warpgroup * (apart * channels), channels, gap)
         b = Descriptors(weights, Int(), channels, CORE_ROWS)
-        kind = getattr(nvvm.WGMMATypes, TYPES[str(image.memory.element)])
-        shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {depth}>")
         steps = {loop: range(self.tiling.size(loop)) for loop in product.op.loops if loop[0] == "r"}
         steps["c"] = range(0, channels, depth)
         # The tensor cores add fp8 products in few bits, so each short sum joins the total in f32.
@@ -147,21 +153,41 @@ class Wgmma(Product):
         for step in every(*steps.values()):
             at = dict(zip(steps, map(Int.of, step)))
             starts_anew = overwrites and not any(step)
-            keeps = nvvm.WGMMAScaleOut.zero if starts_anew else nvvm.WGMMAScaleOut.one
             for number, first in enumerate(firsts):
-                structs[number] = nvvm.WgmmaMmaAsyncOp(
-                    *(structs[number].type, structs[number]),
-                    *(a.at(offset_of(image, at) + first * channels), b.at(offset_of(weights, at))),
-                    *(shape, kind, kind, nvvm.WGMMATypes.f32, keeps),
-                    *(nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one),
-                    *(nvvm.MMALayout.row, nvvm.MMALayout.col),
-                ).result
+                pair = a.at(offset_of(image, at) + first * channels), b.at(offset_of(weights, at))
+                structs[number] = self.instruction(
+                    structs[number], pair, image.memory.element, overwrites=starts_anew
+                )
         nvvm.WgmmaGroupSyncAlignedOp()
         if promotes:
             wait(0)
             structs = list(map(add_structs, totals, structs))
         for variable, value in zip(self.accumulators, structs):
             variable.set(value)
+
+    def instruction(
+        self,
+        totals: ir.Value,
+        descriptors: Sequence[ir.Value],
+        element: ir.Type,
+        *,
+        overwrites: bool = False,
+        transposed: bool = False,
+    ) -> ir.Value:
+        """If they are `transposed`, each row of the factors in L1 is one term of the sum."""
+        kind, depth = (
+            getattr(nvvm.WGMMATypes, TYPES[str(element)]),
+            8 * DEPTH_BYTES // element.width,
+        )
+        shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {depth}>")
+        keeps = nvvm.WGMMAScaleOut.zero if overwrites else nvvm.WGMMAScaleOut.one
+        layouts = nvvm.MMALayout.row, nvvm.MMALayout.col
+        return nvvm.WgmmaMmaAsyncOp(
+            *(totals.type, totals, *descriptors),
+            *(shape, kind, kind, nvvm.WGMMATypes.f32, keeps),
+            *(nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one),
+            *(reversed(layouts) if transposed else layouts),
+        ).result
 
     @property
     def width(self) -> int:
@@ -247,10 +273,13 @@ class Descriptors:
         offset = ((buffer.offset + shift) * buffer.itemsize).cast(32)
         address = arith.addi(base_address(buffer.memory, 32), offset)
         self.low = arith.andi(arith.shrui(address, i32(4)), i32(0x3FFF))
-        if chunk:
-            self.low = arith.ori(self.low, i32(chunk // self.per_unit << 16))
-        swizzle = SWIZZLE_CODES[channels * buffer.itemsize]
-        self.high = (gap * channels // self.per_unit) | swizzle << 30
+        leading, stride = chunk // self.per_unit, gap * channels // self.per_unit
+        swizzle = SWIZZLE_CODES.get(channels * buffer.itemsize, 0)
+        if not swizzle:  # Rows of one unit have none, and the two distances change places.
+            leading, stride = stride, leading
+        if leading:
+            self.low = arith.ori(self.low, i32(leading << 16))
+        self.high = stride | swizzle << 30
 
     def at(self, offset: int) -> ir.Value:
         low = arith.extui(int_type(64), arith.addi(self.low, i32(offset // self.per_unit)))

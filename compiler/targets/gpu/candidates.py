@@ -23,6 +23,7 @@ class Candidate:
     epilogue: float
     asynchronous: bool = False  # whether a product still reads its slots when the next one starts
     overlaps: bool = False  # whether a tile's epilogue runs during the next tile's products
+    may_be_resident: bool = True  # whether a worker may keep a whole filter in L1
 
 
 def epilogue_cycles(kernel: Kernel, tile: Sizes, run: float) -> float:

@@ -40,7 +40,8 @@ def scored(
 ) -> Iterator[tuple[float, Tiling]]:
     """Each of `candidates` that fits, with and without a resident filter, after its estimate."""
     for candidate in candidates:
-        for resident in (False, True) if kernel.has_static_filter else (False,):
+        may_be_resident = candidate.may_be_resident and kernel.has_static_filter
+        for resident in (False, True) if may_be_resident else (False,):
             tiling = replace(
                 candidate.tiling,
                 tile={loop: size for loop, size in candidate.tiling.tile.items() if size > 1},

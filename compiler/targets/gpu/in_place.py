@@ -1,5 +1,6 @@
 """The tilings of kernels with no tile product, which run in place at the rate of memory."""
 
+from dataclasses import replace
 from math import gcd, prod
 
 from iree.compiler.dialects import arith
@@ -8,12 +9,13 @@ from padc.dialects import dma
 from padc.passes.support import edit, maps
 from padc.passes.support.kernel import MAP, REDUCE, ROWS, Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
-from padc.targets.gpu import rows
+from padc.targets.gpu import rows, teams
 from padc.targets.gpu.machine import Gpu
 from padc.targets.search import even_split, trips
 
 BLOCK_ELEMENTS = 64  # the most that a thread holds
 IN_FLIGHT = 16  # the loads of a reduction that a thread starts before it waits for one
+FEWEST_LOADS, MOST_LOADS = 4, 128  # of a thread in a team
 
 
 def choose(gpu: Gpu, kernel: Kernel) -> Tiling | None:
@@ -91,8 +93,12 @@ def for_reduction(gpu: Gpu, kernel: Kernel) -> Tiling:
     most = gpu.vector_bytes // kernel.image.stored_itemsize
     width = gcd(most, kernel.extent(lanes) if lanes in kept else taps_in_tile(kernel, lanes))
     block = {lanes: width}
+    team = team_of(gpu, kernel, lanes, width)
+    members = prod(team.values())
     if lanes in kept:
-        while width % 2 == 0 and trips(kernel, block, kept) < gpu.all_threads // 16:
+        while (
+            width % 2 == 0 and members == 1 and trips(kernel, block, kept) < gpu.all_threads // 16
+        ):
             block[lanes] = width = width // 2
         keeps_next_loop = len(order) > 1 and order[1] in kept
         if keeps_next_loop and width == kernel.extent(lanes):
@@ -100,11 +106,35 @@ def for_reduction(gpu: Gpu, kernel: Kernel) -> Tiling:
     for loop in (loop for loop in order if loop not in kept):
         size, left = block.get(loop, 1), taps_in_tile(kernel, loop) // block.get(loop, 1)
         room = min(IN_FLIGHT * width, BLOCK_ELEMENTS) // prod(block.values())
+        room = min(room, left // team.get(loop, 1))
         block[loop] = size * max(n for n in range(1, max(room, 1) + 1) if left % n == 0)
     is_sum = isinstance(edit.yielded(kernel.reduction.body).owner, arith.AddFOp | arith.AddIOp)
     if lanes not in kept and not is_sum:
-        lanes, width = [*kept, "p0"][0], 1  # LLVM joins the loads of the unrolled elements.
-    return distribute(gpu, kernel, lanes, width, block, kept)
+        # LLVM joins the loads of the unrolled elements.
+        lanes, width = lanes if lanes in team else [*kept, "p0"][0], 1
+    tiling = distribute(gpu, kernel, lanes, width, block, kept, members=members)
+    return replace(tiling, product=teams.PRODUCT, team=team) if team else tiling
+
+
+def team_of(gpu: Gpu, kernel: Kernel, lanes: str, width: int) -> dict[str, int]:
+    """The loop that a team shares, and its threads: as many as keep the GPU busy, if each has work.
+
+    Along a row in memory they are at least enough to read whole lines.
+    """
+    if not gpu.has_teams or not kernel.reduced or kernel.open_extents.keys() & kernel.reduced:
+        return {}
+    steps = {
+        loop: kernel.extent(loop) // (width if loop == lanes else 1) for loop in kernel.reduced
+    }
+    loop, loads = max(steps, key=steps.__getitem__), prod(steps.values())
+    results = trips(kernel, {lanes: width}, kernel.parallel)
+    wanted = max(ceil_div(gpu.all_threads // 4, results), ceil_div(loads, MOST_LOADS))
+    wanted = min(wanted, loads // FEWEST_LOADS)
+    if loop == lanes:
+        wanted = max(wanted, min(gpu.line_bytes // gpu.vector_bytes, loads // 2))
+    most = gpu.computing_threads // (1 if lanes in steps else 2)  # Two vectors fill a sector.
+    members = 1 << max(min(wanted, most, steps[loop]), 1).bit_length() - 1
+    return {loop: members} if members > 1 else {}
 
 
 def taps_in_tile(kernel: Kernel, loop: str) -> int:
@@ -120,13 +150,15 @@ def distribute(
     block: Sizes,
     order: list[str],
     row_threads: int | None = None,
+    members: int = 1,
 ) -> Tiling:
-    """A tile of one `block` for each thread.
+    """A tile of one `block` for each thread, or for each team of so many `members`.
 
     The threads fill the loops of `order` in turn, but at most `row_threads` lie along the first.
     """
     share = ceil_div(trips(kernel, block, order), gpu.multiprocessors)
-    left = min(max(share, gpu.warp), gpu.computing_threads)
+    fewest = gpu.warp if members == 1 else gpu.computing_threads
+    left = min(max(share, fewest), gpu.computing_threads) // members
     tile = {loop: taps_in_tile(kernel, loop) for loop in kernel.reduced}
     for loop in order:
         step = block.get(loop, 1)

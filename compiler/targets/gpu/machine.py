@@ -42,6 +42,8 @@ class Gpu:
     engine_box: int = 0
     # Whether a kernel can leave out the tiles of its image that are nothing but padding.
     skips_padding: bool = False
+    # Whether the threads of a workgroup can share a reduction.
+    has_teams: bool = False
 
     @property
     def issue_width(self) -> int:

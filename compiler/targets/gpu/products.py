@@ -95,10 +95,14 @@ class Fma(Product):
         steps = blocks.block_steps(order, self.tiling)
         return {loop: self.tiling.size(loop) // step for loop, step in steps.items()}
 
+    def place(self) -> dict[str, Int]:
+        """Which of the blocks is this thread's."""
+        return index.unravel(self.thread, self.threads())
+
     def origin(self) -> dict[str, Int]:
         steps = blocks.block_steps(self.loops, self.tiling)
-        block = index.unravel(self.thread, self.threads())
-        return {loop: i * steps[loop] for loop, i in block.items()}
+        block = self.place()
+        return {loop: block[loop] * steps[loop] for loop in self.threads()}
 
     def takes_part(self) -> Condition:
         count = prod(self.threads().values())

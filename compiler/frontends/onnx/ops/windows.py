@@ -14,6 +14,7 @@ from padc.frontends.primitives import (
     convolutions,
     functions,
     indexing,
+    pool_places,
     reductions,
     views,
 )
@@ -200,7 +201,7 @@ def max_pool(
                 rest, place = rest // extent, place * extent + rest % extent
         return (at[0] * x.shape[1] + at[1]) * volume(extents) + place
 
-    places = convolutions.max_pool_places(x, maxima, slid.window)
+    places = pool_places.max_pool_places(x, maxima, slid.window)
     return maxima, tabulate(maxima.shape, in_whole, places)
 
 

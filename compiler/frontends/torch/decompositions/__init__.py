@@ -23,7 +23,7 @@ del STANDARD[aten._scaled_dot_product_flash_attention_for_cpu.default]
 # Ops that torch can decompose too, but leaves whole by default.
 FURTHER = """_addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
 _native_batch_norm_legit _native_batch_norm_legit_functional addmv arange as_strided_copy dist
-istft lcm max_pool2d_with_indices_backward narrow_copy native_batch_norm
+istft lcm narrow_copy native_batch_norm
 native_dropout native_group_norm native_layer_norm permute_copy tril_indices triu_indices
 unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_nearest2d upsample_trilinear3d
 view_copy"""

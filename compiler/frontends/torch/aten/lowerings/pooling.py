@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from padc.frontends.primitives import arithmetic, convolutions, reductions, views
+from padc.frontends.primitives import arithmetic, convolutions, pool_places, reductions, views
 from padc.frontends.primitives.convolutions import SlidingWindow, per_axis
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Shape, Size, Tensor, is_static, tabulate
@@ -99,8 +99,26 @@ def register_fixed(rank: int) -> None:
         window, x = window_of(rank, taps, stride, padding, dilation), batched(x, rank)
         window.require_fit(x.shape[2:], window.low, ceil_mode)
         maxima = convolutions.max_pool(x, window, expected.shape[-rank:])
-        places = convolutions.max_pool_places(x, maxima, window)
+        places = pool_places.max_pool_places(x, maxima, window)
         return [views.reshape(y, expected.shape) for y in (maxima, places)]
+
+    @lowers(getattr(aten, f"max_pool{rank}d_with_indices_backward"))
+    def maximum_gradient(
+        _: Expected,
+        gradient: Tensor,
+        x: Tensor,
+        taps: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        ceil_mode: bool,
+        places: Tensor,
+    ) -> Tensor:
+        window, shape = window_of(rank, taps, stride, padding, dilation), batched(x, rank).shape
+        gradient, places = batched(gradient, rank), batched(places, rank)
+        return views.reshape(
+            pool_places.max_pool_gradient(gradient, places, window, shape), x.shape
+        )
 
 
 for spatial_rank in (2, 3):

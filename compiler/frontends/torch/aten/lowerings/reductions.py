@@ -62,13 +62,16 @@ register_extremum(aten.min.dim, aten.argmin, reductions.amin)
 def variance_and_mean(
     expected: Expected, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> list[Tensor]:
-    axes, x = axes_of(dim), widened(x)
+    """With the reduced axes last, it has the form that one kernel takes in one pass."""
+    reduced = reductions.axes_of(x, axes_of(dim))
+    kept = [axis for axis in range(x.ndim) if axis not in reduced]
+    x, axes = widened(views.transpose(x, [*kept, *reduced])), range(len(kept), x.ndim)
     mean = reductions.mean(x, axes, keepdims=True)
     centred = x - mean
     count = Scalar.of(reductions.count_of(x, axes)).astype(x.dtype)
     freedom = arithmetic.maximum(count - (1 if correction is None else correction), 0)
-    variance = reductions.sum(centred * centred, axes, keepdim) / freedom
-    return [variance, views.reshape(mean, variance.shape)]
+    variance = reductions.sum(centred * centred, axes) / freedom
+    return [views.reshape(y, expected.shape) for y in (variance, mean)]
 
 
 @lowers(aten.var.correction)

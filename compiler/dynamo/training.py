@@ -1,0 +1,169 @@
+"""How AOTAutograd splits a graph that needs gradients into a forward and a backward one.
+
+Norms are decomposed first, so that the split may choose to compute their cheap parts again and not
+to store them. An image that only the backward reads is stored with its channels last.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import get_decompositions
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from padc.dynamo.partition import value
+from padc.frontends.torch.decompositions import GRADIENTS, batch_norms, norms
+
+aten = torch.ops.aten
+
+NORMS = (
+    *(aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit),
+    *(aten.native_group_norm, aten.native_layer_norm),
+)
+
+
+def is_row_major(sizes: Sequence[Any], strides: Sequence[Any]) -> bool:
+    axes = enumerate(zip(sizes, strides), 1)
+    return all(equal(n, 1) or equal(stride, prod(sizes[after:])) for after, (n, stride) in axes)
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Whether two sizes are so, whatever their symbols stand for. Asking adds no guard."""
+    return statically_known_true(first == second)
+
+
+def is_reshape(x: Tensor, sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> bool:
+    """An adaptive pooling to one pixel restrides its result so, and its backward the gradient."""
+    are_dense = is_row_major(sizes, strides) and is_row_major(x.shape, x.stride())
+    starts_alike = offset is None or equal(offset, x.storage_offset())
+    return are_dense and equal(prod(sizes), x.numel()) and starts_alike
+
+
+def as_strided(x: Tensor, sizes: list[int], strides: list[int], offset: Any = None) -> Any:
+    return x.view(sizes) if is_reshape(x, sizes, strides, offset) else NotImplemented
+
+
+def as_strided_scatter(
+    x: Tensor, source: Tensor, sizes: list[int], strides: list[int], offset: Any = None
+) -> Any:
+    if not is_reshape(x, sizes, strides, offset) or source.dtype != x.dtype:
+        return NotImplemented
+    return source.clone(memory_format=torch.contiguous_format).view(x.shape)
+
+
+DECOMPOSITIONS = {
+    **GRADIENTS,
+    **get_decompositions(NORMS),
+    **batch_norms.DECOMPOSITIONS,
+    aten.as_strided.default: as_strided,
+    aten.as_strided_scatter.default: as_strided_scatter,
+}
+
+
+class WholeUpsamplings(TorchFunctionMode):
+    """Traces a resize by whole factors as a broadcast, whose backward is a sum and no scatter."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        y = function(*args, **(kwargs or {}))
+        if function is not F.interpolate or not y.requires_grad or kwargs["antialias"]:
+            return y
+        (x,), scales = args, kwargs["scale_factor"]
+        factors = norms.whole_factors(x, y.shape[2:], None)
+        given = [scales] * (x.ndim - 2) if isinstance(scales, int | float) else scales
+        if factors is None or (given is not None and list(given) != factors):
+            return y
+        if kwargs["mode"] in ("nearest", "nearest-exact"):
+            return norms.gathered(norms.spread(x), x, factors).to(y.dtype)
+        if kwargs["mode"] == "bilinear" and not kwargs["align_corners"]:
+            return norms.bilinear(x.to(y.dtype), y.shape[2:], False, None)
+        return y
+
+
+def split(
+    joint: fx.GraphModule, inputs: Any, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    take_signs_from_results(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    results: Any = forward.graph.output_node().args[0]
+    results = list(results)
+    visible = results[: options["num_fwd_outputs"]]
+    readers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    shapes = image_shapes(forward.graph)
+    for number, saved in enumerate(results[len(visible) :], len(visible)):
+        is_own = saved.op == "call_function" and saved not in visible and saved.name in readers
+        if is_own and is_channels_first_image(value(saved), shapes):
+            results[number] = store_channels_last(saved)
+            load_channels_last(readers[saved.name], value(results[number]))
+    forward.graph.output_node().args = (tuple(results),)
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
+
+
+def take_signs_from_results(joint: fx.Graph) -> None:
+    """A leaky ReLU keeps signs, so its backward can read its result, which the next layer saves."""
+    for activation in joint.find_nodes(op="call_function", target=aten.leaky_relu.default):
+        x, slope = activation.all_input_nodes[0], activation.args[1:]
+        casts = filter(is_widening, x.users)
+        for test in [user for source in (x, *casts) for user in source.users]:
+            is_sign = test.target is aten.gt.Scalar and test.args[1] == 0 and activation < test
+            if is_sign and all(isinstance(n, float) and n >= 0 for n in slope):
+                test.update_arg(0, activation)
+
+
+def is_widening(node: fx.Node) -> bool:
+    is_cast = node.target is aten._to_copy.default and set(node.kwargs) == {"dtype"}
+    return (
+        is_cast
+        and value(node).dtype is torch.float32
+        and value(node.all_input_nodes[0]).itemsize < 4
+    )
+
+
+def image_shapes(graph: fx.Graph) -> set[tuple[str, ...]]:
+    """Of what the convolutions read and write, by name: a symbolic size cannot be hashed."""
+    layers = graph.find_nodes(op="call_function", target=aten.convolution.default)
+    return {names_of_sizes(value(x)) for layer in layers for x in (layer, layer.args[0])}
+
+
+def names_of_sizes(x: Tensor) -> tuple[str, ...]:
+    return tuple(map(str, x.shape))
+
+
+def is_channels_first_image(x: Any, shapes: set[tuple[str, ...]]) -> bool:
+    is_image = isinstance(x, Tensor) and names_of_sizes(x) in shapes
+    is_one_row = is_image and (equal(x.shape[1], 1) or equal(x.stride(1), 1))
+    return is_image and is_row_major(x.shape, x.stride()) and not is_one_row
+
+
+def store_channels_last(image: fx.Node) -> fx.Node:
+    """A tensor of [batch, spatial axes.., channels]."""
+    with image.graph.inserting_before(image.graph.output_node()):
+        return permuted_copy(image, [0, *range(2, value(image).ndim), 1])
+
+
+def load_channels_last(placeholder: fx.Node, stored: Tensor) -> None:
+    """Make `placeholder` take what is `stored`. Its users see what they were traced with."""
+    users, placeholder.meta["val"] = list(placeholder.users), stored
+    first = next(node for node in placeholder.graph.nodes if node.op != "placeholder")
+    with placeholder.graph.inserting_before(min(users, default=first)):
+        image = permuted_copy(placeholder, [0, stored.ndim - 1, *range(1, stored.ndim - 1)])
+    for user in users:
+        user.replace_input_with(placeholder, image)
+
+
+def permuted_copy(node: fx.Node, order: list[int]) -> fx.Node:
+    view = node.graph.call_function(aten.permute.default, (node, order))
+    layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
+    copy = node.graph.call_function(aten.clone.default, (view,), layout)
+    with value(node).fake_mode:
+        view.meta["val"] = value(node).permute(order)
+        copy.meta["val"] = value(view).clone(**layout)
+    return copy

@@ -1,0 +1,122 @@
+"""Before a contraction becomes a kernel, map kernels store its operands as it reads them best."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+from padc.dialects.kernel import Role
+from padc.passes.fusion.dims import Dim
+from padc.passes.fusion.expression import operands_of
+from padc.passes.fusion.group import grow
+from padc.passes.fusion.layout import FEW_CHANNELS
+from padc.passes.fusion.materialize import Layout, Materializer
+from padc.passes.fusion.policy import FusionPolicy
+from padc.passes.support import constants, edit, maps, shapes, views, weight_gradients
+from padc.passes.support.kernel import ceil_div
+from padc.passes.support.maps import Structured
+from padc.passes.support.views import View
+
+IMAGE, FILTER = range(2)
+CHANNELS_LAST = "g", "c", "k"
+
+
+def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
+    """Store the factors of `op` and the inputs of its epilogue with their channels last."""
+    policy = materializer.policy
+    if weight_gradients.match(op.op):
+        channels = Role.PIXEL.among(op.loops)[-1]
+        stored = [
+            store(op, number, ("g", loop), materializer, may_copy=has_narrow_tiles(op, policy))
+            for number, loop in ((IMAGE, channels), (FILTER, "k"))
+        ]
+        return any(stored)
+    may_copy = is_transposed_repeatedly(op, policy)
+    changed = store(op, IMAGE, CHANNELS_LAST, materializer, may_copy=may_copy)
+    if is_filter_copied_repeatedly(op := Structured.read(op.op), policy):
+        of_any_size = replace(materializer, policy=replace(policy, min_elements=1), forced=True)
+        innermost = "c" if "c" in op.loops else "g"
+        changed |= store(op, FILTER, [innermost], of_any_size, may_copy=True)
+    while policy.is_large(views.num_elements(op.op.result)) and any(
+        materializer.materialize(view.base, with_last(view, op.output[1], CHANNELS_LAST))
+        for view in operands_of(grow(op.op.result, policy).expression)
+    ):
+        changed = True
+    return changed
+
+
+def through_views(number: int, policy: FusionPolicy) -> dict[str, bool]:
+    """The ops that a kernel looks through to reach one of its factors."""
+    is_image = number == IMAGE
+    return {"padded": is_image, "widened": True, "sliced": is_image and policy.slices}
+
+
+def view_of(op: Structured, number: int, policy: FusionPolicy) -> View:
+    return views.views_of(op.op.operands[number], **through_views(number, policy))[0]
+
+
+def store(
+    op: Structured,
+    number: int,
+    last: Sequence[str],
+    materializer: Materializer,
+    *,
+    may_copy: bool,
+) -> bool:
+    """Compute a factor with the loops `last` innermost. If it is in memory, it may be copied."""
+    view, axes = view_of(op, number, materializer.policy), op.inputs[number][1]
+    layout = with_last(view, axes, last)
+    if materializer.materialize(view.base, layout):
+        return True
+    if not may_copy or layout.dims[-1:] == layout.order[-1:]:
+        return False
+    user, value = op.op, op.op.operands[number]
+    while value != view.base:
+        allowed = through_views(number, materializer.policy)
+        user, value = value.owner, views.viewed(value.owner, **allowed)
+    return materializer.materialize(views.copy_operand(user, value), with_last(view, axes, last))
+
+
+def with_last(view: View, axes: Sequence[maps.Terms], last: Sequence[str]) -> Layout:
+    """The layout of the base of `view` that ends in those of its `axes` with the loops `last`."""
+    stored = [n for n in view.storage_order() if view.axes[n].stride and view.axes[n].extent != 1]
+    dims = {n: Dim(view.axes[n].extent) for n in stored}
+
+    def position(axis: int) -> tuple[int, int]:
+        return max((last.index(loop) for loop in axes[axis] if loop in last), default=-1), axis
+
+    return Layout(list(dims.values()), [dims[axis] for axis in sorted(dims, key=position)])
+
+
+def has_variable_filter(op: Structured, policy: FusionPolicy) -> bool:
+    is_read = edit.has_uses(op.body.arguments[FILTER])
+    return is_read and not constants.is_constant(view_of(op, FILTER, policy).base)
+
+
+def has_narrow_tiles(op: Structured, policy: FusionPolicy) -> bool:
+    """Whether tile copies are slow to transpose. Wider floats' multiplications would hide that."""
+    itemsize = edit.element_bytes(edit.element_of(view_of(op, IMAGE, policy).base.type))
+    return policy.channels_per_copy > 0 and itemsize <= 2
+
+
+def is_filter_copied_repeatedly(op: Structured, policy: FusionPolicy) -> bool:
+    """Whether several tiles of pixels would each copy a filter that is not packed."""
+    pixels = prod(shapes.likely(op.extents[loop]) for loop in Role.PIXEL.among(op.loops))
+    is_candidate = has_variable_filter(op, policy) and has_narrow_tiles(op, policy)
+    return is_candidate and pixels > policy.channels_per_copy
+
+
+def is_transposed_repeatedly(op: Structured, policy: FusionPolicy) -> bool:
+    """Whether tile copies would transpose each element twice or more, for few multiplications.
+
+    With more taps that share a copy, the multiplications hide the transposing.
+    """
+    axes, extents = op.inputs[0][1], {n: shapes.likely(size) for n, size in op.extents.items()}
+    if not (has_narrow_tiles(op, policy) and extents.get("c", 1) >= FEW_CHANNELS):
+        return False
+    taps = prod(extents[loop] for loop in Role.TAP.among(extents))
+    strides = prod(n for terms in axes for loop, n in terms.items() if Role.PIXEL.has(loop))
+    copies = ceil_div(extents.get("k", 1), policy.channels_per_copy) * (
+        taps / strides if strides > 1 else 1
+    )
+    needs_transpose = weight_gradients.channel_stride(op.inputs[IMAGE]) > 1
+    return needs_transpose and copies >= 2 and (strides > 1 or taps <= 3)

@@ -1,0 +1,147 @@
+"""A training step under `torch.compile`: one forward and one backward graph, as eager torch."""
+
+import copy
+import os
+
+import pytest
+import torch
+from batches import TARGETS, layout, same_bits
+from layers import Call, channels_last
+from test_torch_compile import calls, close  # noqa: F401 (a fixture)
+from torch import distributed, nn
+from torch.nn import functional as F
+
+import padc
+from padc.benchmarks.training import Step, require_match
+
+pytestmark = pytest.mark.filterwarnings("error:padc leaves")
+
+
+class Sum(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def normed(c, k, taps, activation=nn.ReLU, **options):
+    layer = nn.Conv2d(c, k, taps, padding=taps // 2, bias=False, **options)
+    return layer, nn.BatchNorm2d(k), activation()
+
+
+def classifier():
+    block = Sum(*normed(32, 32, 3, nn.ReLU6, groups=32), *normed(32, 32, 1, nn.Identity))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10)
+    stem = *normed(3, 32, 3), nn.MaxPool2d(3, 2, 1)
+    return nn.Sequential(*stem, block, *normed(32, 48, 3, stride=2), *head), (8, 3, 46, 44)
+
+
+def decoder():
+    block = Sum(nn.GroupNorm(8, 32), nn.SiLU(), nn.Conv2d(32, 32, 3, padding=1))
+    up = nn.Upsample(scale_factor=2.0), nn.Conv2d(32, 16, 3, padding=1, padding_mode="reflect")
+    resize = nn.Upsample(scale_factor=2, mode="bilinear")
+    return nn.Sequential(nn.Conv2d(4, 32, 1), block, *up, resize), (2, 4, 32, 40)
+
+
+def mixer():
+    mlp = Sum(nn.LayerNorm(48), nn.Linear(48, 96), nn.GELU(), nn.Linear(96, 48))
+    last = Call(lambda x: x.movedim(1, -1))
+    return nn.Sequential(nn.Conv2d(3, 48, 4, 4), last, mlp, nn.LayerNorm(48)), (8, 3, 56, 56)
+
+
+def vocoder():
+    block = Sum(nn.LeakyReLU(0.1), nn.Conv1d(32, 32, 3, padding=3, dilation=3))
+    up = nn.LeakyReLU(0.1), nn.ConvTranspose1d(64, 32, 8, 4, 2)
+    return nn.Sequential(nn.Conv1d(20, 64, 7), *up, block, nn.Conv1d(32, 1, 7)), (4, 20, 300)
+
+
+def steps(network, target, *, last=True, autocasts=False):
+    """The steps of padc and of eager torch, and one in f64."""
+    module, shape = network()
+    x = torch.randn(shape, device=target)
+    if last and x.ndim == 4:
+        module, x = module.to(memory_format=torch.channels_last), channels_last(x)
+    ours, eager, exact = (copy.deepcopy(module).to(target) for _ in range(3))
+    weights = torch.randn_like(module.to(target)(x))
+    return (
+        Step(ours, torch.compile(ours, backend="padc"), x, weights, autocasts),
+        Step(eager, eager, x, weights, autocasts),
+        Step(exact.double(), exact, x.double(), weights),
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "network",
+    [classifier, *(pytest.param(x, marks=pytest.mark.slow) for x in (decoder, mixer, vocoder))],
+)
+def test_a_step_is_two_graphs_with_eager_torchs_results(network, target, calls):  # noqa: F811
+    ours, eager, exact = steps(network, target)
+    results, expected = ours(), eager()
+    require_match(results, expected, exact())
+    assert list(map(layout, results)) == list(map(layout, expected))
+    close(list(ours.module.buffers()), list(eager.module.buffers()))
+    assert len(calls) == 2
+    assert all(map(same_bits, results, ours()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("last", [True, False])
+@pytest.mark.parametrize("network", [classifier, decoder, mixer, vocoder])
+def test_under_autocast(network, last, calls):  # noqa: F811
+    ours, eager, exact = steps(network, "cuda", last=last, autocasts=True)
+    results = ours()
+    require_match(results, eager(), exact())
+    assert len(calls) == 2
+    assert all(map(same_bits, results, ours()))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_gradient_of_a_max_pooling_goes_to_torchs_places(target):
+    """With ties and NaNs. The last two have too many windows at an element to look each up."""
+    options = [(3, 2, 1), (2, 2), (2, 3, 0, 2, True), (3, 1, 1), (5, 1, 2), (4, 1, 2, 2)]
+    x = torch.randint(4, (2, 70, 23, 26), device=target).float()
+    x[0, 0, 3:5, 7] = torch.nan
+
+    def pools(x):
+        return [F.max_pool2d(x, *each) for each in options]
+
+    def gradient(function):
+        image = x.clone().requires_grad_()
+        sum(
+            (y * torch.arange(y.shape[-1], device=target)).sum() for y in function(image)
+        ).backward()
+        return image.grad
+
+    close(gradient(torch.compile(pools, backend="padc")), gradient(pools))
+
+
+def train_on_one_rank(rank, store, wrapper):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    module = Sum(*normed(3, 8, 3), nn.Conv2d(8, 3, 3, padding=1), nn.Linear(8, 8))
+    ours, eager = (wrapper(copy.deepcopy(module)) for _ in range(2))
+    images, ran = torch.randn(2, 3, 4, 3, 8, 8)[rank], []
+    with pytest.MonkeyPatch.context() as patch:
+        call = padc.Model.__call__
+        patch.setattr(padc.Model, "__call__", lambda *x: ran.append(x[0]) or call(*x))
+        for model in (torch.compile(ours, backend="padc"), eager):
+            optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+            for x in images:
+                optimiser.zero_grad()
+                model(x).square().mean().backward()
+                optimiser.step()
+    assert len(ran) >= 2 * len(images)
+    close(*([getattr(p, "_local_tensor", p) for p in m.parameters()] for m in (ours, eager)))
+    distributed.destroy_process_group()
+
+
+def sharded(module):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(module, mesh=distributed.init_device_mesh("cpu", (2,)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", [nn.parallel.DistributedDataParallel, sharded])
+def test_two_processes_train_as_in_eager_torch(wrapper, tmp_path):
+    torch.multiprocessing.spawn(train_on_one_rank, (tmp_path / "store", wrapper), nprocs=2)
