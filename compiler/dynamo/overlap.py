@@ -3,6 +3,7 @@
 AOTAutograd misses some overlaps, and does not look for them again in later calls.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,13 +19,21 @@ Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 def guarded(module: fx.GraphModule, examples: Sequence[Any], compile: Compiler) -> Callable:
     """What `compile` makes of dynamo's graph, with a check for each call if it changes inputs."""
     traced = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    changed = [n for n, x in enumerate(traced) if isinstance(x, torch.Tensor) and x._version]
+    tensors = [n for n, x in enumerate(traced) if isinstance(x, torch.Tensor)]
+    # Dynamo also marks as changed the tensors that share a storage, as a GRU's weights do on cuda.
+    changed = [n for n in tensors if traced[n]._version]
 
     def any_overlap(inputs: Sequence[Any]) -> bool:
+        storages = {n: storage_of(inputs[n]) for n in tensors}
+        if len(set(storages.values())) == len(storages):  # A model in training changes hundreds.
+            return False
+        sharing = defaultdict(list)
+        for number, storage in storages.items():
+            sharing[storage].append(number)
         return any(
-            number != other and isinstance(x, torch.Tensor) and overlaps(inputs[number], x)
+            number != other and overlap(array_over(inputs[number]), array_over(inputs[other]))
             for number in changed
-            for other, x in enumerate(inputs)
+            for other in sharing[storages[number]]
         )
 
     def in_torch(*inputs: Any) -> Any:
@@ -41,7 +50,6 @@ def guarded(module: fx.GraphModule, examples: Sequence[Any], compile: Compiler) 
     return checked if changed else compiled
 
 
-def overlaps(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """Dynamo marks as changed the tensors that share a storage, as a GRU's weights do on cuda."""
-    shares_storage = torch._C._is_alias_of(x, y)  # type: ignore[attr-defined]
-    return shares_storage and overlap(array_over(x), array_over(y))
+def storage_of(x: torch.Tensor) -> int:
+    """A number that only the tensors with the same storage have. A sparse tensor has no storage."""
+    return torch._C._storage_id(x) if x.layout is torch.strided else id(x)  # type: ignore[attr-defined]

@@ -146,7 +146,7 @@ def reaches(kernel: Kernel, tile: Sizes, taps: Sizes, warpgroups: int) -> bool:
         rows *= size
     sizes = [tile.get(loop, 1) for loop in kernel.pixels]
     apart = [strides.get(loop, 0) for loop in kernel.pixels]
-    return wgmma.row_blocks(sizes, apart, warpgroups) is not None
+    return wgmma.row_blocks(tuple(sizes), tuple(apart), warpgroups) is not None
 
 
 def mma_candidates(kernel: Kernel) -> Iterator[Candidate]:

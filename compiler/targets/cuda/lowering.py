@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, nvvm
+from iree.compiler.dialects import func, linalg, nvvm
 
 from padc.codegen.blocks import Generic
 from padc.codegen.memory import Buffer
@@ -28,6 +28,7 @@ from padc.targets.cuda.ring import RING_BARRIER_BYTES, Filler, Ring
 from padc.targets.cuda.swizzle import Chunked
 from padc.targets.gpu.lowering import GpuLowering
 from padc.targets.gpu.products import Fma
+from padc.targets.gpu.rewrites import by_lanes
 from padc.targets.gpu.rows import Rows
 from padc.targets.gpu.swizzle import Swizzle
 from padc.targets.gpu.teams import Team
@@ -132,6 +133,14 @@ class CudaLowering(GpuLowering):
             return Chunked.of(ring.slot.shape)
         itemsize = edit.element_bytes(ring.slot.element_type)
         return self.tile_product.swizzle(self.tiling, name_of(ring), itemsize)
+
+    def product(self, op: linalg.GenericOp) -> None:
+        super().product(op)
+        if self.tiling.product == "fma" and self.ring_ops:
+            # LLVM would sink the FMAs into the guarded stores, and keep every factor until then.
+            for variable in self.tile_product.accumulators:
+                if isinstance(edit.element_of(variable.kind), ir.F32Type):
+                    variable.set(by_lanes(wgmma.pinned, variable.get()))
 
     def storing(self, epilogue: Generic) -> Generic:
         product = self.tile_product

@@ -1,15 +1,20 @@
 """The producer warpgroup: a thread for each ring drives TMA, and three warps gather the rest."""
 
+from functools import partial
+from math import prod
+
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm
 
 from padc.codegen.windows import Window
 from padc.passes.support import index
 from padc.passes.support.index import Condition, Int
+from padc.passes.support.symbolic import is_open
 from padc.targets.cuda import device, tma
 from padc.targets.cuda.gather import CudaGather
 from padc.targets.cuda.hopper import HOPPER, WARP
 from padc.targets.cuda.ring import Filler, Ring
+from padc.targets.gpu.rewrites import narrow_if_small
 from padc.targets.gpu.swizzle import Swizzle
 from padc.targets.gpu.values import GLOBAL, advanced, base_address, pointer
 
@@ -70,12 +75,13 @@ class Producer:
                 ring.wait_until_free()
                 tma.start(box, advanced(self.kept, at), ring.slot(), ring.full())
         else:
-            self.gathers = True
+            self.gathers, elements = True, prod(window.source.shape)
             with index.when(self.thread >= WARP):
                 ring.wait_until_free()
                 gather = CudaGather(HOPPER, window, ring.slot(), swizzle)
                 thread, full = self.thread - WARP, ring.full()
-                by_cp_async = gather.start(thread)
+                by_cp_async = gather.asynchronous_lanes() is not None
+                narrow_if_small(elements, partial(gather.start, thread))
                 if by_cp_async:
                     full.arrive_after_copies()
                 else:
@@ -83,5 +89,6 @@ class Producer:
                         device.fence_shared_for_async()
                     full.arrive()
             ring.filler = Filler.CP_ASYNC if by_cp_async else Filler.STORES
-            needed = HOPPER.gather_registers if by_cp_async else HOPPER.register_gather_registers
+            is_simple = by_cp_async and not is_open(elements)
+            needed = HOPPER.gather_registers if is_simple else HOPPER.register_gather_registers
             self.registers = max(self.registers, needed)

@@ -34,6 +34,8 @@ FEWEST_TERMS, MOST_TERMS = 32, 256  # of a tile that has a choice
 class Transposed(wgmma.Wgmma):
     """The two warpgroups share a tile's blocks of 64 pixels, and each takes all its features."""
 
+    TRANSPOSED = True
+
     def multiply(self, product: Generic, *, overwrites: bool = False) -> None:
         image, weights = product.inputs
         assert image and weights
@@ -54,9 +56,7 @@ class Transposed(wgmma.Wgmma):
                 shift = self.warpgroup * (other - first)
                 images = Descriptors(image, shift, a.width, a_gap // a.width, apart)
                 factors = images.at(first + a_first), filters.at(b_first)
-                structs[number] = self.instruction(
-                    structs[number], factors, image.memory.element, transposed=True
-                )
+                structs[number] = self.instruction(structs[number], factors, image.memory.element)
         nvvm.WgmmaGroupSyncAlignedOp()
         for variable, value in zip(self.accumulators, structs):
             variable.set(value)

@@ -1,6 +1,7 @@
 """The tile product on the tensor cores. Only this module knows the bits of their descriptors."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product as every
 from math import prod
 
@@ -48,24 +49,24 @@ def cycles(columns: int) -> float:
     return max(columns * CYCLES_PER_COLUMN, 1.05 * reads) + 0.02 * reads
 
 
+@cache
 def row_blocks(
-    sizes: Sequence[int], strides: Sequence[int], warpgroups: int
+    sizes: tuple[int, ...], strides: tuple[int, ...], warpgroups: int
 ) -> tuple[list[int], int, int] | None:
     """How descriptors reach a box of pixels, given its sizes and its strides in rows of L1.
 
     Gives the first row of each of a warpgroup's blocks of 64 pixels, the distance from one
     warpgroup to the next, and the distance between groups of 8 pixels; None if there are none.
     """
-    rows = [sum(i * n for i, n in zip(at, strides)) for at in every(*map(range, sizes))]
+    rows = [0]
+    for size, stride in zip(sizes, strides):
+        rows = [row + number * stride for row in rows for number in range(size)]
     if len(rows) < (share := share_of(len(rows), warpgroups)):
         return None
     firsts, apart, gap = rows[:share:ROWS], rows[-share], rows[CORE_ROWS]
-    reached = [
-        group * apart + first + row // CORE_ROWS * gap + row % CORE_ROWS
-        for group in range(warpgroups)
-        for first in firsts
-        for row in range(ROWS)
-    ]
+    block = [row // CORE_ROWS * gap + row % CORE_ROWS for row in range(ROWS)]
+    starts = [group * apart + first for group in range(warpgroups) for first in firsts]
+    reached = [start + row for start in starts for row in block]
     wanted = rows if warpgroups == 1 else rows[:share] + rows[-share:]
     return (firsts, apart, gap) if reached == wanted else None
 
@@ -88,6 +89,7 @@ class Wgmma(Product):
 
     ASYNCHRONOUS = True
     WARPGROUPS = WARPGROUPS  # those that share a tile
+    TRANSPOSED = False  # whether each row of the factors in L1 is one term of the sum
 
     def __init__(
         self, gpu: Gpu, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
@@ -101,9 +103,10 @@ class Wgmma(Product):
         roundings = [
             op for op in edit.users(epilogue.body.arguments[0]) if isinstance(op, arith.TruncFOp)
         ]
-        self.is_rounded_and_widened = any(
+        is_widened = any(
             isinstance(user, arith.ExtFOp) for op in roundings for user in edit.users(op.result)
         )
+        self.is_rounded_singly = is_widened or bool(roundings and self.TRANSPOSED and not along_k)
 
     @staticmethod
     def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
@@ -137,7 +140,7 @@ class Wgmma(Product):
         channels, itemsize = self.tiling.size("c"), edit.element_bytes(image.memory.element)
         depth = DEPTH_BYTES // itemsize
         strides = [offset_of(image, {loop: Int.of(1)}) // channels for loop in self.pixels]
-        reach = row_blocks(list(self.pixels.values()), strides, self.WARPGROUPS)
+        reach = row_blocks(tuple(self.pixels.values()), tuple(strides), self.WARPGROUPS)
         if reach is None or channels * itemsize not in SWIZZLE_CODES or self.columns % 8:
             raise IRError(product.op.op, f"has a tile that wgmma cannot read: {self.tiling.tile}")
         firsts, apart, gap = reach
@@ -172,9 +175,7 @@ class Wgmma(Product):
         element: ir.Type,
         *,
         overwrites: bool = False,
-        transposed: bool = False,
     ) -> ir.Value:
-        """If they are `transposed`, each row of the factors in L1 is one term of the sum."""
         kind, depth = (
             getattr(nvvm.WGMMATypes, TYPES[str(element)]),
             8 * DEPTH_BYTES // element.width,
@@ -186,7 +187,7 @@ class Wgmma(Product):
             *(totals.type, totals, *descriptors),
             *(shape, kind, kind, nvvm.WGMMATypes.f32, keeps),
             *(nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one),
-            *(reversed(layouts) if transposed else layouts),
+            *(reversed(layouts) if self.TRANSPOSED else layouts),
         ).result
 
     @property
@@ -225,7 +226,7 @@ class Wgmma(Product):
                 start // 2 + 4 * j + 2 * half + e for j in range(self.width // 2) for e in (0, 1)
             ]
             row = [pinned(llvm.extractvalue(f32, structs[block], [number])) for number in numbers]
-            if self.is_rounded_and_widened:  # Without this sum, ptxas would serialise `wgmma`.
+            if self.is_rounded_singly:  # Without this sum, ptxas would serialise `wgmma`.
                 row = [arith.addf(x, edit.zero(f32)) for x in row]
             if self.shuffles:
                 for e in (0, 1):

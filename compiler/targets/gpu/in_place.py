@@ -15,6 +15,7 @@ from padc.targets.search import even_split, trips
 
 BLOCK_ELEMENTS = 64  # the most that a thread holds
 IN_FLIGHT = 16  # the loads of a reduction that a thread starts before it waits for one
+SHORT_FILTER, ROW_RESULTS = 7, 4
 FEWEST_LOADS, MOST_LOADS = 4, 128  # of a thread in a team
 
 
@@ -26,6 +27,8 @@ def choose(gpu: Gpu, kernel: Kernel) -> Tiling | None:
         return rows.choose(gpu, kernel)
     if kernel.kind == REDUCE:
         return for_reduction(gpu, kernel)
+    if is_long_depthwise_row(kernel):
+        return for_row_filter(gpu, kernel)
     is_copied = kernel.filter and not kernel.image.prologue  # A copy engine cannot apply one.
     return None if is_copied else for_window(gpu, kernel)
 
@@ -45,6 +48,26 @@ def for_window(gpu: Gpu, kernel: Kernel) -> Tiling:
     tile |= {loop: kernel.extent(loop) for loop in kernel.reduced}
     block |= {tap: kernel.extent(tap) for tap in kernel.taps[-2:] if kernel.extent(tap) <= 7}
     return without_copies(tile, lanes, block, width)
+
+
+def is_long_depthwise_row(kernel: Kernel) -> bool:
+    """Whether a long filter slides along the innermost axis, with no sum over channels.
+
+    The window of a copy then starts anywhere, so its elements would pass through registers.
+    """
+    if not (kernel.filter and kernel.is_product and kernel.pixels and len(kernel.taps) == 1):
+        return False
+    (tap,), row = kernel.taps, kernel.pixels[-1]
+    slides = kernel.image.axes[-1] == {row: 1, tap: 1} and kernel.output.axes[-1] == {row: 1}
+    is_depthwise = not {"k", "c"} & set(kernel.extents)
+    return slides and is_depthwise and SHORT_FILTER < kernel.extent(tap) <= BLOCK_ELEMENTS
+
+
+def for_row_filter(gpu: Gpu, kernel: Kernel) -> Tiling:
+    """A thread has a few adjacent results, which share their loads."""
+    row, order = kernel.pixels[-1], maps.loops_in(kernel.output.axes)[::-1]
+    block = {row: ROW_RESULTS, **{tap: kernel.extent(tap) for tap in kernel.taps}}
+    return distribute(gpu, kernel, row, 1, block, order)
 
 
 def for_map(gpu: Gpu, kernel: Kernel) -> Tiling:

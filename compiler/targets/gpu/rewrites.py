@@ -8,8 +8,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, llvm, vector
 
 from padc.codegen.open_sizes import ANY_LENGTH
-from padc.passes.support import edit, maps
+from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int
+from padc.passes.support.symbolic import Size, is_open
 
 EXTREMES = {arith.MaximumFOp: llvm.intr_maximum, arith.MinimumFOp: llvm.intr_minimum}
 INDEX_OPS = (
@@ -104,10 +105,26 @@ def load_in_words(kernel: ir.OpView) -> None:
 def narrow_indices(kernel: ir.OpView) -> None:
     """Compute indices in 32 bits, if they fit. A GPU needs two instructions or more for 64."""
     bindings = edit.find(kernel, hal.InterfaceBindingSubspanOp)
-    if any(op.result.type.shape[0] > NARROW_ELEMENTS for op in bindings):
+    if all(op.result.type.shape[0] <= NARROW_ELEMENTS for op in bindings):
+        narrow_within(kernel)
+
+
+def narrow_if_small(elements: Size, build: Callable[[], object]) -> None:
+    """`build` code that indexes so many `elements`. If they are open, it comes in both widths."""
+    if not is_open(elements):
+        build()
         return
+    with index.when(Int.of(elements) < NARROW_ELEMENTS):
+        build()
+        small = ir.InsertionPoint.current.block.owner
+    narrow_within(small)
+    with index.when(Int.of(elements) >= NARROW_ELEMENTS):
+        build()
+
+
+def narrow_within(root: ir.OpView) -> None:
     narrow, wide = ir.IntegerType.get_signless(32), ir.IndexType.get()
-    for op in edit.find(kernel, INDEX_OPS):
+    for op in edit.find(root, INDEX_OPS):
         if op.operands[1].type == wide:
             with ir.InsertionPoint(op), op.location:
                 for number, value in enumerate(op.operands):
