@@ -19,8 +19,13 @@ class Reference:
     """What torch computes, in f32 where the case is in a narrower type."""
 
     def __init__(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
+        self.module, self.inputs = module, inputs
         self.dtype = computing_type(module, inputs)
         self.outputs = results_in(torch.promote_types(self.dtype, torch.float32), module, inputs)
+
+    @cached_property
+    def exact(self) -> list[torch.Tensor]:
+        return results_in(torch.float64, self.module, self.inputs)
 
     def require_match(self, outputs: object) -> None:
         """Raise unless `outputs`, a nest of tensors or arrays, are right."""
@@ -43,8 +48,14 @@ class Reference:
                 raise Error(f"result {number} has strides {mine.stride()}, not {right.stride()}")
 
     def fault(self, number: int, mine: torch.Tensor) -> str | None:
-        """What is wrong with the values of the result `number`, if anything."""
-        return out_of_tolerance(mine, self.outputs[number], self.dtype)
+        """What is wrong with the values of the result `number`, if anything.
+
+        Where torch's own f32 is out of tolerance, as some of cuDNN's algorithms are, f64 decides.
+        """
+        fault = out_of_tolerance(mine, self.outputs[number], self.dtype)
+        if fault and out_of_tolerance(self.outputs[number], self.exact[number], self.dtype):
+            return out_of_tolerance(mine, self.exact[number], self.dtype)
+        return fault
 
 
 class ModelReference(Reference):

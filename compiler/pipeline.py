@@ -14,6 +14,7 @@ from padc.passes.fusion.policy import fusion_pass
 from padc.passes.graph.conv_to_implicit_gemm import conv_to_implicit_gemm
 from padc.passes.graph.expand_f64_math import expand_f64_math
 from padc.passes.graph.expand_pads import expand_pads
+from padc.passes.graph.fold_crops import fold_crops
 from padc.passes.graph.merge_groups import merge_groups
 from padc.passes.graph.pack_channels import pack_channels
 from padc.passes.graph.phases_to_loops import LARGE_IMAGE, phases_to_loops
@@ -80,6 +81,7 @@ PASSES: dict[str, Pass] = {
     "resolve-sizes": resolve_sizes,
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
     "fold-quantisation": fold_quantisation,
+    "fold-crops": fold_crops,
     "merge-groups": merge_groups,
     "split-reductions": split_reductions,
     "phases-to-loops": phases_to_loops,
@@ -139,6 +141,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({"resolve-sizes": {}} if target.fusion.open_sizes else {}),
         "conv-to-implicit-gemm": {},
         **({"fold-quantisation": {}} if target.dot_products else {}),
+        "fold-crops": {},
         **({"merge-groups": {}} if target.sharing else {}),
         "split-reductions": asdict(target.sharing()) if target.sharing else {},
         **({"phases-to-loops": {"least_cells": LARGE_IMAGE}} if target.has_phase_loops else {}),

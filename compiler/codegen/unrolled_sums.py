@@ -15,7 +15,7 @@ from padc.passes.graph.adjoint import PaddedAxis
 from padc.passes.support import edit, index
 from padc.passes.support.index import Condition, Int
 
-MOST_ROWS, MOST_ALONG = 32, 16  # that are listed: across the vectors, and along them
+MOST_ROWS, MOST_ALONG = 49, 16  # that are listed: across the vectors, and along them
 
 Axes = Sequence[PaddedAxis | None]
 Load = Callable[[Sequence[Int], int], ir.Value]  # so many lanes from the padded coordinates

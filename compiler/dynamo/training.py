@@ -15,9 +15,11 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointPolicy
 
 from padc.dynamo.partition import value
 from padc.frontends.torch.decompositions import GRADIENTS, batch_norms, norms
+from padc.frontends.torch.export import layouts
 
 aten = torch.ops.aten
 
@@ -25,6 +27,7 @@ NORMS = (
     *(aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit),
     *(aten.native_group_norm, aten.native_layer_norm),
 )
+PADS = {getattr(aten, name).default for name in ["constant_pad_nd", *layouts.PADS]}
 
 
 def is_row_major(sizes: Sequence[Any], strides: Sequence[Any]) -> bool:
@@ -90,6 +93,7 @@ def split(
     joint: fx.GraphModule, inputs: Any, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     take_signs_from_results(joint.graph)
+    recompute_in_backward(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     results: Any = forward.graph.output_node().args[0]
     results = list(results)
@@ -105,6 +109,24 @@ def split(
     forward.recompile()
     backward.recompile()
     return forward, backward
+
+
+def recompute_in_backward(joint: fx.Graph) -> None:
+    """Save no padded image and no cast weight. The backward's own copies make those for free."""
+    images, weights = image_shapes(joint), set[fx.Node]()
+    for node in joint.nodes:
+        source = next(iter(node.all_input_nodes), None)
+        if node.target is aten._to_copy.default and source and source.name.startswith("primals"):
+            weights |= set() if names_of_sizes(value(node)) in images else {node}
+        elif source in weights and getattr(node.target, "is_view", False):
+            weights.add(node)
+        is_forward = node.meta.get("partitioner_tag") != "is_backward"
+        if is_forward and (node in weights or node.target in PADS):
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+        if is_forward and node.target in PADS and source and source.op == "call_function":
+            source.meta.setdefault(
+                "recompute", CheckpointPolicy.MUST_SAVE
+            )  # It is in memory anyway.
 
 
 def take_signs_from_results(joint: fx.Graph) -> None:

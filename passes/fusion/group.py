@@ -32,7 +32,7 @@ from padc.passes.fusion.layout import Argument, Problem, argument
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Shift, Trace
 from padc.passes.support import dispatch, edit, maps, shapes, views
-from padc.passes.support.kernel import is_reduction
+from padc.passes.support.kernel import is_reduction, is_weight_gradient
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.symbolic import Size
@@ -141,7 +141,8 @@ def choose_layout(root: Root, group: Group) -> View:
         for op in edit.users(group.value)
     )
     if users_can_fold_layout or row_major is None:
-        return in_loop_order(root)
+        has_channels_last = root.filter and is_weight_gradient(root.image.axes, root.extents)
+        return View.whole(root.result) if has_channels_last else in_loop_order(root)
     innermost = root.axes[row_major.storage_order()[-1]] if root.axes else {}
     is_scattered = any(map(Role.PHASE.has, innermost))  # A tile has one element of each run.
     return in_loop_order(root) if is_scattered else row_major

@@ -42,7 +42,8 @@ from padc.passes.support.symbolic import fixed, is_open
 from padc.passes.support.views import View, num_elements
 
 LOAD_LANES = 8  # the elements that one load is taken to bring
-FIRST_TEAM = 8  # Before the last stage, more threads to a result would read too short rows.
+FIRST_TEAM = 4  # Before the last stage, more threads to a result would read too short rows.
+FEW_ELEMENTS = 1 << 19  # So many are read in no time even in the short rows of a large team.
 # A stage divides an axis evenly, unless that has a prime factor larger than this: for a core that
 # reads in order, and for a GPU's thread, which would wait for one load after the other.
 LARGEST_PRIME, LARGEST_PRIME_OF_THREADS = 2048, 64
@@ -119,7 +120,8 @@ def as_result(totals: ir.Value, order: list[Dim], reduction: Reduction, op: ir.O
 def first_loads(order: Sequence[Dim], policy: FusionPolicy) -> int:
     """The most loads for a result of the first stage, which must keep the threads busy."""
     each = volume(order) // (LOAD_LANES * policy.reduction_threads)
-    return fixed(min(max(each, FEWEST_LOADS), MOST_LOADS)) * min(policy.reduction_team, FIRST_TEAM)
+    team = min(policy.reduction_team, FIRST_TEAM)
+    return fixed(min(max(each * team, FEWEST_LOADS), MOST_LOADS * team))
 
 
 def later_loads(order: Sequence[Dim], kept: Sequence[Dim], policy: FusionPolicy) -> int:
@@ -255,7 +257,8 @@ def is_last_stage(order: Sequence[Dim], kept: Sequence[Dim], policy: FusionPolic
     busy, loads = volume(kept), volume(order) // volume(kept)
     busy, loads = (busy // lanes, loads) if order[-1] in kept else (busy, loads // lanes)
     alone = MOST_LOADS if 2 * busy >= policy.reduction_threads else SHORT_LOADS
-    return loads <= max(alone, SHORT_LOADS * policy.reduction_team)
+    team = policy.reduction_team if volume(order) <= FEW_ELEMENTS else FIRST_TEAM
+    return loads <= max(alone, SHORT_LOADS * min(team, policy.reduction_team))
 
 
 def choose_stage(order: list[Dim], kept: list[Dim], policy: FusionPolicy, loads: int) -> list[Dim]:

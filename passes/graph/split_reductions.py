@@ -139,8 +139,7 @@ def in_parts(op: Structured, parts: Parts) -> ir.Value:
         empty = shapes.empty([maps.span(terms, extents) for terms in axes], element)
         return linalg.fill(edit.zero(element), outs=[empty]), axes
 
-    # After the pixels, the phases leave each part's features as one run of memory.
-    kept = sorted((loop for loop in extents if not is_reduction(loop)), key=loop_order)
+    kept = [*phases.values(), *maps.loops_in(written)]
     partials = maps.generic(
         sorted(extents, key=loop_order),
         list(map(split, op.inputs)),

@@ -34,6 +34,8 @@ from padc.targets.gpu.swizzle import Swizzle
 from padc.targets.gpu.teams import Team
 from padc.targets.gpu.values import SHARED, int_type, pointer, shared_memory
 
+TEAM_WORKGROUPS = 2  # that a multiprocessor must have the registers for
+
 
 class CudaLowering(GpuLowering):
     TARGET = "cuda"
@@ -65,6 +67,8 @@ class CudaLowering(GpuLowering):
         attributes = super().attributes()
         if self.ring_ops:  # ptxas honours `setmaxnreg` only if it knows how many there are.
             attributes["nvvm.minctasm"] = ir.IntegerAttr.get(int_type(32), 1)
+        elif self.tiling.team:  # Or else it would save registers by waiting for each load in turn.
+            attributes["nvvm.minctasm"] = ir.IntegerAttr.get(int_type(32), TEAM_WORKGROUPS)
         return attributes
 
     def thread_number(self) -> Int:
@@ -104,6 +108,7 @@ class CudaLowering(GpuLowering):
         function = ir.InsertionPoint.current.block.owner
         natives.approximate_activations(function)
         if str(self.epilogue_op.outputs[0].type.element_type) in ("f16", "bf16"):
+            natives.approximate_erf(function)
             natives.approximate_exp(function)
             natives.divide_without_branches(function)
 

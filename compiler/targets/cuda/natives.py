@@ -1,6 +1,7 @@
 """NVIDIA's approximate instructions, for results that do not need the exact ones."""
 
 from collections.abc import Callable
+from functools import reduce
 from math import e, isclose, log2, pi, sqrt
 
 from iree.compiler import ir
@@ -14,6 +15,10 @@ from padc.targets.gpu.rewrites import by_lanes, replace_in_f32, scalar
 # of p. They are a minimax fit. Past `ERF_SATURATES`, tanh is 1 and p would turn round.
 ERF_AS_TANH = 0.79756984, 0.036965042, -0.00034636326
 ERF_SATURATES = 36.0
+# erfc(x) is t * p(t) * exp(-x²) to within 1.5e-7, for t = 1 / (1 + x * `ERFC_SCALE`) and these
+# coefficients of p (Abramowitz and Stegun, 7.1.26). Below `SMALL_ERF`, erf's own series is closer.
+ERFC_FACTORS = 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
+ERFC_SCALE, SMALL_ERF = 0.3275911, 2.0**-4
 GELU_SCALE, GELU_CUBE = sqrt(2 / pi), 0.044715  # the constants of a GELU that is defined by tanh
 SMALL_EXPONENT = 2.0**-4  # Below it, exp(x) - 1 loses bits, and three terms of its series do not.
 
@@ -37,6 +42,21 @@ def approximate_exp(kernel: ir.OpView) -> None:
 
     replace_in_f32(kernel, math.ExpOp, exp)
     replace_in_f32(kernel, math.ExpM1Op, expm1)
+
+
+def approximate_erf(kernel: ir.OpView) -> None:
+    """Compute `erf` to about 17 bits and with no division, as the gradient of a GELU needs."""
+
+    def erf(x: ir.Value) -> ir.Value:
+        size, square = math.absf(x), arith.mulf(x, x)
+        t = call("llvm.nvvm.rcp.approx.ftz.f", math.fma(size, f32(ERFC_SCALE), f32(1)))
+        factor = reduce(lambda total, n: math.fma(total, t, n), map(f32, reversed(ERFC_FACTORS)))
+        gauss = normal_exp2(arith.mulf(square, f32(-log2(e))))
+        large = math.copysign(math.fma(arith.negf(arith.mulf(factor, t)), gauss, f32(1)), x)
+        small = arith.mulf(x, math.fma(square, f32(-2 / 3 / sqrt(pi)), f32(2 / sqrt(pi))))
+        return arith.select(arith.cmpf(arith.CmpFPredicate.OLT, size, f32(SMALL_ERF)), small, large)
+
+    replace_in_f32(kernel, math.ErfOp, erf)
 
 
 def approximate_activations(kernel: ir.OpView) -> None:

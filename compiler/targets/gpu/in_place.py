@@ -15,7 +15,8 @@ from padc.targets.search import even_split, trips
 
 BLOCK_ELEMENTS = 64  # the most that a thread holds
 IN_FLIGHT = 16  # the loads of a reduction that a thread starts before it waits for one
-SHORT_FILTER, ROW_RESULTS = 7, 4
+SHORT_FILTER = 7  # the most taps of a depthwise filter along a row whose image is copied
+ROW_RESULTS = 8  # of a thread, for a longer one
 FEWEST_LOADS, MOST_LOADS = 4, 128  # of a thread in a team
 
 
@@ -151,7 +152,7 @@ def team_of(gpu: Gpu, kernel: Kernel, lanes: str, width: int) -> dict[str, int]:
     }
     loop, loads = max(steps, key=steps.__getitem__), prod(steps.values())
     results = trips(kernel, {lanes: width}, kernel.parallel)
-    wanted = max(ceil_div(gpu.all_threads // 4, results), ceil_div(loads, MOST_LOADS))
+    wanted = max(ceil_div(gpu.all_threads // 2, results), ceil_div(loads, MOST_LOADS))
     wanted = min(wanted, loads // FEWEST_LOADS)
     if loop == lanes:
         wanted = max(wanted, min(gpu.line_bytes // gpu.vector_bytes, loads // 2))

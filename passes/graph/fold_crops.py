@@ -1,0 +1,124 @@
+"""A crop of a convolution's result becomes less padding of its image.
+
+    %y = crop(cast(conv(pad(%x, 2))), 1)    ->    %y = cast(conv(pad(%x, 1)))
+
+The gradient of a zero pad is such a crop. Without it, the ops after it join the convolution.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, tensor
+
+from padc.dialects import dma
+from padc.passes.support import edit, maps, pads, shapes, views
+from padc.passes.support.kernel import is_contraction
+from padc.passes.support.maps import Structured
+from padc.passes.support.views import Axis, View
+
+# For each axis that is cropped, counted from the last as -1, the elements cut at either end.
+Cuts = Mapping[int, tuple[int, int]]
+Build = Callable[[], ir.Value]
+
+
+def fold_crops(module: ir.Operation) -> None:
+    """Compute only the part of a convolution that a crop keeps, if its padding has room for that.
+
+    The result of a transposed convolution must keep whole phases, so that it stays one kernel.
+    """
+    for op in reversed(edit.find(module, (*pads.PAD_OPS, tensor.ExtractSliceOp), host_only=True)):
+        if edit.is_used(op) and (cuts := cuts_of(op)) and (build := plan(op.operands[0], cuts)):
+            with ir.InsertionPoint(op), op.location:
+                op.result.replace_all_uses_with(build())
+    edit.erase_unused(module)
+
+
+def cuts_of(op: ir.OpView | ir.Block) -> Cuts:
+    """They are empty unless all that `op` does is to crop a tensor of static size."""
+    pad = pads.read_pad(op)
+    is_constant = pad and not pad.window and pad.padding.mode == dma.Mode.CONSTANT
+    padding = pad.padding if pad and is_constant else views.as_crop(op)
+    if padding is None or any([*padding.interior, *padding.tail]):
+        return {}
+    source, low, high = op.operands[0], pads.static(padding.low), pads.static(padding.high)
+    is_static = views.is_static(source) and views.is_static(op.result)
+    if not is_static or source.type.rank != op.result.type.rank or max(low + high) > 0:
+        return {}
+    return {n - len(low): (-a, -b) for n, (a, b) in enumerate(zip(low, high)) if a or b}
+
+
+def cut_shape(value: ir.Value, cuts: Cuts) -> list[int]:
+    rank = value.type.rank
+    return [size - sum(cuts.get(n - rank, ())) for n, size in enumerate(value.type.shape)]
+
+
+def plan(value: ir.Value, cuts: Cuts) -> Build | None:
+    """How to build `value` with `cuts`, if it comes from a convolution that nothing else reads."""
+    op = value.owner
+    if isinstance(op, ir.Block) or len(edit.users(value)) > 1 or not views.is_static(value):
+        return None
+    if more := cuts_of(op):
+        ends = {n: zip(cuts.get(n, (0, 0)), more.get(n, (0, 0))) for n in {*cuts, *more}}
+        return plan(op.operands[0], {n: (sum(low), sum(high)) for n, (low, high) in ends.items()})
+    if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
+        keeps_axes = op.src.type.shape[min(cuts) :] == value.type.shape[min(cuts) :]
+        source = plan(op.src, cuts) if keeps_axes else None
+        return source and (lambda: views.build_reshape(source(), cut_shape(value, cuts)))
+    structured = Structured.match(op) if isinstance(op, linalg.GenericOp) else None
+    if structured is None or not edit.is_scalar_code(structured.body):
+        return None
+    if maps.LOOPS in op.attributes:
+        return plan_convolution(structured, cuts) if is_contraction(structured) else None
+    return plan_elementwise(structured, cuts) if structured.is_elementwise else None
+
+
+def plan_elementwise(op: Structured, cuts: Cuts) -> Build | None:
+    """The first input must be in the order of the result, and no other may vary along a cut."""
+    result, axes = op.op.result, op.output[1]
+    cut = {loop for axis in cuts for loop in axes[axis]}
+    varying = [access for access in op.used_operands if cut & set(maps.loops_in(access[1]))]
+    is_unary = len(varying) == 1 and op.inputs[:1] == varying and varying[0][1] == axes
+    source = plan(varying[0][0], cuts) if is_unary else None
+
+    def build() -> ir.Value:
+        assert source
+        output = shapes.empty(cut_shape(result, cuts), result.type.element_type), axes
+        inputs = [(source(), axes), *op.inputs[1:]]
+        loops = range(len(op.loops))
+        return maps.generic(loops, inputs, output, lambda *x: edit.inline(op.body, x)).result
+
+    is_rest_unchanged = all(cut.isdisjoint(maps.loops_in(along)) for _, along in op.inputs[1:])
+    return build if source and is_rest_unchanged else None
+
+
+def plan_convolution(op: Structured, cuts: Cuts) -> Build | None:
+    (image, along), result, start = op.inputs[0], op.op.result, edit.constant_fill(op.output[0])
+    view = views.views_of(image, padded=True)[0]
+    axes, shape = list(view.axes), cut_shape(result, cuts)
+    for axis, (low, high) in cuts.items():
+        pixel = next(iter(op.output[1][axis]), "")
+        windows = [number for number, terms in enumerate(along) if pixel in terms]
+        if not pixel.startswith("p") or not windows:
+            return None
+        before, stride = axes[windows[0]], along[windows[0]][pixel]
+        after = replace(before, low=before.low - low * stride, high=before.high - high * stride)
+        if min(after.low, after.high) < 0 or shape[axis] % (before.interior + 1):
+            return None
+        axes[windows[0]] = after
+    is_broadcast = any(axis.extent > 1 and not axis.stride for axis in axes)
+    if start is None or is_broadcast or view.mode != dma.Mode.CONSTANT:
+        return None
+
+    def build() -> ir.Value:
+        bare = views.build_view(View(view.base, [Axis(a.extent, a.stride) for a in axes]))
+        low, high, interior = zip(*((a.low, a.high, a.interior) for a in axes))
+        padding = dma.Padding(low, high, view.mode, view.fill, interior=interior)
+        output = linalg.fill(start, outs=[shapes.empty(shape, result.type.element_type)])
+        inputs = [(pads.build_pad(bare, padding), along), op.inputs[1]]
+        body = op.body
+        return maps.generic(
+            op.loops, inputs, (output, op.output[1]), lambda *x: edit.inline(body, x)
+        ).result
+
+    return build
