@@ -5,6 +5,7 @@ Its operators are those of MLIR's dialect `arith`, with their names and their wr
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 # (CONSTANT, value), (SIZE, input, axis), or else an operator, the bits of its operands and of its
@@ -63,6 +64,22 @@ UNSIGNED: dict[str, Callable[..., int]] = {
 }
 
 
+@cache
+def operation(name: str, operand_bits: int, result_bits: int) -> Callable[..., int]:
+    """The operator `name`, on signed numbers."""
+    function, half, modulus = (SIGNED | UNSIGNED)[name], 1 << result_bits - 1, 1 << operand_bits
+
+    def signed(*operands: int) -> int:
+        return (function(*operands) + half) % (2 * half) - half
+
+    def unsigned(*operands: int) -> int:
+        if min(operands) < 0:
+            return signed(*[operand % modulus for operand in operands])
+        return (function(*operands) + half) % (2 * half) - half
+
+    return signed if name in SIGNED else unsigned
+
+
 def evaluate(steps: Sequence[Step], shapes: Sequence[Sequence[int]]) -> list[int]:
     """The value of each step, as a signed number, for inputs of these shapes."""
     values: list[int] = []
@@ -73,10 +90,5 @@ def evaluate(steps: Sequence[Step], shapes: Sequence[Sequence[int]]) -> list[int
             values.append(fields[0])
         else:
             operand_bits, result_bits, *numbers = fields
-            if name in SIGNED:
-                result = SIGNED[name](*[values[number] for number in numbers])
-            else:
-                result = UNSIGNED[name](*[values[n] % (1 << operand_bits) for n in numbers])
-            half = 1 << result_bits - 1
-            values.append((result + half) % (2 * half) - half)
+            values.append(operation(name, operand_bits, result_bits)(*[values[n] for n in numbers]))
     return values

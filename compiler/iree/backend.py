@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith, flow, util
 from padc import cache, targets
 from padc.dialects import dma
 from padc.frontends.program import Program, recorded_tf32, reporting
-from padc.iree import call_plan, command_list, entry_points, executables, vmfb
+from padc.iree import call_plan, command_list, entry_points, executables, host_program, vmfb
 from padc.iree.executables import UNVERIFIED
 from padc.iree.iree_compile import run_iree, run_phases
 from padc.iree.workarounds import (
@@ -81,6 +81,8 @@ def compile_weightless(
             is_listed = command_list.record(module)
         else:
             is_listed = bool(has_open_sizes) and call_plan.record(module)
+            if on_cpu and chosen.fusion.open_sizes and not is_listed:
+                is_listed = host_program.record(module)
         if is_listed and on_cpu:
             add_walk(module)
         vmfb.mark_weights(module)

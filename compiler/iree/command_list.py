@@ -58,6 +58,10 @@ class Reader:
     def number(self, value: ir.Value) -> Any:
         return constant(value)
 
+    def unsigned(self, value: ir.Value) -> Any:
+        """A kernel's number or a fill's pattern, as its bits."""
+        return self.number(value) % 2**value.type.width
+
     def grid(self, count: ir.Block, workload: list[ir.Value]) -> list[Any]:
         return list(map(constant, count.operations[-1].operands))
 
@@ -80,7 +84,7 @@ class Reader:
             case stream.CmdFillOp():
                 target, bits = self.place(op.target, op.target_offset), op.value.type.width
                 count = self.number(op.target_length) * 8 // bits
-                return [Fill([target], bits, self.number(op.value) % 2**bits, count)]
+                return [Fill([target], bits, self.unsigned(op.value), count)]
             case stream.CmdCopyOp():
                 ends = (op.target, op.target_offset), (op.source, op.source_offset)
                 return [Copy([self.place(*end) for end in ends], self.number(op.length))]
@@ -100,7 +104,7 @@ class Reader:
             (threads, rows, planes),
             0 if shared is None else shared.value,
             [self.place(*binding) for binding in zip(op.resources, op.resource_offsets)],
-            [self.number(operand) % 2**32 for operand in op.uniform_operands],
+            list(map(self.unsigned, op.uniform_operands)),
         )
 
     def place(self, resource: ir.Value, offset: ir.Value | None = None) -> tuple[int, int]:

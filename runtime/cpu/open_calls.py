@@ -1,7 +1,7 @@
-"""Calls with open sizes on the caller's thread and on torch's, where the inputs lie."""
+"""Calls with open sizes on the caller's thread and its team, where the inputs lie."""
 
-import functools
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -10,15 +10,35 @@ from padc.errors import Error
 from padc.runtime import arrays
 from padc.runtime.arrays import ALIGNMENT
 from padc.runtime.cpu.queue import Code, Steps
+from padc.runtime.cpu.spares import Spares
 from padc.runtime.fixed_call import REMEMBERED_SHAPES, FixedCall, Shapes
 from padc.runtime.plan import Call, Plan
 from padc.runtime.session import Runner
 from padc.runtime.signature import Signature
 
 
-class OpenCalls:
-    """Its scratch memory grows to what the largest call so far has needed."""
+class Scratch:
+    """The scratch memory of one call at a time. It grows to what the largest has needed."""
 
+    def __init__(self) -> None:
+        self.memory = allocated(0)
+        self.address = self.memory.ctypes.data
+
+    def make_room(self, size: int) -> None:
+        if size > self.memory.size:
+            memory = allocated(size)
+            self.memory, self.address = memory, memory.ctypes.data
+
+    def allocate(self, wanted: Sequence[tuple[int, bool]]) -> list[np.ndarray]:
+        *starts, total = scratch_starts(wanted)
+        self.make_room(total)
+        return [
+            allocated(size) if lasts else self.memory[start:]
+            for (size, lasts), start in zip(wanted, starts)
+        ]
+
+
+class OpenCalls:
     def __init__(
         self,
         plan: Plan,
@@ -29,51 +49,42 @@ class OpenCalls:
     ) -> None:
         self.signature, self.code, self.constants = signature, code, constants
         self.plan, self.threads = plan, threads
-        self.scratch = allocated(0)
-        self.scratch_address = self.scratch.ctypes.data
+        self.scratches = Spares(Scratch)
 
-        @functools.lru_cache(REMEMBERED_SHAPES)
-        def prepare(shapes: Shapes) -> tuple[Call, Steps]:
+        @lru_cache(REMEMBERED_SHAPES)
+        def prepare(shapes: Shapes) -> tuple[Call, Spares[Steps]]:
             call, addresses = plan.call_for(shapes), [x.ctypes.data for x in constants]
-            return call, Steps(code, call.commands, addresses, threads)
+            return call, Spares(partial(Steps, code, call.commands, addresses, threads))
 
         self.prepare = prepare
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         values = self.signature.inputs
         buffers = [arrays.dense(x.transpose(value.order)) for x, value in zip(inputs, values)]
-        call, steps = self.prepare(tuple([x.shape for x in buffers]))
-        with self.code.lock:
-            buffers += self.allocate(call.allocates)
-            steps([x.ctypes.data for x in buffers])
-            return self.results(call, [*buffers, *self.constants])
+        call, spares = self.prepare(tuple([x.shape for x in buffers]))
+        steps, scratch = spares.take(), self.scratches.take()
+        buffers += scratch.allocate(call.allocates)
+        steps([x.ctypes.data for x in buffers])
+        results = self.results(call, [*buffers, *self.constants])
+        spares.give_back(steps)
+        self.scratches.give_back(scratch)
+        return results
 
     def in_place(self, shapes: Shapes) -> tuple[Runner, Signature] | None:
         """The call for inputs of these logical shapes, on the addresses of torch's tensors."""
         if (fixed := FixedCall.of(self.plan, self.signature, shapes)) is None:
             return None
         constants = [x.ctypes.data for x in self.constants]
-        steps = Steps(self.code, fixed.commands, constants, self.threads)
+        spares = Spares(partial(Steps, self.code, fixed.commands, constants, self.threads))
 
         def run(addresses: list[int]) -> None:
-            with self.code.lock:
-                self.make_room(fixed.scratch_bytes)
-                steps([*addresses, self.scratch_address])
+            steps, scratch = spares.take(), self.scratches.take()
+            scratch.make_room(fixed.scratch_bytes)
+            steps([*addresses, scratch.address])
+            spares.give_back(steps)
+            self.scratches.give_back(scratch)
 
         return run, fixed.signature
-
-    def make_room(self, size: int) -> None:
-        if size > self.scratch.size:
-            self.scratch = allocated(size)
-            self.scratch_address = self.scratch.ctypes.data
-
-    def allocate(self, wanted: Sequence[tuple[int, bool]]) -> list[np.ndarray]:
-        *starts, total = scratch_starts(wanted)
-        self.make_room(total)
-        return [
-            allocated(size) if lasts else self.scratch[start:]
-            for (size, lasts), start in zip(wanted, starts)
-        ]
 
     def results(self, call: Call, buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
         """A result is copied only if it would share memory with an input, a weight or another."""

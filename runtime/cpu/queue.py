@@ -1,30 +1,31 @@
-"""Runs a model's commands on the caller's thread and on torch's, which are OpenMP's.
+"""Runs a model's commands on the caller's thread and on those of a team.
 
-A second pool of workers would compete with torch's, which spin for a while after each op. Every
-thread enters the artifact's own `padc_walk`, which hands out the workgroups of one step at a time.
+Every thread enters the artifact's own `padc_walk`, which hands out the workgroups of one step at a
+time.
 """
 
 import _ctypes
 import contextlib
 import ctypes
-import os
-import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, addressof, c_char_p, c_int64, c_uint8, c_uint16, c_uint32, c_void_p
 from math import prod
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from padc.runtime import files, forks
+from padc.runtime import files
 from padc.runtime.commands import Addresses, Command, Copy, Fill, Launch
+from padc.runtime.cpu import teams
+from padc.runtime.cpu.spares import Spares
 
 WALK = "padc_walk"
 LIBRARY_VERSION = 6  # of the structures below, in IREE's `executable_library.h`
-PAUSE_SOFT = 1  # of `omp_pause_resource_t`
+CLOSE_ON_EXEC = 1  # of `memfd_create`
 LINE = 64  # the bytes of a cache line
 PIECE = 1 << 16  # the bytes of a copy that count as one workgroup
 
@@ -83,39 +84,25 @@ class Library(ctypes.Structure):
     ]
 
 
-def openmp() -> ctypes.CDLL | None:
-    """The OpenMP runtime that this process has loaded, as it has once torch is imported."""
-    if sys.platform != "linux":
-        return None
-    try:
-        team = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return None
-    return team if hasattr(team, "omp_pause_resource_all") else None  # since GCC 9
-
-
-def thread_counter(team: ctypes.CDLL) -> Callable[[], int]:
-    """OpenMP's count is each thread's own, and torch sets that of a new thread only when asked."""
-    return getattr(sys.modules.get("torch"), "get_num_threads", team.omp_get_max_threads)
-
-
-def is_usable(threads: int | None) -> bool:
-    return sys.platform == "linux" and (threads == 1 or openmp() is not None)
+def anonymous_file() -> IO[bytes]:
+    """A file in memory. It comes from the C library, since some Pythons lack `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor = create(b"padc", CLOSE_ON_EXEC) if create else -1
+    return open(descriptor, "wb") if descriptor >= 0 else tempfile.TemporaryFile()
 
 
 class Code:
-    """A model's kernels, and the L1 in which they run. Their calls take turns."""
+    """A model's kernels."""
 
     def __init__(self, code: bytes) -> None:
-        self.lock, self.functions = threading.RLock(), self.load(code)
-        self.l1 = np.empty(0, np.uint8)
+        self.functions = self.load(code)
 
     def load(self, code: bytes) -> dict[str, int]:
         """Load from memory, under a name that no other library has had."""
         with contextlib.ExitStack() as stack:
             with files.writing("a temporary file for the model's kernels"):
                 link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "kernels.so")
-                file = stack.enter_context(open(os.memfd_create("padc"), "wb"))
+                file = stack.enter_context(anonymous_file())
                 file.write(code)
                 file.flush()
                 link.symlink_to(f"/proc/self/fd/{file.fileno()}")
@@ -126,26 +113,33 @@ class Code:
         library = query(LIBRARY_VERSION, None).contents
         return {library.names[n].decode(): library.functions[n] for n in range(library.count)}
 
-    def room(self, size: int) -> np.ndarray:
-        if self.l1.size < size + LINE:
-            self.l1 = np.empty(size + LINE, np.uint8)
-        return self.l1
+
+class L1(threading.local):
+    """The L1 of a thread and of its team, for whichever model that thread calls."""
+
+    size = address = 0
+
+    def grow(self, size: int) -> None:
+        storage = np.empty(size + LINE, np.uint8)
+        vars(self).update(storage=storage, size=size, address=aligned(storage))
+
+
+_l1 = L1()
 
 
 class Steps:
-    """A list of commands, as `padc_walk` takes it."""
+    """A list of commands, as `padc_walk` takes it. It serves one call at a time."""
 
     def __init__(
         self, code: Code, commands: list[Command], fixed: Sequence[int], threads: int | None
     ) -> None:
         """`fixed` has the addresses of the last buffers, which are the same in every call."""
-        self.code, self.lock, self.functions = code, code.lock, code.functions
-        self.threads, self.addresses = threads, Addresses(commands, fixed)
+        self.code, self.threads, self.addresses = code, threads, Addresses(commands, fixed)
         self.kept: list[object] = []  # what the steps point to
         steps = list(map(self.prepare, commands, self.addresses.pointers))
         self.steps = (Step * len(steps))(*steps)
-        self.team = openmp() if any(step.workgroups > 1 for step in steps) else None
-        self.default_threads = thread_counter(self.team) if self.team else lambda: 1
+        self.team = teams.new_team()
+        self.is_parallel = any(step.workgroups > 1 for step in steps)
         l1_bytes = max((c.l1_bytes for c in commands if isinstance(c, Launch)), default=0)
         libc = ctypes.CDLL(None)
         self.job = Job(
@@ -154,9 +148,9 @@ class Steps:
             l1_bytes=l1_bytes + -l1_bytes % 4096,
             copy=ctypes.cast(libc.memcpy, c_void_p).value,
             rest=ctypes.cast(libc.sched_yield, c_void_p).value,
-            thread=ctypes.cast(self.team.omp_get_thread_num, c_void_p).value if self.team else 0,
+            thread=self.team.thread_number,
         )
-        self.walk = ctypes.CFUNCTYPE(None, c_void_p)(self.functions[WALK])
+        self.walk = ctypes.CFUNCTYPE(None, c_void_p)(code.functions[WALK])
         self.argument = ctypes.byref(self.job)
 
     def prepare(self, command: Command, pointers: list[c_void_p]) -> Step:
@@ -181,34 +175,38 @@ class Steps:
         state = DispatchState(*command.block, len(numbers), *command.grid, 1, len(pointers))
         state.numbers, state.bindings = addressof(numbers), addressof(pointers[0])
         self.kept += [numbers, state]
-        kernel = self.functions[command.kernel]
+        kernel = self.code.functions[command.kernel]
         return Step(kernel, addressof(state), prod(command.grid), *command.grid[:2])
 
     def __call__(self, arguments: list[int]) -> None:
         """Run one call on the buffers at the addresses `arguments`. The fixed ones follow them."""
-        team, job = self.team, self.job
-        threads = (self.threads or self.default_threads()) if team else 1
-        with self.lock:
-            self.addresses.update(arguments)
-            if threads != job.threads:
-                self.make_room(threads)
-            self.counters[:] = self.zeros
-            if team and threads > 1:
-                team.GOMP_parallel(self.walk, self.argument, threads, 0)
-            else:
-                self.walk(self.argument)
+        self.addresses.update(arguments)
+        self.run()
+
+    def run(self) -> None:
+        job = self.job
+        threads = (self.threads or self.team.default_threads()) if self.is_parallel else 1
+        if threads != job.threads:
+            self.make_room(threads)
+        if _l1.size < self.l1_bytes:
+            _l1.grow(self.l1_bytes)
+        self.counters[:], job.l1 = self.zeros, _l1.address
+        if threads > 1:
+            self.team.run(self.walk, self.argument, threads, 0)
+        else:
+            self.walk(self.argument)
 
     def make_room(self, threads: int) -> None:
         job = self.job
         self.zeros = bytes((job.count * (threads + 1) + 1) * LINE)
-        self.l1 = self.code.room(threads * job.l1_bytes)
+        self.l1_bytes = threads * job.l1_bytes
         counters = np.empty(len(self.zeros), np.uint8)
-        self.counters, job.counters, job.l1 = counters.data, aligned(counters), aligned(self.l1)
+        self.counters, job.counters = counters.data, aligned(counters)
         job.threads = threads
 
 
-class CpuQueue(Steps):
-    """The commands of a model of static sizes, with its scratch memory."""
+class CpuQueue:
+    """The commands of a model of static sizes. Each call has scratch memory of its own."""
 
     def __init__(
         self,
@@ -218,18 +216,22 @@ class CpuQueue(Steps):
         scratch_bytes: int,
         threads: int | None,
     ) -> None:
-        self.scratch = np.empty(scratch_bytes + LINE, np.uint8)
-        super().__init__(Code(*code), commands, [aligned(self.scratch), *constants], threads)
+        loaded = Code(*code)
+
+        def new_steps() -> Steps:
+            scratch = np.empty(scratch_bytes + LINE, np.uint8)
+            steps = Steps(loaded, commands, [aligned(scratch), *constants], threads)
+            steps.kept.append(scratch)
+            return steps
+
+        self.spares = Spares(new_steps)
+
+    def __call__(self, arguments: list[int]) -> None:
+        steps = self.spares.take()
+        steps.addresses.update(arguments)
+        steps.run()
+        self.spares.give_back(steps)
 
 
 def aligned(storage: np.ndarray) -> int:
     return storage.ctypes.data + -storage.ctypes.data % LINE
-
-
-def dismiss_workers() -> None:
-    """End this thread's OpenMP workers, for which a forked child would wait. New ones start."""
-    if team := openmp():
-        team.omp_pause_resource_all(PAUSE_SOFT)
-
-
-forks.register(before=dismiss_workers)

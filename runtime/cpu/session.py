@@ -1,6 +1,8 @@
 """An artifact loaded on the host's processor."""
 
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import iree.runtime as rt
 import numpy as np
@@ -8,6 +10,8 @@ import numpy as np
 from padc.runtime import devices
 from padc.runtime.cpu import queue
 from padc.runtime.cpu.open_calls import OpenCalls
+from padc.runtime.cpu.program_calls import ProgramCalls
+from padc.runtime.host_program import HostProgram
 from padc.runtime.plan import Plan
 from padc.runtime.session import Session, code_files, has_commands
 from padc.runtime.signature import MAIN, MAIN_INTO, Signature
@@ -23,15 +27,17 @@ class CpuSession(Session):
     def open(
         cls, module: rt.VmModule, signature: Signature, threads: int | None, index: int
     ) -> Session:
-        plan = Plan.of(module.lookup_function(MAIN))
+        main = module.lookup_function(MAIN)
+        plan = Plan.of(main) or HostProgram.of(main)
         is_listed = plan or (has_commands(module) and module.lookup_function(MAIN_INTO))
-        if not (is_listed and queue.is_usable(threads)):
+        if not (is_listed and sys.platform == "linux"):
             return super().open(module, signature, threads, index)
         session = cls(module, signature, devices.cpu(1))
         if plan:
             weights = [x.map().asarray(x.shape, np.dtype(np.uint8)) for x in session.constants()]
             code = queue.Code(*code_files(module))
-            session.call_open = OpenCalls(plan, signature, code, weights, threads)
+            calls: Any = OpenCalls if isinstance(plan, Plan) else ProgramCalls
+            session.call_open = calls(plan, signature, code, weights, threads)
         else:
             session.cpu_queue = queue.CpuQueue(*session.listing(), session.scratch_bytes, threads)
         return session

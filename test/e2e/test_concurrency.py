@@ -16,7 +16,7 @@ import torch
 
 import padc
 from padc.driver import build
-from padc.runtime.cpu import queue
+from padc.runtime.cpu import teams
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is multi-threaded:DeprecationWarning")
 
@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["torchs workers", "irees workers", "dynamic sizes"])
+@pytest.fixture(params=["torchs workers", "helpers", "dynamic sizes"])
 def check(request, folder, monkeypatch):
     """Calls one model on new numbers, by each of the ways in which a cpu call can run."""
     if request.param == "dynamic sizes":
@@ -52,8 +52,8 @@ def check(request, folder, monkeypatch):
             assert (double(x) == 2 * x).all()
 
         return check_double
-    if request.param == "irees workers":
-        monkeypatch.setattr(queue, "openmp", lambda: None)
+    if request.param == "helpers":
+        monkeypatch.setattr(teams, "openmp", lambda: None)
     conv = padc.load(folder / "conv.vmfb", 2)
     return lambda: check_conv(conv, "cpu")
 

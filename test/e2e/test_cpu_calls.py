@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from layers import Call
 
 import padc
-from padc.runtime.cpu import queue
+from padc.runtime.cpu import queue, teams
 
 
 def forward(x, z):
@@ -28,6 +29,10 @@ def saved(tmp_path_factory):
     return path, inputs
 
 
+def latest_steps(model):
+    return model._sessions[0].cpu_queue.spares.idle[-1]
+
+
 @pytest.mark.parametrize("threads", [None, 1, 2, 7])
 def test_every_kind_of_command(saved, threads):
     path, (x, z) = saved
@@ -36,7 +41,7 @@ def test_every_kind_of_command(saved, threads):
         torch.testing.assert_close(
             model(x * scale, z), forward(x * scale, z), rtol=2e-4, atol=2e-4 * scale**2
         )
-    assert model._sessions[0].cpu_queue.job.threads == (threads or torch.get_num_threads())
+    assert latest_steps(model).job.threads == (threads or torch.get_num_threads())
 
 
 def test_a_new_thread_follows_torchs_count(saved):
@@ -48,15 +53,42 @@ def test_a_new_thread_follows_torchs_count(saved):
             pool.submit(model, *inputs).result()
     finally:
         torch.set_num_threads(before)
-    assert model._sessions[0].cpu_queue.job.threads == wanted
+    assert latest_steps(model).job.threads == wanted
 
 
-def test_irees_own_workers_serve_a_process_without_openmp(saved, monkeypatch):
+@pytest.mark.parametrize("threads", [None, 5])
+def test_helpers_serve_a_process_without_openmp(saved, monkeypatch, threads):
+    path, (x, z) = saved
+    monkeypatch.setattr(teams, "openmp", lambda: None)
+    model = padc.load(path, threads)
+    for rows in range(50):
+        inputs = x.roll(rows, 0), z
+        torch.testing.assert_close(model(*inputs), forward(*inputs), rtol=2e-4, atol=2e-4)
+    assert isinstance(latest_steps(model).team, teams.HelperTeam)
+
+
+@pytest.mark.parametrize("sizes", [None, {0: {0: "rows"}}])
+def test_calls_from_two_threads_overlap(monkeypatch, sizes):
+    """Each waits for the other before its kernels run, and again before it reads its results."""
+    meeting, run = threading.Barrier(2, timeout=30), queue.Steps.run
+
+    def run_together(steps):
+        meeting.wait(), run(steps), meeting.wait()
+
+    inputs, module = torch.randn(4, 90, 90) / 9, Call(lambda x: (x.mT @ x).relu() @ x.mT)
+    model = padc.compile(module, [inputs[0]], threads=1, dynamic_shapes=sizes)
+    monkeypatch.setattr(queue.Steps, "run", run_together)
+    with ThreadPoolExecutor(2) as pool:
+        tensors = list(pool.map(model, inputs))
+        arrays = list(pool.map(model, inputs.numpy()))
+    for results in (tensors, list(map(torch.from_numpy, arrays))):
+        torch.testing.assert_close(torch.stack(results), module(inputs), rtol=2e-4, atol=2e-4)
+
+
+def test_a_python_without_memfd_create(saved, monkeypatch):
     path, inputs = saved
-    monkeypatch.setattr(queue, "openmp", lambda: None)
-    model = padc.load(path, 2)
-    torch.testing.assert_close(model(*inputs), forward(*inputs), rtol=2e-4, atol=2e-4)
-    assert model._sessions[0].cpu_queue is None
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    torch.testing.assert_close(padc.load(path)(*inputs), forward(*inputs), rtol=2e-4, atol=2e-4)
 
 
 def test_a_call_starts_no_thread_beside_torchs(saved):
