@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, linalg, memref, scf
 
-from padc.codegen import fp8
+from padc.codegen import fp8, lookups
 from padc.codegen.blocks import Generic
 from padc.codegen.memory import Buffer
 from padc.codegen.prologues import Computed
@@ -269,7 +269,8 @@ class Lowering(ABC):
     def operand(self, access: maps.Access) -> Operand | None:
         """The memory that a generic's operand stands for, if it is in any."""
         memory = self.values.get(access[0])
-        memory = memory.simplified() if isinstance(memory, Window) else memory
+        if isinstance(memory, Window):
+            memory = lookups.along_open_axes(memory, access[1]).simplified()
         return Operand(memory, access[1]) if isinstance(memory, Buffer | Window) else None
 
     def point(self, point: stages.Point) -> Operand:

@@ -124,6 +124,7 @@ class AllReduceOp(CheckedOp):
         %sum = "kernel.all_reduce"(%x) {combiner = "arith.addf", extent = 768} : (f32) -> f32
 
     A tile must hold the whole loop. Its trips from `extent` on only round it up, and do not count.
+    A loop of open extent has no `extent`, and ends where the result does.
     """
 
     OPERATION_NAME = "kernel.all_reduce"
@@ -132,16 +133,19 @@ class AllReduceOp(CheckedOp):
     # Each combiner, with its neutral element.
     COMBINERS = {"arith.addf": 0.0, "arith.maximumf": -inf, "arith.minimumf": inf}
 
-    def __init__(self, value: ir.Value, combiner: str, extent: int) -> None:
-        attributes = {
-            "combiner": ir.StringAttr.get(combiner),
-            "extent": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), extent),
-        }
+    def __init__(self, value: ir.Value, combiner: str, extent: int | None) -> None:
+        attributes = {"combiner": ir.StringAttr.get(combiner)}
+        if extent is not None:
+            attributes["extent"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), extent)
         super().__init__(self.build_generic([value.type], [value], attributes))
 
     @property
     def combiner(self) -> str:
         return self.attribute("combiner", ir.StringAttr).value
+
+    @property
+    def is_open(self) -> bool:
+        return "extent" not in self.attributes
 
     @property
     def extent(self) -> int:
@@ -150,7 +154,7 @@ class AllReduceOp(CheckedOp):
     def check(self) -> None:
         super().check()
         self.require(self.combiner in self.COMBINERS, f"cannot combine by '{self.combiner}'")
-        self.require(self.extent > 0, "needs a positive 'extent'")
+        self.require(self.is_open or self.extent > 0, "needs a positive 'extent'")
         self.require(self.operation.parent.name == "linalg.generic", "must be in a generic")
 
 

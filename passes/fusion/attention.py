@@ -40,7 +40,7 @@ from padc.passes.support.kernel import ATTENTION, fused_factors
 from padc.passes.support.symbolic import Size, Symbolic, fixed, is_open, open_among
 from padc.passes.support.views import View, num_elements
 
-FACTOR_TYPES = ("f16", "bf16")
+FACTOR_TYPES = {16: ("f16", "bf16"), 32: ("f32",)}  # by their bits
 MOST_SCORE_INPUTS = 4
 # A head that is wider than one row of a tile is cut into rows, and padded to a multiple of these.
 ROW_CHANNELS, CHANNEL_MULTIPLE = 64, 16
@@ -107,7 +107,10 @@ def match(op: ir.OpView, policy: FusionPolicy) -> Attention | None:
         return None
     if is_open(k.extent) or not all(map(policy.takes, [*op.operands, *product.op.operands])):
         return None
-    return with_operands(softmax, product, second, batch, [m, n, c, k])
+    if shapes.likely(m.extent) < policy.attention_queries:
+        return None
+    types = FACTOR_TYPES.get(policy.attention_bits, ())
+    return with_operands(softmax, product, second, batch, [m, n, c, k], types)
 
 
 def batched_product(op: ir.OpView | ir.Block) -> maps.Structured | None:
@@ -135,6 +138,7 @@ def with_operands(
     second: maps.Structured,
     batch: Dim,
     loops: Sequence[Dim],
+    types: Sequence[str],
 ) -> Attention | None:
     m, n, c, k = loops
 
@@ -153,7 +157,7 @@ def with_operands(
             break
     leaves = [view for factor in factors for view in operands_of(factor)]
     kinds = {str(view.base.type.element_type) for view in leaves}
-    if len(kinds) != 1 or not kinds <= set(FACTOR_TYPES):
+    if len(kinds) != 1 or not kinds <= set(types):
         return None
     accumulator, *again = (view for view in operands_of(score) if view.base == first.op.result)
     if again or not all(is_storable(view.base.type) for view in operands_of(score)):

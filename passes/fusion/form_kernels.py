@@ -5,6 +5,7 @@ from padc.passes.fusion.form_fill_kernels import form_fill_kernels
 from padc.passes.fusion.form_map_kernels import form_fp8_kernels, form_map_kernels
 from padc.passes.fusion.form_pad_kernels import form_pad_kernels
 from padc.passes.fusion.policy import FusionPolicy
+from padc.passes.graph.captures_to_inputs import captures_to_inputs
 from padc.passes.graph.refine_pads import refine_pads
 from padc.passes.graph.shorten_concatenations import shorten_concatenations
 from padc.passes.graph.slices_to_lookups import slices_to_lookups
@@ -27,7 +28,9 @@ def form_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) -> None:
     refine_pads(outliner.module)
     if policy.min_elements:
         shorten_concatenations(outliner.module)
-    if policy.min_elements and policy.lookups:
+    if policy.min_elements and policy.lookups and policy.slices:
         slices_to_lookups(outliner.module, min_elements=policy.min_elements)
+    if policy.open_lookups:
+        captures_to_inputs(outliner.module)
     for stage in STAGES.values():
         stage(outliner, policy)

@@ -14,7 +14,8 @@ from iree.compiler.dialects import arith, linalg, tensor
 
 from padc.dialects.kernel import LookupOp
 from padc.passes.fusion.dims import Dim, flat, volume
-from padc.passes.support import edit, maps, views
+from padc.passes.fusion.policy import FusionPolicy
+from padc.passes.support import edit, maps, shapes, views
 from padc.passes.support.views import Axis, View
 
 
@@ -28,6 +29,10 @@ class Lookup:
     @property
     def source(self) -> View:
         return views.views_of(self.extract.tensor, widened=True)[0]
+
+    @property
+    def is_static(self) -> bool:
+        return all(map(views.is_static, [*self.op.op.operands, self.extract.tensor]))
 
     @property
     def looked_up(self) -> list[int]:
@@ -77,7 +82,7 @@ class Lookup:
 
 
 def read(op: ir.OpView | ir.Block) -> Lookup | None:
-    """`op`, if it has static sizes, one extraction, and otherwise only arithmetic."""
+    """`op`, if it has known sizes, one extraction, and otherwise only arithmetic."""
     if not isinstance(op, linalg.GenericOp) or len(op.results) != 1:
         return None
     ops = list(op.regions[0].blocks[0].operations)
@@ -86,10 +91,10 @@ def read(op: ir.OpView | ir.Block) -> Lookup | None:
     if structured is None or not structured.is_elementwise:
         return None
     (extract,), extents = extracts, structured.extents
-    if not all(map(views.is_static, [*op.operands, extract.tensor])):
+    if not all(map(shapes.is_known, [*op.operands, extract.tensor])):
         return None
     direct, computed = {}, {}
-    for axis, (at, size) in enumerate(zip(extract.indices, extract.tensor.type.shape)):
+    for axis, (at, size) in enumerate(zip(extract.indices, shapes.shape_of(extract.tensor))):
         if isinstance(at.owner, linalg.IndexOp) and extents[at.owner.dim.value] == size:
             direct[axis] = at.owner.dim.value
         elif isinstance(at.owner, arith.IndexCastOp):
@@ -101,6 +106,12 @@ def read(op: ir.OpView | ir.Block) -> Lookup | None:
     is_plain = all(is_arithmetic(value, known) for value in wanted)
     is_once = len(set(direct.values())) == len(direct)
     return Lookup(structured, extract, direct, computed) if is_plain and is_once else None
+
+
+def taken(op: ir.OpView | ir.Block, policy: FusionPolicy) -> Lookup | None:
+    """`op`, if it is a lookup that `policy` lets a map kernel compute."""
+    lookup = read(op) if policy.lookups else None
+    return lookup if lookup and (policy.open_lookups or lookup.is_static) else None
 
 
 def is_arithmetic(value: ir.Value, known: set[ir.Value]) -> bool:

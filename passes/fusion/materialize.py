@@ -55,7 +55,7 @@ class MapTrace(Trace):
     def through_producer(
         self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift]
     ) -> Expression | None:
-        lookup = lookups.read(value.owner) if self.policy.lookups and not shifts else None
+        lookup = None if shifts else lookups.taken(value.owner, self.policy)
         if lookup is None:
             return super().through_producer(value, at, shifts)
         op, element = lookup.op, lookup.source.base.type.element_type
@@ -123,7 +123,7 @@ class Materializer:
         return True
 
     def can_compute(self, value: ir.Value) -> bool:
-        return is_fusible(value.owner) or bool(self.policy.lookups and lookups.read(value.owner))
+        return is_fusible(value.owner) or bool(lookups.taken(value.owner, self.policy))
 
     def materialize_operands(self, op: ir.OpView) -> None:
         """Store in row-major order each operand that `op` needs in memory."""

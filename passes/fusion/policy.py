@@ -9,7 +9,7 @@ from iree.compiler import ir
 
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import dispatch, edit, shapes
-from padc.passes.support.symbolic import Size
+from padc.passes.support.symbolic import Size, is_open
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,15 @@ class FusionPolicy:
     second_results: bool = False
     # Whether a map kernel may read a tensor at computed indices.
     lookups: bool = False
+    # Whether that tensor and the result may have open sizes.
+    open_lookups: bool = False
     # Whether a contraction reads a slice where it lies, and a map kernel makes any copy of one.
     slices: bool = False
     # The widest head of an attention that becomes one kernel. With 0, none does.
     attention_channels: int = 0
+    # The bits of each of its factors' elements, and the fewest queries that it may have.
+    attention_bits: int = 16
+    attention_queries: int = 1
     # The longest row whose reductions a map kernel computes along the way. With 0, it does none.
     row_elements: int = 0
     # Whether one pass gives two sums, such as the mean and the variance of a longer row.
@@ -52,9 +57,17 @@ class FusionPolicy:
     open_sizes: bool = False
     # Whether the taps of a reduction may be among those sizes.
     open_taps: bool = False
+    # Whether the length of a row may be among them. If it is static, it is at least `shortest_row`.
+    open_rows: bool = False
+    shortest_row: int = 1
 
     def is_large(self, elements: Size) -> bool:
         return 0 < self.min_elements <= shapes.likely(elements)
+
+    def takes_rows_of(self, length: Size) -> bool:
+        if is_open(length):
+            return self.open_rows and shapes.likely(length) <= self.row_elements
+        return self.shortest_row <= length <= self.row_elements
 
     def takes(self, value: ir.Value) -> bool:
         """Whether a kernel may read or write a tensor with the sizes of `value`."""

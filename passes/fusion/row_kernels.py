@@ -65,12 +65,12 @@ class RowTrace(Trace):
             for operand, dims in reduction.reads
         ]
         combiner = reduction.combiner.OPERATION_NAME  # type: ignore[attr-defined]
-        all_reduce = partial(build_all_reduce, combiner, fixed(along[0].extent))
+        all_reduce = partial(build_all_reduce, combiner, along[0].extent)
         return Apply(all_reduce, [Apply(reduction.term.body, terms)])
 
 
-def build_all_reduce(combiner: str, extent: int, term: ir.Value) -> ir.Value:
-    return AllReduceOp(term, combiner, extent).result
+def build_all_reduce(combiner: str, extent: Size, term: ir.Value) -> ir.Value:
+    return AllReduceOp(term, combiner, None if is_open(extent) else fixed(extent)).result
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def match(op: ir.OpView, materializer: Materializer) -> Rows | None:
         return None
     size = volume(reduction.dims)
     length = size // num_elements(op.results[0])
-    if is_open(length) or length > materializer.policy.row_elements:
+    if not materializer.policy.takes_rows_of(length):
         return None
     members, ends = spread(op, size)
     for value in reversed(ends):

@@ -22,6 +22,7 @@ from padc.passes.support.kernel import (
     Operand,
     ceil_div,
     fused_factors,
+    is_attention,
     is_tiled,
     kernels,
 )
@@ -48,7 +49,8 @@ def pack_channels(module: ir.Operation, *, bf16: bool = False) -> None:
         for call in own:
             pass_fill_in_memory(call)
         is_narrow = narrow & {str(edit.element_of(kind)) for kind in function.type.inputs}
-        if is_narrow and TILING not in function.attributes and not is_tiled(function):
+        is_untiled = TILING not in function.attributes and not is_tiled(function)
+        if is_narrow and is_untiled and not is_attention(function):
             kernel = Kernel.read(function)
             kind = str(kernel.image.element) in narrow and element_of(kernel)
             if kind and can_pack(kernel, own) and len(edit.find(function, ComputeOp)) == 1:

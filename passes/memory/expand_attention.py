@@ -17,7 +17,7 @@ from padc.passes.support import edit, index, maps, shapes, stages
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import WORKERS, Name, ceil_div, is_attention, kernels
 from padc.passes.support.stages import Stage
-from padc.passes.support.symbolic import Size, build
+from padc.passes.support.symbolic import Size, build, is_open
 from padc.passes.support.tiling import Tiling, to_attribute
 
 # The names of an attention's tiles. The first three are also the keys of its tiling's `depth`.
@@ -82,6 +82,15 @@ def attention_of(function: func.FuncOp) -> AttentionOp:
     return op
 
 
+def stages_of(function: func.FuncOp) -> list[linalg.GenericOp]:
+    """The first product, the score, the second product and the epilogue."""
+    generics = edit.find(function, linalg.GenericOp)
+    wanted = [Stage.PRODUCT, Stage.SCORE, Stage.PRODUCT, Stage.EPILOGUE]
+    if list(map(stages.stage_of, generics)) != wanted:
+        raise IRError(function, "is no expanded attention: run --expand-attention first")
+    return generics
+
+
 def check(op: AttentionOp, tile: AttentionTile) -> None:
     channels, features = map(int, op.extents[CHANNEL:])
     if channels > tile.channels and channels % (tile.channels * tile.key_chunks):
@@ -127,7 +136,8 @@ class Expansion:
         trips[QUERY] = tiles_over(self.extents[QUERY], self.tile.queries)
         trips[FEATURE] = ceil_div(self.extents[FEATURE], self.columns)
         count = prod(trips.values())
-        mark = {WORKERS: to_attribute(min(count, self.tiling.workers or shapes.likely(count)))}
+        workers = min(count, self.tiling.workers or count)
+        mark = {WORKERS: to_attribute(0 if is_open(workers) else workers)}
 
         def body(number: Int, carried: list[ir.Value]) -> list[ir.Value]:
             self.build_tile(index.unravel(number, trips))
@@ -141,8 +151,8 @@ class Expansion:
         rows = at[QUERY] * tile.queries, tile.queries
         head = self.chunked(self.query, CHANNEL, tile.channels, Int(), self.chunks, QUERY, rows)
         queries = self.copy(QUERIES, self.window(self.query, batch, head))
-        accumulator = self.registers(Name.ACCUMULATOR, [tile.queries, self.columns], 0)
-        maxima, totals = (self.registers(None, [tile.queries], x) for x in (-inf, 0))
+        accumulator = self.filled(Name.ACCUMULATOR, [tile.queries, self.columns], 0)
+        maxima, totals = (self.filled(None, [tile.queries], x) for x in (-inf, 0))
 
         def take_keys(block: Mapping[int, Int]) -> None:
             keys = block[KEY] * tile.keys, tile.keys
@@ -178,7 +188,7 @@ class Expansion:
         keys: tuple[Int, int],
     ) -> ir.Value:
         tile = self.tile
-        scores = self.registers(SCORES, [tile.queries, tile.keys], 0)
+        scores = self.filled(SCORES, [tile.queries, tile.keys], 0)
         accumulated = scores, maps.identity(["p0", "k"])
 
         def take_chunks(at: Mapping[int, Int]) -> None:
@@ -224,14 +234,14 @@ class Expansion:
         factor = weights[0].type.element_type
 
         def add_product(x: ir.Value, y: ir.Value, before: ir.Value) -> ir.Value:
-            x, y = (arith.extf(before.type, edit.convert_float(z, factor)) for z in (x, y))
+            x, y = (edit.convert_float(edit.convert_float(z, factor), before.type) for z in (x, y))
             return arith.addf(before, arith.mulf(x, y))
 
         stages.marked(maps.generic(loops, [image, weights], total, add_product), Stage.PRODUCT)
 
-    def registers(self, name: str | None, shape: list[int], start: float) -> ir.Value:
-        f32 = ir.F32Type.get()
-        buffer = allocate(ir.RankedTensorType.get(shape, f32), dma.Space.REGISTERS, name)
+    def filled(self, name: str | None, shape: list[int], start: float) -> ir.Value:
+        f32, space = ir.F32Type.get(), dma.Space(self.tiling.accumulator)
+        buffer = allocate(ir.RankedTensorType.get(shape, f32), space, name)
         linalg.fill(arith.constant(f32, float(start)), outs=[buffer])
         return buffer
 

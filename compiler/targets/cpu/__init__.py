@@ -1,7 +1,7 @@
 """A processor, the host's by default: L1 is a packed buffer that stays in a core's cache."""
 
 from padc.passes.fusion.policy import FusionPolicy
-from padc.targets.cpu import dots, machine, tiling
+from padc.targets.cpu import attention, dots, machine, tiling
 from padc.targets.target import PhaseOptions, Recurrences, Target, ranked
 
 
@@ -18,19 +18,27 @@ def for_processor(cpu: str) -> Target:
         local_device=lambda: machine.describe(cpu),
         expansions=["expand-winograd"],
         recurrences=Recurrences(),
-        # IREE's vector code is as fast as a kernel for a transpose, or for a short reduction.
+        # IREE's vector code is as fast as a kernel for a short reduction.
         fusion=FusionPolicy(
             min_elements=1 << 16,
-            transposing_maps=False,
             reduction_threads=1,
             single_stage_reductions=False,
             reduce_innermost_first=True,
             accumulator_lanes=64,
             prologue_inputs=4,
             second_results=True,
+            lookups=True,
+            open_lookups=True,
+            attention_channels=512,
+            attention_bits=32,
+            attention_queries=12,
+            row_elements=1 << 14,
             open_sizes=True,
+            open_rows=True,
+            shortest_row=8,
         ),
         phases=PhaseOptions(least_cells=1 << 16, least_saved=64, open_sizes=True),
+        attention_tiling=lambda op: attention.choose(op, machine.machine(cpu)),
         dot_products=lambda: dots.offered(cpu),
     )
 

@@ -7,7 +7,7 @@ The loops over a tile then stop after its *live* trips.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from padc.codegen.windows import Operand, Window
+from padc.codegen.windows import Border, Operand, Window
 from padc.passes.support import index, maps, shapes
 from padc.passes.support.index import Int, Key, Span
 from padc.passes.support.kernel import Sizes, ceil_div
@@ -17,8 +17,8 @@ Live = Mapping[str, Int]  # A loop that it lacks has all its trips.
 LONG_BLOCK = 8  # trips, or vectors
 
 
-def trips(output: Operand | None) -> Live:
-    """The live trips of each open loop, for the tile that is stored in `output`."""
+def trips(output: Operand | None, *, static: bool = False) -> Live:
+    """The live trips of the tile that `output` stores: of open loops, or `static` ones too."""
     if output is None or not isinstance(window := output.memory, Window):
         return {}
     axes = zip(output.axes, window.origin, window.shape, window.borders)
@@ -26,8 +26,23 @@ def trips(output: Operand | None) -> Live:
         loop: index.least(start * -1 + border.extent, size)
         for terms, start, size, border in axes
         for loop in terms
-        if terms == {loop: 1} and size > 1 and is_open(border.extent)
+        if terms == {loop: 1} and size > 1 and (static or is_open(border.extent))
     }
+
+
+def unguarded(operand: Operand, output: Operand) -> Operand:
+    """`operand` as the live trips see it: with no padding where it is as long as `output`."""
+    window, whole = operand.memory, output.memory
+    if not (isinstance(window, Window) and isinstance(whole, Window)):
+        return operand
+    ends = list(zip(output.axes, (border.extent for border in whole.borders)))
+    borders = [
+        Border(border.extent, 0, 0, 0)
+        if (terms, border.extent) in ends and not (border.low or border.interior)
+        else border
+        for terms, border in zip(operand.axes, window.borders)
+    ]
+    return replace(operand, memory=replace(window, borders=borders).simplified())
 
 
 def cut(ranges: Mapping[Key, range], live: Mapping[Key, Int]) -> dict[Key, range | Span]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import gcd, prod
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
@@ -19,7 +19,7 @@ from padc.targets.cpu import live_tiles
 
 COPY_BYTES = 256  # the most that one step of a copy moves
 EPILOGUE_LANES = 16
-SQUARE = 8  # the edge of a transposition in registers
+SQUARE = 8  # the least edge of a transposition in registers
 
 
 def for_each_box(
@@ -44,6 +44,11 @@ def widest(extent: int, most: int) -> int:
     return min(1 << extent.bit_length() - 1, most)
 
 
+def square_edge(width: int, *extents: int) -> int:
+    """A square of twice the least edge takes whole cache lines, if a vector of `width` does."""
+    return 2 * SQUARE if min(width, *extents) >= 2 * SQUARE else SQUARE
+
+
 def transposed(rows: Sequence[ir.Value]) -> list[ir.Value]:
     """Swap ever smaller blocks across the diagonal of a square."""
     rows, size = list(rows), len(rows)
@@ -63,11 +68,18 @@ def as_window(buffer: Buffer) -> Window:
     )
 
 
-def copy(given: Buffer | Window, target: Buffer | Window, live: Mapping[int, Int]) -> None:
-    """Along an axis that `live` names, only so many elements are needed."""
+def copy(
+    given: Buffer | Window, target: Buffer | Window, live: Mapping[int, Int], width: int
+) -> None:
+    """Along an axis that `live` names, only so many elements are needed. A vector has `width`."""
     if not target.shape:
         return target.store(given.load([]), [])
     source = given if isinstance(given, Window) else as_window(given)
+    if isinstance(target, Buffer) and not is_dense(target):
+        strides = target.strides
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        source, target = permuted(source, order), target.transposed(order)
+        live = {order.index(axis): count for axis, count in live.items()}
     while has_whole_rows(source) and is_dense(target):
         *_, rows, row = range(len(source.shape))
         live = {n: count * (source.shape[row] if n == rows else 1) for n, count in live.items()}
@@ -82,17 +94,31 @@ def copy(given: Buffer | Window, target: Buffer | Window, live: Mapping[int, Int
             target.store(source.load(list(at.values()), lanes), list(at.values()), lanes)
 
         return for_each_box(extents, {last: lanes.width}, run, live)
-    read, written = Lanes(across, SQUARE), Lanes(last, SQUARE)
+    edge = square_edge(width, extents[across], extents[last])
+    read, written = Lanes(across, edge), Lanes(last, edge)
 
     def square(at: dict[int, Int]) -> None:
         corner = [at[axis] for axis in extents]
-        rows = [source.load(written.at(corner, n), read) for n in range(SQUARE)]
+        rows = [source.load(written.at(corner, n), read) for n in range(edge)]
         for number, column in enumerate(transposed(rows)):
             target.store(column, read.at(corner, number), written)
 
     order = sorted(extents, key=lambda axis: -source.source.strides[axis])
-    box = {across: SQUARE, last: SQUARE}
+    box = {across: edge, last: edge}
     for_each_box({axis: extents[axis] for axis in order}, box, square, live)
+
+
+def permuted(window: Window, order: Sequence[int]) -> Window:
+    names = "borders", "origin", "shape", "steps"
+    moved: dict[str, Any] = {name: [getattr(window, name)[n] for n in order] for name in names}
+    return replace(window, source=window.source.transposed(order), **moved)
+
+
+def with_innermost(buffer: Buffer, axis: int) -> Buffer:
+    """The memory of a dense `buffer`, laid out so that the elements along `axis` are adjacent."""
+    order = sorted(range(len(buffer.shape)), key=lambda n: n == axis % len(buffer.shape))
+    stored = Buffer.dense(buffer.memory, [buffer.shape[n] for n in order])
+    return stored.transposed([order.index(n) for n in range(len(order))])
 
 
 def is_dense(target: Buffer | Window) -> TypeGuard[Buffer]:

@@ -8,12 +8,13 @@ from math import gcd, prod
 from operator import itemgetter
 from typing import Any
 
+from padc.dialects import dma
 from padc.dialects.kernel import Role
 from padc.passes.graph import words
 from padc.passes.support import edit
-from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
+from padc.passes.support.kernel import ROWS, Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import cell_tiling, live_taps, winograd_tiling
+from padc.targets.cpu import cell_tiling, live_taps, rows, winograd_tiling
 from padc.targets.cpu.costs import (
     ELEMENT_CYCLES,
     FAR_LINE_CYCLES,
@@ -34,6 +35,7 @@ SET_BYTES = 4096  # Lines so far apart share a set of the first-level cache.
 WAYS = 6  # of a set, that the image may take
 EPILOGUE_REGISTERS = 8  # for the constants and the values of a requantisation
 SHORT_SUM = 32  # steps, beside which a requantisation is long
+MAP_VECTORS = 8  # of a map's block, if it takes several rows
 BLOCKS = 12  # that the tuner is offered
 
 
@@ -53,6 +55,8 @@ class Block:
 def choose(kernel: Kernel, machine: Machine) -> Tiling:
     if kernel.is_recurrent:
         return cell_tiling.choose(kernel, machine)
+    if kernel.kind == ROWS:
+        return rows.choose(kernel, machine)
     best, *others = sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)
     # Lanes along the channels are added up after each tile of those, which a block cannot know.
     rivals = [block for block in others if block.lanes != "c"][:1] if best.lanes == "c" else []
@@ -62,7 +66,7 @@ def choose(kernel: Kernel, machine: Machine) -> Tiling:
 
 def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     """The best tile for each of the most promising register blocks, with its estimate."""
-    if kernel.is_recurrent:
+    if kernel.is_recurrent or kernel.kind == ROWS:
         return
     for block in sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)[:BLOCKS]:
         yield best_tiling(kernel, block, machine)
@@ -80,6 +84,11 @@ def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
         choices = {loop: range(1, min(kernel.extent(loop), 30) + 1) for loop in others}
         most = 1 if lanes == "c" else min(ceil_div(kernel.extent(lanes), width), 8)
         choices[lanes] = range(width, width * most + 1, width)
+        if is_map(kernel):  # It has nothing to reuse, and memory serves one run best.
+            rows = max(MAP_VECTORS // ceil_div(kernel.extent(lanes), width), 1)
+            choices |= {loop: range(1, 2) for loop in others}
+            for loop in [loop for loop in kernel.pixels[-2:] if loop != lanes][-1:]:
+                choices[loop] = range(1, min(kernel.extent(loop), rows) + 1)
         short, transposing = unrolled(kernel, lanes), transposing_cycles(kernel, lanes)
         for sizes in combinations(choices):
             if prod(sizes.values()) // width < machine.registers:
@@ -88,11 +97,15 @@ def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
                     yield Block(lanes, width, sizes, cycles + transposing)
 
 
+def is_map(kernel: Kernel) -> bool:
+    return not kernel.reduced and not kernel.filter
+
+
 def lane_bytes(kernel: Kernel) -> int:
     """A map of codes mostly computes on floats, and has no use for a vector of bytes."""
-    size, is_map = edit.element_bytes(kernel.accumulator), not kernel.reduced and not kernel.filter
+    size = edit.element_bytes(kernel.accumulator)
     kinds = (str(op.results[0].type) for op in list(kernel.epilogue.body.operations)[:-1])
-    return 4 if is_map and size == 1 and "f32" in kinds else size
+    return 4 if is_map(kernel) and size == 1 and "f32" in kinds else size
 
 
 def is_quantised(kernel: Kernel) -> bool:
@@ -275,6 +288,10 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
     step = STEP_CYCLES + (3 * used / LINE + LANE_SUM_CYCLES * accumulators * (lanes == "c")) * (
         steps > 1
     )
+    if transposes_inputs(kernel, lanes):
+        in_place.remove(Name.EPILOGUE_INPUT)
+        used += sum(x.elements(tile) * x.itemsize + LINE for x in kernel.epilogue_inputs)
+        step += sum(runs(x, tile) for x in kernel.epilogue_inputs) * RUN_CYCLES
     for name, operand in ((Name.IMAGE, image), (Name.FILTER, weights)):
         if operand is None:
             continue
@@ -340,13 +357,23 @@ def is_transposed(operand: Operand, lanes: str) -> bool:
     return last is not None and innermost(operand) != last
 
 
+def transposes_inputs(kernel: Kernel, lanes: str) -> bool:
+    """Whether it is a map whose further inputs go through L1, since a large one is strided."""
+    inputs, elements = kernel.epilogue_inputs, volume(kernel.extents, kernel.parallel)
+    is_strided = (x.stride(lanes) > 1 and prod(x.shape) >= elements for x in inputs)
+    return is_map(kernel) and any(is_strided) and all(all(x.axes) for x in inputs)
+
+
 def reads_in_place(kernel: Kernel, operand: Operand, lanes: str, tile: Sizes) -> bool:
     """Whether a copy would gain nothing: there is no padding, and the layout suits the lanes."""
+    if not all(operand.axes):  # It is looked up, and may be read anywhere.
+        return True
     extents: dict[str, Any] = {**kernel.extents, **kernel.open_extents}
     exact = all(n % tile[loop] == 0 for loop, n in extents.items() if operand.has(loop))
     suits = not operand.has(lanes) or operand.stride(lanes) == 1
     # Rows that are a multiple of 4 KiB apart would all fall into one set of the cache.
-    rows = [loop for loop in kernel.extents if operand.has(loop) and tile[loop] > 8]
-    conflicts = any(operand.stride(loop) * operand.itemsize % SET_BYTES == 0 for loop in rows)
-    is_read_once = not kernel.filter and not kernel.reduced
-    return (exact or is_read_once) and suits and not conflicts and not operand.is_padded
+    long = [loop for loop in kernel.extents if operand.has(loop) and tile[loop] > 8]
+    conflicts = any(operand.stride(loop) * operand.itemsize % SET_BYTES == 0 for loop in long)
+    if is_map(kernel):  # It reads each element once, so a copy pays only if it transposes.
+        return suits and operand.padding.mode in (dma.Mode.CONSTANT, dma.Mode.POISON)
+    return exact and suits and not conflicts and not operand.is_padded

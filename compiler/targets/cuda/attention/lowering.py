@@ -13,12 +13,10 @@ from iree.compiler.dialects import arith, linalg, vector
 
 from padc.codegen import blocks
 from padc.dialects import dma
-from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import RunningSoftmaxOp
-from padc.passes.memory.expand_attention import SCORES, AttentionTile
-from padc.passes.support import edit, maps, stages
+from padc.passes.memory.expand_attention import SCORES, AttentionTile, stages_of
+from padc.passes.support import edit, maps
 from padc.passes.support.kernel import Name, name_of
-from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import device, wgmma
 from padc.targets.cuda.attention.products import WeightedSum
@@ -29,17 +27,12 @@ from padc.targets.cuda.lowering import CudaLowering
 from padc.targets.cuda.turns import Turns
 from padc.targets.gpu.swizzle import Swizzle
 
-STAGES = [Stage.PRODUCT, Stage.SCORE, Stage.PRODUCT, Stage.EPILOGUE]
-
 
 class AttentionLowering(CudaLowering):
     PRODUCTS = {PRODUCT: WeightedSum}
 
     def check_stages(self) -> None:
-        generics = edit.find(self.kernel, linalg.GenericOp)
-        if list(map(stages.stage_of, generics)) != STAGES:
-            raise IRError(self.kernel, "is no expanded attention: run --expand-attention first")
-        self.first_product, self.score_op = generics[:2]
+        self.first_product, self.score_op = stages_of(self.kernel)[:2]
 
     def start(self, scratch: ir.Value | None) -> None:
         assert scratch is not None
