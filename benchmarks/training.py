@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from statistics import geometric_mean, median
 from unittest import mock
 
@@ -45,11 +45,19 @@ class Step:
     first_s: float = 0.0
 
     def __call__(self) -> list[Tensor]:
-        self.module.zero_grad()
+        self.forget_gradients()
         with torch.autocast(self.x.device.type, torch.bfloat16, enabled=self.autocasts):
             y = self.forward(self.x)
         (y * self.weights).sum().backward()
-        return [y.detach(), *(p.grad for p in self.module.parameters() if p.grad is not None)]
+        return [y.detach(), *(p.grad for p in self.parameters if p.grad is not None)]
+
+    @cached_property
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.module.parameters())
+
+    def forget_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
 
 def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
@@ -128,7 +136,7 @@ def medians_on_gpu_us(steps: Mapping[str, Callable[[], object]]) -> dict[str, fl
 
 def peak_bytes(step: Step) -> int:
     """How far torch's allocator, which padc's scratch comes from too, grows during one step."""
-    step.module.zero_grad()
+    step.forget_gradients()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()

@@ -29,6 +29,8 @@ FRESH_BYTES = 32 << 20  # glibc maps a block of this size anew each time
 # What Inductor's code allocates with. It takes a third of the time of `torch.empty_strided`.
 empty_on_host = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+TensorGuards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+MANY_INPUTS = 16  # as when a model's weights are among them
 
 pytree.register_pytree_node(
     Output,
@@ -106,10 +108,11 @@ class InPlaceCall:
         # For each result that replaces the whole of an input, the number of that input.
         changed = enumerate(signature.mutated, len(self.results) - len(signature.mutated))
         self.overwrites = [(y, x) for y, x in changed if x in signature.unread]
+        self.guards: Any = None
 
     def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
         try:
-            addresses = [*map(Layout.address, self.inputs, inputs)]
+            addresses = self.addresses_of(inputs)
         except RuntimeError:  # A tensor has no sizes or no storage. `laid_out` says which.
             addresses = [0] * len(inputs)
         if 0 in addresses:
@@ -122,6 +125,15 @@ class InPlaceCall:
         addresses += map(Tensor.data_ptr, results)
         self.run(addresses)
         return results
+
+    def addresses_of(self, inputs: Sequence[Any]) -> list[int]:
+        """Many inputs are compared at once with those of the last call that had no fault."""
+        if self.guards and self.guards.check(*inputs):
+            return [0 if n % ALIGNMENT else n for n in map(Tensor.data_ptr, inputs)]
+        addresses = [*map(Layout.address, self.inputs, inputs)]
+        if len(inputs) >= MANY_INPUTS and 0 not in addresses:
+            self.guards = TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return addresses
 
     def laid_out(self, number: int, given: Any) -> Tensor:
         """A copy that kernels can read. A 0-d input may be a Python number, or on the host."""

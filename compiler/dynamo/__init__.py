@@ -17,8 +17,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.export import exported_program
 from torch.utils import _pytree as pytree
 
-from padc.dynamo import overlap, placement, training, weights
+from padc.dynamo import mutations, overlap, placement, training, weights
 from padc.dynamo.freeze import Freezer
+from padc.dynamo.mutations import Boxed
 from padc.dynamo.specialise import AnySize, Specialisations
 from padc.errors import Error
 from padc.frontends.torch.export.layouts import as_in_eager
@@ -55,21 +56,22 @@ def compile_graph(
     kind = Specialisations if decompose else AnySize  # The kernels of gradients need static sizes.
     to_freeze = weights.identities(module, inputs) if freeze else set()
 
-    def for_training(graph: fx.GraphModule, _: Any) -> Specialisations:
+    def for_training(graph: fx.GraphModule, _: Any) -> Boxed:
         if to_freeze:
             placement.warn_once(
                 "padc does not freeze the weights of a graph that computes gradients: "
                 "for inference, call the model under `torch.no_grad()`"
             )
-        return kind(graph)
+        return mutations.batched(graph, kind)
 
-    def for_inference(graph: fx.GraphModule, _: Any) -> Freezer | Specialisations:
-        return Freezer(graph, kind, to_freeze) if freeze else kind(graph)
+    def for_inference(graph: fx.GraphModule, _: Any) -> Boxed:
+        return Freezer(graph, kind, to_freeze) if freeze else mutations.batched(graph, kind)
 
     trace = aot_autograd(
         fw_compiler=for_training,
         inference_compiler=for_inference,
         partition_fn=training.split,
+        keep_inference_input_mutations=decompose and not freeze,
         decompositions=training.DECOMPOSITIONS if decompose else None,
     )
     with as_in_eager(), training.WholeUpsamplings() if decompose else keeping_ops_whole():
