@@ -11,6 +11,7 @@ from padc.errors import Error
 from padc.passes.fusion.form_elementwise_kernels import form_elementwise_kernels
 from padc.passes.fusion.form_kernels import STAGES
 from padc.passes.fusion.policy import fusion_pass
+from padc.passes.graph.captures_to_inputs import captures_to_inputs
 from padc.passes.graph.conv_to_implicit_gemm import conv_to_implicit_gemm
 from padc.passes.graph.expand_f64_math import expand_f64_math
 from padc.passes.graph.expand_pads import expand_pads
@@ -91,6 +92,7 @@ PASSES: dict[str, Pass] = {
     "form-kernels": form_kernels,
     "refine-pads": refine_pads,
     "shorten-concatenations": shorten_concatenations,
+    "captures-to-inputs": captures_to_inputs,
     "slices-to-lookups": slices_to_lookups,
     **{name: fusion_pass(stage) for name, stage in STAGES.items()},
     "form-elementwise-kernels": form_elementwise_kernels,
