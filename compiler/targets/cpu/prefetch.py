@@ -6,6 +6,7 @@ own prefetcher would leave that burst in the open.
 
 from collections.abc import Callable
 from math import prod
+from typing import Any
 
 from iree.compiler.dialects import memref
 
@@ -13,10 +14,11 @@ from padc.codegen import blocks
 from padc.codegen.blocks import At, Generic
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand, Window
-from padc.passes.support import index
+from padc.passes.support import index, shapes
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import PANELS, ceil_div, is_reduction
 from padc.passes.support.tiling import Tiling
+from padc.targets.cpu import live_tiles
 from padc.targets.cpu.costs import LINE
 
 NEAR_BYTES = 128 << 10
@@ -32,16 +34,27 @@ def panel_elements(weights: Operand | None) -> int:
     return is_far * weights.memory.strides[list(weights.axes).index({PANELS: 1})]
 
 
-def for_block(product: Generic, tiling: Tiling, origin: At) -> Callable[[At], None] | None:
-    """What each step of the register block at `origin` does: fetch its share of the next panel."""
+def for_block(
+    product: Generic, tiling: Tiling, origin: At, live: live_tiles.Live
+) -> Callable[[At], None] | None:
+    """What each step of the register block at `origin` does: fetch its share of the next panel.
+
+    The blocks that have `live` trips share it out.
+    """
     if not (elements := panel_elements(product.inputs[1])):
         return None
     loops = {loop: range(0, n, tiling.block.get(loop, 1)) for loop, n in product.op.extents.items()}
     pixels = {loop: span for loop, span in loops.items() if loop[0] == "p"}
     rows = {loop: range(span.stop) for loop, span in loops.items() if is_reduction(loop)}
-    sharing = min(prod(map(len, pixels.values())), tiling.panel)
-    share = ceil_div(tiling.panel, sharing)  # elements, for each row that the block reads
-    first = index.ravel(origin, pixels) % sharing * (elements // tiling.panel * share)
+    counts = {loop: Int.of(len(span)) for loop, span in pixels.items()}
+    counts |= {n: x for n, x in live_tiles.in_blocks(live, tiling.block).items() if n in pixels}
+    number, count = Int(), 1
+    for loop, span in pixels.items():
+        size: Any = shapes.read(counts[loop].mixed)
+        number, count = number * size + origin[loop] // span.step, count * size
+    sharing = shapes.read(index.least(count, tiling.panel).mixed)
+    share = shapes.read((Int.of(sharing + tiling.panel - 1) // sharing).mixed)  # for each row read
+    first = number % sharing * (elements // tiling.panel) * share
     here = blocks.shifted(product, origin).inputs[1]
     return lambda at: from_next_panel(here, first + index.ravel(at, rows) * share)
 
