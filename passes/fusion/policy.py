@@ -36,6 +36,8 @@ class FusionPolicy:
     channels_per_copy: int = 0
     # How many tensors a reduce kernel's prologue may read besides the one that it reduces.
     prologue_inputs: int = 0
+    # Whether it reads a second tensor of another layout as its filter, whose copy transposes it.
+    transposed_factors: bool = False
     # Whether a contraction may store a second result, where that saves a map kernel.
     second_results: bool = False
     # Whether a map kernel may read a tensor at computed indices.

@@ -48,10 +48,13 @@ def build_stage(
     order: list[Dim],
     reduced: list[Dim],
     window: int = 0,
+    *,
+    has_filter: bool = False,
 ) -> linalg.GenericOp:
     """Build a pooling whose result has the dims of `order` that are not `reduced`.
 
     With a `window`, it reduces only so many elements at a time, and has an axis for the windows.
+    If it `has_filter`, that is the second of its two `reads`, and it has no prologue.
     """
     names = {d: f"{'r' if d in reduced else 'p'}{number}" for number, d in enumerate(order)}
     kept = [dim for dim in order if dim not in reduced]
@@ -73,13 +76,14 @@ def build_stage(
         [element] = evaluate([term], lambda leaf: elements[leaves.index(leaf)])
         return edit.convert_float(element, start.type)
 
-    def accumulate(element: ir.Value, _: ir.Value, total: ir.Value) -> ir.Value:
-        return reduction.combiner(total, element if has_prologue else compute_term(element)).result
+    def accumulate(element: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value:
+        own = element if has_prologue else compute_term(element, second)
+        return reduction.combiner(total, own).result
 
     # A function of the image alone stays in the reduction, so a tile holds the narrow elements.
     is_as_stored = isinstance(term, View) and image.base.type.element_type == start.type
     is_one_op = isinstance(reduction.combiner, type)
-    has_prologue = bool(rest or ((window or not is_one_op) and not is_as_stored))
+    has_prologue = bool(rest or ((window or not is_one_op) and not is_as_stored)) and not has_filter
     terms = build_map(inputs, start.type, compute_term) if has_prologue else inputs[0][0]
     if has_prologue:  # The first mark keeps the stage before from absorbing it.
         terms.owner.attributes[HOST] = terms.owner.attributes[PROLOGUE] = ir.UnitAttr.get()
@@ -92,7 +96,7 @@ def build_stage(
     loops = sorted(extents, key=loop_order)
     pixels = Role.PIXEL.among(loops)
     partials = linalg.fill(start, outs=[shapes.empty([extents[n] for n in pixels], start.type)])
-    operands = [image_access, unread_window(taps)]
+    operands = [image_access, inputs[1] if has_filter else unread_window(taps)]
     return maps.generic(loops, operands, (partials, maps.identity(pixels)), accumulate)
 
 
@@ -118,4 +122,8 @@ def stage_root(stage: linalg.GenericOp) -> Root:
     image, *further = (argument(View.whole(value), along) for value, along in inputs)
     if pad and (padded := View.whole(image.base).pad(pad.padding)):
         image = argument(padded, axes)
-    return Root(REDUCE, stage.result, op.output[1], op.extents, image, None, op, prologue, further)
+    second, along = op.inputs[1]
+    factor = argument(View.whole(second), along) if edit.has_uses(op.body.arguments[1]) else None
+    return Root(
+        REDUCE, stage.result, op.output[1], op.extents, image, factor, op, prologue, further
+    )

@@ -39,7 +39,7 @@ from padc.passes.graph.totals import EXTREMES, SUMS, finish
 from padc.passes.support import edit, maps, shapes
 from padc.passes.support.kernel import ceil_div
 from padc.passes.support.symbolic import fixed, is_open
-from padc.passes.support.views import View, num_elements
+from padc.passes.support.views import View, is_static, num_elements
 
 LOAD_LANES = 8  # the elements that one load is taken to bring
 FIRST_TEAM = 4  # Before the last stage, more threads to a result would read too short rows.
@@ -100,7 +100,10 @@ def build_stages(
             order = [windows if each is dim else each for each in flat(order)]
         else:
             reduced = choose_stage(flat(order), kept, policy, loads)
-            stages.append(build_stage(reduction, term, reads, flat(order), reduced))
+            is_filter = has_transposed_factor(reads, policy)
+            stages.append(
+                build_stage(reduction, term, reads, flat(order), reduced, has_filter=is_filter)
+            )
             order = [dim for dim in flat(order) if dim not in reduced]
         if len(order) == len(kept):
             return stages, order
@@ -167,7 +170,9 @@ def trace_operands(
     fits = len(operands) <= 1 + materializer.policy.prologue_inputs
     kinds = [edit.element_of(view.base.type) for view in operands]
     is_loadable = all(is_storable(kind) and stored_type(kind) == kind for kind in kinds)
-    if not (fits and is_loadable) or is_better_stored(trace, consumers, operands):
+    stored = [(view.base, stored_dims(view, trace.dims)) for view in operands]
+    is_read = has_transposed_factor(stored, materializer.policy) and not partner
+    if not (fits and is_loadable) or not is_read and is_better_stored(trace, consumers, operands):
         if any(materializer.materialize(narrowest_source(value)) for value, _ in reduction.reads):
             return again()
         if absorbs_arithmetic:  # IREE computes the terms.
@@ -179,6 +184,15 @@ def trace_operands(
     if not is_loadable or not all(materializer.policy.takes(view.base) for view in operands):
         return None
     return reduction, trace, Apply(lambda *values: values[-1], [*operands, term])
+
+
+def has_transposed_factor(reads: Reads, policy: FusionPolicy) -> bool:
+    """Whether `reads` are two whole tensors of f32 whose innermost dims differ."""
+    if not policy.transposed_factors or len(reads) != 2:
+        return False
+    first, second = (flat(dims) for _, dims in reads)
+    is_plain = all(is_static(x) and str(x.type.element_type) == "f32" for x, _ in reads)
+    return is_plain and set(first) == set(second) and first[-1:] != second[-1:]
 
 
 def is_better_stored(trace: Trace, consumers: list[ir.OpView], operands: Sequence[View]) -> bool:

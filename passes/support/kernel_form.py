@@ -55,6 +55,7 @@ def is_contraction(op: Structured) -> bool:
     reduced = set(filter(is_reduction, op.loops))
     is_pooling = not edit.has_uses(op.body.arguments[1])
     shares_filter = not any(Role.of(loop) in (Role.STEP, Role.PIXEL) for loop in weights)
+    is_reduced_map = set(image) == set(weights) == set(op.loops) and maps.is_whole(op.inputs[0])
     return (
         list(op.loops) == sorted(op.loops, key=loop_order)
         and all(isinstance(value.type, ir.RankedTensorType) for value in op.op.operands)
@@ -64,7 +65,7 @@ def is_contraction(op: Structured) -> bool:
         and reduced <= set(image) & set(weights)
         and not any(Role.of(loop) in (Role.GATE, Role.FEATURE) for loop in image)
         and all({channel: 1} in op.inputs[0][1] for channel in Role.CHANNEL.among(reduced))
-        and (is_pooling or shares_filter)
+        and (is_pooling or shares_filter or is_reduced_map)
     )
 
 

@@ -111,3 +111,15 @@ def test_a_resize_by_an_open_factor(mode):
 
     calls = [(1, 1, 3, 2), (7, 5, 2, 2), (13, 9, 33, 70)]
     assert "map" in check_open(make, [{2: "h", 3: "w"}, {2: "i", 3: "j"}], (10, 10, 37, 41), calls)
+
+
+def test_two_layouts():
+    """A map transposes its inputs through L1, and a reduction takes the second as its filter."""
+    x, y = torch.randn(2, 3, 37, 27, 29) / 4
+    tall, wide = torch.randn(2, 600, 600) / 4
+    programs = {
+        "map": Program(lambda x, y, z: x * y + z, [x, channels_last(y), channels_last(x)]),
+        "sum": Program(lambda x, y: (x * y).sum((0, 2, 3)), [x, channels_last(y)]),
+        "constant": Program(lambda x, y: (x - y.T).exp().amax(0), [tall], [wide]),
+    }
+    assert set(check(programs, "cpu")) == {"map", "reduce"}

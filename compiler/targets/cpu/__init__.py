@@ -26,6 +26,7 @@ def for_processor(cpu: str) -> Target:
             reduce_innermost_first=True,
             accumulator_lanes=64,
             prologue_inputs=4,
+            transposed_factors=True,
             second_results=True,
             lookups=True,
             open_lookups=True,

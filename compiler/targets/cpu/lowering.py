@@ -276,7 +276,7 @@ class CpuLowering(Lowering):
         if self.has_steps:
             fetch = prefetch.for_next_tile(product, self.tiling, origin, self.direction)
         else:
-            fetch = prefetch.for_block(product, replace(tiling, block=self.tiling.block), origin, self.live)
+            fetch = prefetch.for_block(product, self.tiling, origin, self.live)
         dot = dots.instruction(self.cpu, product.op.body, tiling.width)
         return blocks.accumulate(product, tiling, origin, totals, taps, fetch, dot)
 
