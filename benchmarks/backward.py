@@ -1,5 +1,7 @@
 """The gradients of the convolutions of `convs` and `other-convs`, for the data, weight and bias."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -32,6 +34,17 @@ class Gradients(nn.Module):
             unpad = getattr(aten, f"{PAD_NAMES[self.mode]}_pad{data.ndim - 2}d_backward")
             data = unpad(data, *x, self.amounts)
         return [data, *parameters]
+
+
+def gradient_flops(
+    gradient: torch.Size, x: torch.Size, weight: torch.Size, *options: Any, **_: Any
+) -> int:
+    """Twice the forward's. Torch's own count takes no notice of groups."""
+    *_sizes, is_transposed, _output_padding, _groups, _wanted = options
+    return 4 * (x if is_transposed else gradient).numel() * weight[1:].numel()
+
+
+FLOPS = {aten.convolution_backward: gradient_flops}
 
 
 def gradients_of(factory: Factory) -> Factory:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from padc.benchmarks import workloads
-from padc.benchmarks.backward import BACKWARD
+from padc.benchmarks.backward import BACKWARD, FLOPS
 from padc.benchmarks.int8 import INT8
 from padc.benchmarks.networks import NETWORKS
 from padc.benchmarks.open_sizes import OPEN_CONVS, OPEN_ZOO
@@ -68,7 +68,7 @@ class Suite:
         scalars = {name: x.cpu() for name, x in module.named_buffers() if x.dim() == 0}
         on_meta = copy.deepcopy(module).to("meta")
         arguments = tuple(x.to("meta") for x in inputs)
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=FLOPS) as counter:
             outputs = torch.func.functional_call(on_meta, scalars, arguments)
         read = [x for number, x in enumerate(inputs) if number != self.unread_input]
         moved = [*read, *module.state_dict().values(), *tree_leaves(outputs)]

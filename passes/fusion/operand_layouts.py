@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from padc.dialects.kernel import Role
+from padc.passes.fusion import lookups
 from padc.passes.fusion.dims import Dim
 from padc.passes.fusion.expression import operands_of
 from padc.passes.fusion.group import grow
@@ -18,6 +19,7 @@ from padc.passes.support.views import View
 
 IMAGE, FILTER = range(2)
 CHANNELS_LAST = "g", "c", "k"
+PIXELS_PER_COPY = 256  # about the most that share one copy of a filter
 
 
 def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
@@ -32,16 +34,34 @@ def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
         return any(stored)
     may_copy = is_transposed_repeatedly(op, policy)
     changed = store(op, IMAGE, CHANNELS_LAST, materializer, may_copy=may_copy)
-    if is_filter_copied_repeatedly(op := Structured.read(op.op), policy):
-        of_any_size = replace(materializer, policy=replace(policy, min_elements=1), forced=True)
-        innermost = "c" if "c" in op.loops else "g"
-        changed |= store(op, FILTER, [innermost], of_any_size, may_copy=True)
+    changed |= store_filter(Structured.read(op.op), materializer)
     while policy.is_large(views.num_elements(op.op.result)) and any(
         materializer.materialize(view.base, with_last(view, op.output[1], CHANNELS_LAST))
         for view in operands_of(grow(op.op.result, policy).expression)
     ):
         changed = True
     return changed
+
+
+def store_filter(op: Structured, materializer: Materializer) -> bool:
+    """A filter that is no constant is not packed, so a kernel of any size may lay it out first."""
+    policy = materializer.policy
+    if not (policy.min_elements and has_variable_filter(op, policy)):
+        return False
+    pixels = prod(shapes.likely(op.extents[loop]) for loop in Role.PIXEL.among(op.loops))
+    is_reread = pixels > PIXELS_PER_COPY and (has_narrow_tiles(op, policy) or has_taps(op))
+    is_looked_up = lookups.taken(view_of(op, FILTER, policy).base.owner, policy)
+    if not (is_reread or is_looked_up):
+        return False
+    # Tensor cores read along the channels, and FMAs along the features.
+    preferred = "ckg" if policy.channels_per_copy else "kgc"
+    innermost = [loop for loop in preferred if op.extents.get(loop, 1) != 1][:1]
+    of_any_size = replace(materializer, policy=replace(policy, min_elements=1), forced=True)
+    return store(op, FILTER, innermost, of_any_size, may_copy=is_reread)
+
+
+def has_taps(op: Structured) -> bool:
+    return bool(Role.TAP.among(op.loops))
 
 
 def through_views(number: int, policy: FusionPolicy) -> dict[str, bool]:
@@ -96,13 +116,6 @@ def has_narrow_tiles(op: Structured, policy: FusionPolicy) -> bool:
     """Whether tile copies are slow to transpose. Wider floats' multiplications would hide that."""
     itemsize = edit.element_bytes(edit.element_of(view_of(op, IMAGE, policy).base.type))
     return policy.channels_per_copy > 0 and itemsize <= 2
-
-
-def is_filter_copied_repeatedly(op: Structured, policy: FusionPolicy) -> bool:
-    """Whether several tiles of pixels would each copy a filter that is not packed."""
-    pixels = prod(shapes.likely(op.extents[loop]) for loop in Role.PIXEL.among(op.loops))
-    is_candidate = has_variable_filter(op, policy) and has_narrow_tiles(op, policy)
-    return is_candidate and pixels > policy.channels_per_copy
 
 
 def is_transposed_repeatedly(op: Structured, policy: FusionPolicy) -> bool:

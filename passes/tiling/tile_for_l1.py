@@ -71,7 +71,8 @@ def tile_for_l1(module: ir.Operation) -> None:
 def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
     # A tail of zeros along these loops would change a reduction.
     others = [product.op.loops for product in kernel.products if not product.sums_products]
-    taps = [] if kernel.is_weight_gradient else kernel.taps
+    # A weight gradient's taps are a whole image, which tensor cores may take in larger tiles.
+    taps = [] if kernel.is_weight_gradient and tiling.product != "fma" else kernel.taps
     exact = [*taps, *(loop for loops in others for loop in Role.CHANNEL.among(loops))]
     for loop in Role.GATE.among(kernel.extents):
         if tiling.size(loop) != kernel.extent(loop):

@@ -185,7 +185,7 @@ def compiled_kinds(name):
         ("bilinear", ["map"]),
         ("upsampled", ["conv"]),
         ("split_and_join", ["conv", "conv", "map"]),
-        ("group_norm", ["reduce"] * 4 + ["map"]),
+        ("group_norm", ["reduce", "reduce", "map"]),
     ],
 )
 def test_kernels(name, expected):
