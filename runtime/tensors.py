@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -16,8 +17,10 @@ from padc.errors import Error
 from padc.runtime.arrays import ALIGNMENT, checked_scalar, takes_number
 from padc.runtime.cpu.open_calls import OpenCalls
 from padc.runtime.cuda import graphs
+from padc.runtime.cuda.program_calls import ProgramCalls
 from padc.runtime.cuda.session import CudaSession
 from padc.runtime.fixed_call import REMEMBERED_SHAPES, FixedCall, Shapes
+from padc.runtime.host_program import HostProgram
 from padc.runtime.records import Output
 from padc.runtime.session import Call, Runner, Session, has_commands
 from padc.runtime.signature import Mismatch, Signature, Value, describe
@@ -215,10 +218,26 @@ def in_place_on_gpu(
     return on_current_stream(enqueue, scratch_bytes, device), fixed.signature
 
 
+def call_program(calls: ProgramCalls, otherwise: Call, inputs: Sequence[Any]) -> list[Tensor]:
+    """Any input that is not a tensor of the right type and sizes on the GPU goes to `otherwise`."""
+    readable = []
+    for value, x in zip(calls.session.signature.inputs, inputs):
+        if not (isinstance(x, Tensor) and not oddity(x) and value.admits(x.shape)):
+            return otherwise(inputs)
+        layout = Layout(replace(value, shape=tuple(x.shape)), calls.device)
+        x = x if x.ndim else x.to(calls.device)
+        if not layout.admits(x):
+            return otherwise(inputs)
+        readable.append(x if layout.address(x) else layout.empty().copy_(x.detach()))
+    return calls(readable)
+
+
 def open_call(session: Session, device: torch.device, otherwise: Call) -> Call:
     """The call for tensors in the memory of a `session` with open sizes."""
     if isinstance(session, CudaSession) and session.plan:
         return OpenCall(functools.partial(in_place_on_gpu, session, device), device, otherwise)
+    if isinstance(session, CudaSession) and (program := HostProgram.of(session.main)):
+        return functools.partial(call_program, ProgramCalls(program, session, device), otherwise)
     if isinstance(session.call_open, OpenCalls):
         return OpenCall(session.call_open.in_place, device, otherwise)
     return otherwise

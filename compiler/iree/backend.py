@@ -81,7 +81,7 @@ def compile_weightless(
             is_listed = command_list.record(module)
         else:
             is_listed = bool(has_open_sizes) and call_plan.record(module)
-            if on_cpu and chosen.fusion.open_sizes and not is_listed:
+            if chosen.fusion.open_sizes and not is_listed:
                 is_listed = host_program.record(module)
         if is_listed and on_cpu:
             add_walk(module)

@@ -57,7 +57,14 @@ def store_filter(op: Structured, materializer: Materializer) -> bool:
     preferred = "ckg" if policy.channels_per_copy else "kgc"
     innermost = [loop for loop in preferred if op.extents.get(loop, 1) != 1][:1]
     of_any_size = replace(materializer, policy=replace(policy, min_elements=1), forced=True)
-    return store(op, FILTER, innermost, of_any_size, may_copy=is_reread)
+    (value, axes), view = op.inputs[FILTER], view_of(op, FILTER, policy)
+    stored = with_last(view, axes, innermost)
+    is_laid_out = stored.dims[-1:] == stored.order[-1:] and not is_looked_up
+    if is_laid_out or view.base.type.element_type != value.type.element_type:
+        return store(op, FILTER, innermost, of_any_size, may_copy=False)
+    # In the shape of the operand, a layout that parts the groups from the features is a transpose.
+    copy = views.copy_operand(op.op, value)
+    return of_any_size.materialize(copy, with_last(View.whole(copy), axes, innermost))
 
 
 def has_taps(op: Structured) -> bool:

@@ -28,7 +28,7 @@ from padc.passes.support.kernel_form import is_reduction as is_reduction
 from padc.passes.support.kernel_form import loop_order as loop_order
 from padc.passes.support.maps import Terms
 from padc.passes.support.shapes import shape_of
-from padc.passes.support.symbolic import Symbolic
+from padc.passes.support.symbolic import Size, Symbolic
 
 TF32 = "padc.tf32"  # on a module: the kinds of kernel that may round f32 operands to TF32
 KERNEL = "padc.kernel"  # on a function: the kernel's kind
@@ -89,15 +89,15 @@ def divisors(number: int) -> list[int]:
     return [n for n in range(1, min(number, 4096) + 1) if number % n == 0]
 
 
-def is_weight_gradient(image_axes: Sequence[Terms], extents: Sizes) -> bool:
+def is_weight_gradient(image_axes: Sequence[Terms], extents: Mapping[str, Size]) -> bool:
     """Whether a product's taps run over whole images, and its last pixel loop over their channels.
 
     The other pixel loops are then the taps of the weights, and its filter is a result's gradient.
     """
     pixels, taps = Role.PIXEL.among(extents), Role.TAP.among(extents)
     summed = [*Role.PHASE.among(extents), *filter(is_reduction, extents)]
-    is_long = prod(extents[loop] for loop in summed) > prod(extents[loop] for loop in pixels[:-1])
-    return bool(pixels and taps) and {pixels[-1]: 1} in image_axes and is_long
+    terms, weights = (shapes.likely(prod(extents[n] for n in x)) for x in (summed, pixels[:-1]))
+    return bool(pixels and taps) and {pixels[-1]: 1} in image_axes and terms > weights
 
 
 def footprint(terms: Terms, covered: Sizes) -> tuple[int, int]:

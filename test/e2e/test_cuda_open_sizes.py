@@ -52,6 +52,7 @@ ON_IMAGES = {
     "upsampling": on_images(upsampling, 64),
     "group_norm": on_images(lambda: nn.GroupNorm(4, 128), 128),
     "planar_norm": function(lambda x: F.group_norm(x, 2), 2, 64, 40, 48),
+    "resize": on_images(lambda: nn.Upsample((57, 31), mode="bilinear"), 64),
     "pooling": on_images(lambda: nn.MaxPool2d(3, 2, 1), 64),
     "mean": on_images(lambda: nn.AdaptiveAvgPool2d(1), 96),
 }

@@ -1,15 +1,17 @@
-"""On cpu, a model whose work depends on its data runs as a host program, and not through IREE."""
+"""A model whose work depends on its data runs as a host program, and not through IREE."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from onnx_graphs import parsed, saved
 
 import padc
-from padc.runtime.cpu.arena import LEAST_CHUNK, Arena
-from padc.runtime.cpu.program_calls import ProgramCalls
+from padc.runtime.arena import LEAST_CHUNK, Arena
+from padc.runtime.cpu.program_calls import ProgramCalls, new_chunk
+from padc.runtime.host_program import HostProgram
 
 # It has a loop that swaps two tensors, a branch, sizes from integers and from floats, and a fill.
 GRAPH = """g (float[n,8] x, int64 trips, float limit) => (u, v, kept, ramp, same) {
@@ -57,6 +59,31 @@ def test_every_path_from_several_threads(models):
     assert isinstance(models[0]._sessions[0].call_open, ProgramCalls)
 
 
+@pytest.mark.gpu
+def test_on_the_gpu_no_tensor_passes_through_the_host(tmp_path, monkeypatch):
+    path = saved(parsed(GRAPH)[0], tmp_path)
+    model = padc.compile(path, target="cuda")
+    monkeypatch.delattr(padc.Model, "_call_with_arrays")
+
+    def on_a_stream(**inputs):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = model(**{name: torch.from_numpy(x).cuda() for name, x in inputs.items()})
+            assert all(y.is_cuda for y in results)
+            return [y.cpu().numpy() for y in results]
+
+    both = on_a_stream, onnxruntime.InferenceSession(path)
+    for case in [(3, 0, 1.0), (1, 1, -1.0), (200_000, 3, 2.5), (70, 8, 99.0), (5000, 2, 0.0)]:
+        check(both, *case)
+    with pytest.raises(padc.Error, match="the model failed"):
+        check(both, 3, 1, 1e17)
+    check(both, 3, 1, 1.0)
+
+
+def test_the_artifact_for_cuda_has_the_program(tmp_path):
+    model = padc.compile(saved(parsed(GRAPH)[0], tmp_path), target="cuda")
+    assert HostProgram.of(model._module.lookup_function("main"))
+
+
 def test_a_long_loop_reuses_its_memory(models):
     alone = padc.Model(models[0]._module.stashed_flatbuffer_blob), models[1]
     check(alone, 4000, 500, 1.0)
@@ -71,7 +98,7 @@ def test_a_size_that_no_memory_holds_is_an_error_and_the_next_call_works(models)
 
 
 def test_no_allocation_overlaps_a_live_one():
-    arena, live, rng = Arena(), [], np.random.default_rng(0)
+    arena, live, rng = Arena(new_chunk), [], np.random.default_rng(0)
     for size in rng.choice([0, 1, 64, 1000, 1 << 20, 5 << 20], 500).tolist():
         live = [pair for pair in live if rng.random() < 0.9]
         start = arena.allocate(size, *sum(live, ()))

@@ -24,6 +24,7 @@ TARGET = Target(
         prologue_inputs=4,
         second_results=True,
         lookups=True,
+        open_lookups=True,
         moments=True,
         open_sizes=True,
         open_taps=True,

@@ -1,18 +1,21 @@
 """Memory for the tensors of a call whose sizes are not known when it starts."""
 
-import numpy as np
+from collections.abc import Callable
+from typing import Any
 
 from padc.runtime.arrays import ALIGNMENT
-from padc.runtime.cpu.open_calls import allocated
 
 LEAST_CHUNK = 4 << 20  # From this size on, NumPy asks for huge pages.
 
 
 class Arena:
-    """It is kept from call to call, since a fault on each new page costs more than many kernels."""
+    def __init__(self, new_chunk: Callable[[int], tuple[Any, int]]) -> None:
+        """`new_chunk` gives memory of a size, and its address. It must refuse a negative size."""
+        self.new_chunk = new_chunk
+        self.clear()
 
-    def __init__(self) -> None:
-        self.chunks: list[np.ndarray] = []
+    def clear(self) -> None:
+        self.chunks: list[Any] = []
         self.bounds: list[tuple[int, int]] = []  # the addresses of each chunk's ends
 
     def allocate(self, size: int, *ends: int) -> int:
@@ -29,8 +32,9 @@ class Arena:
         return self.add_chunk(size)
 
     def add_chunk(self, size: int) -> int:
-        least = max(sum(chunk.size for chunk in self.chunks), LEAST_CHUNK)
-        chunk = allocated(size if size < 0 else max(size, least))  # It refuses a negative size.
+        least = max(sum(end - start for start, end in self.bounds), LEAST_CHUNK)
+        size = size if size < 0 else max(size, least)
+        chunk, address = self.new_chunk(size)
         self.chunks.append(chunk)
-        self.bounds.append((chunk.ctypes.data, chunk.ctypes.data + chunk.size))
-        return chunk.ctypes.data
+        self.bounds.append((address, address + size))
+        return address
