@@ -38,3 +38,21 @@ def test_every_part_of_a_tile(tmp_path):
         case = program(1 + width % 17, width)
         for ours, theirs in zip(call(model, case.inputs)[0], case.eager(widen)):
             assert_near(ours, theirs)
+
+
+@pytest.mark.parametrize("sizes", [None, {0: {2: "frames", 4: "width"}}])
+def test_winograd_skips_the_frames_that_are_only_padding(tmp_path, sizes):
+    def causal(x, weight):
+        return F.conv3d(F.pad(x, (1, 1, 1, 1, 2, 1)), weight)
+
+    def program(frames):
+        x = channels_last(torch.randn(1, 64, frames, 16, 16))
+        x[0, 0, 0, 0, 0] = math.inf
+        return Program(causal, [x], [weight])
+
+    weight = torch.randn(64, 64, 3, 3, 3) / 42
+    example = program(2)
+    model = padc.compile(Batch([example]), example.inputs, dynamic_shapes=sizes, dump_to=tmp_path)
+    assert "skips_padding = true" in next(tmp_path.glob("*choose-tiles.mlir")).read_text()
+    for case in map(program, (1, 2, 5) if sizes else [2]):
+        assert_near(*call(model, case.inputs)[0], *case.eager(widen))

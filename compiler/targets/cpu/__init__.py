@@ -16,7 +16,7 @@ def for_processor(cpu: str) -> Target:
         candidates=lambda kernel: ranked(tiling.scored(kernel, machine.machine(cpu))),
         cpu=cpu,
         local_device=lambda: machine.describe(cpu),
-        expansions=["expand-winograd"],
+        expansions=["skip-padding", "expand-winograd"],
         recurrences=Recurrences(),
         # IREE's vector code is as fast as a kernel for a short reduction.
         fusion=FusionPolicy(

@@ -11,6 +11,7 @@ from padc.codegen import blocks
 from padc.codegen.blocks import At
 from padc.codegen.windows import Window
 from padc.dialects import dma
+from padc.dialects.kernel import Role
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div
@@ -43,14 +44,18 @@ def share(kernel: Kernel) -> Callable[[Sizes], float]:
     image, padding = kernel.image, kernel.image.padding
     zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
     skips = zeros and kernel.constant_filter and blocks.fused_factors(kernel.reduction)
-    # The axes along which a window slides, each with its pixel loop and its tap loop.
-    sliding = [(n, min(t), max(t)) for n, t in enumerate(image.axes) if skips and len(t) > 1]
+    # The axes that have a tap loop, each with its pixel loop, if it has one, and that tap loop.
+    sliding = [
+        (axis, min(terms) if len(terms) > 1 else "", max(terms))
+        for axis, terms in enumerate(image.axes)
+        if skips and Role.TAP.among(terms)
+    ]
 
     @cache
     def along(axis: int, pixel: str, tap: str, pixels: int) -> float:
         terms = image.axes[axis]
         low, end = padding.low[axis], padding.spread(axis, image.shape[axis])
-        step, width = terms[pixel] * pixels, maps.span(terms, {pixel: pixels})
+        step, width = terms.get(pixel, 1) * pixels, maps.span(terms, {pixel: pixels})
         total, live = ceil_div(kernel.extent(pixel), pixels), 0
         for offset in range(-low, kernel.extent(tap) * terms[tap] - low, terms[tap]):
             first = max(ceil_div(1 - width - offset, step), 0)

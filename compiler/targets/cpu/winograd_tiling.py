@@ -7,6 +7,7 @@ from padc.passes.memory import expand_winograd as winograd
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
+from padc.targets.cpu import live_taps
 from padc.targets.cpu.costs import (
     ELEMENT_CYCLES,
     FMA_LATENCY,
@@ -39,6 +40,10 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     shapes = [s for s in shapes if not has_short_runs(kernel, s)]
     shapes = [s for s in shapes if patches(s) >= min(max(map(patches, shapes)), 24)]
     taps = dict.fromkeys(kernel.taps[-2:], winograd.TAPS)
+    # A tile takes one of any further taps, and is skipped where that meets only zero padding.
+    live_share = (
+        live_taps.share(kernel) if not any(kernel.image.padding.interior) else lambda _: 1.0
+    )
     for vectors in range(1, min(ceil_div(kernel.extent("k"), width), 4) + 1):
         columns, rows = vectors * width, (machine.registers - vectors - 1) // vectors
         sizes = {
@@ -47,7 +52,7 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
         }
         tiles = [shape | taps | s for s in combinations(sizes) for shape in shapes]
         cycles, tile = min(
-            ((estimate(kernel, machine, t, rows, columns, width), t) for t in tiles),
+            ((estimate(kernel, machine, t, rows, columns, width, live_share(t)), t) for t in tiles),
             key=lambda pair: pair[0],
         )
         if cycles == float("inf"):
@@ -63,6 +68,7 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
                 packed=kernel.constant_filter,
                 panel=columns * kernel.constant_filter,
                 filters_outer=kernel.extent("k") * 9 > prod(map(kernel.extent, kernel.pixels)),
+                skips_padding=live_share(tile) < 1,
                 in_place=[
                     Name.EPILOGUE_INPUT,
                     Name.OUTPUT,
@@ -83,7 +89,13 @@ def patches(tile: Sizes) -> int:
 
 
 def estimate(
-    kernel: Kernel, machine: Machine, tile: Sizes, rows: int, columns: int, width: int
+    kernel: Kernel,
+    machine: Machine,
+    tile: Sizes,
+    rows: int,
+    columns: int,
+    width: int,
+    live_share: float,
 ) -> float:
     assert kernel.filter
     count, features, channels = patches(tile), tile["k"], tile["c"]
@@ -117,4 +129,4 @@ def estimate(
         4 * count * features * (5 / width if kernel.output.stride("k") == 1 else ELEMENT_CYCLES)
     )
     tiles, steps = trips(kernel, tile, kernel.parallel), trips(kernel, tile, kernel.reduced)
-    return tiles * (TILE_CYCLES + finishing + steps * moves) * imbalance(tiles)
+    return tiles * (TILE_CYCLES + finishing + steps * live_share * moves) * imbalance(tiles)
