@@ -5,6 +5,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import padc
+from padc.driver.build import Build
 from padc.tools import compile as padc_compile
 
 LENGTH = {0: {2: Dim.DYNAMIC}}
@@ -204,10 +206,35 @@ def test_pretrained_wav2vec2_on_clips_of_1_to_30_seconds():
     sizes = ({1: Dim("samples", min=400)},)
     model = padc.compile(network, [torch.randn(1, 80_000)], dynamic_shapes=sizes)
     compiled = torch.compile(network, backend="padc", dynamic=True)
-    for samples in (16_000, 16_160, 112_007, 480_000):
-        expected = network(x := torch.randn(1, samples)).logits
-        close(model(x).logits, expected)
-        close(compiled(x).logits, expected)
+    with mock.patch.object(Build, "compile", autospec=True, side_effect=Build.compile) as compiles:
+        compiled(torch.randn(1, 80_000))
+        first = compiles.call_count
+        for samples in (16_000, 16_160, 112_007, 480_000):
+            expected = network(x := torch.randn(1, samples)).logits
+            close(model(x).logits, expected)
+            close(compiled(x).logits, expected)
+    assert compiles.call_count == first > 0
+
+
+@pytest.mark.slow
+def test_kokoro_speaks_for_as_long_and_as_loud_as_in_onnx_runtime():
+    """Its samples cannot be compared, since it takes the phases of bins that are all but zero."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    voice, peer = padc.compile(path), onnxruntime.InferenceSession(path)
+    generator = np.random.default_rng(0)
+    for length in (3, 20, 61):
+        inputs = {
+            "input_ids": np.pad(generator.integers(43, 69, (1, length)), [(0, 0), (1, 1)]),
+            "style": generator.standard_normal((1, 256), np.float32) / 10,
+            "speed": np.ones(1, np.float32),
+        }
+        ours, (theirs,) = voice(**inputs), peer.run(None, inputs)
+        assert ours.shape == theirs.shape
+        loudness = [x.reshape(-1, 600).std(1) for x in (ours, theirs)]  # of each frame
+        assert np.linalg.norm(np.subtract(*loudness)) < 0.2 * np.linalg.norm(loudness[1])
 
 
 @pytest.mark.slow
