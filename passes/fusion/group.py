@@ -153,9 +153,9 @@ def in_loop_order(root: Root) -> View:
     stride: Size = 1
     axes = {}
     order = [loop for loop in root.extents if not (is_reduction(loop) or Role.PHASE.has(loop))]
-    for before, loop in pairwise(maps.loops_in(root.axes)):
-        if Role.PHASE.has(loop):  # It is the inner part of an axis of the image that results.
-            order.insert(order.index(before) + 1, loop)
+    for before, loop in pairwise([None, *maps.loops_in(root.axes)]):
+        if loop and Role.PHASE.has(loop):  # It is the inner part of the axis before it, if any.
+            order.insert(order.index(before) + 1 if before else 0, loop)
     for loop in reversed(order):
         axes[loop] = views.Axis(root.extents[loop], stride)
         stride *= root.extents[loop]

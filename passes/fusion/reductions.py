@@ -35,7 +35,7 @@ from padc.passes.fusion.reduction_stages import (
     build_stage,
     stage_root,
 )
-from padc.passes.graph.totals import EXTREMES, SUMS, finish
+from padc.passes.graph.totals import EXTREMES, PARTS, SUMS, finish
 from padc.passes.support import edit, maps, shapes
 from padc.passes.support.kernel import ceil_div
 from padc.passes.support.symbolic import fixed, is_open
@@ -70,7 +70,9 @@ def fuse_reduction(op: ir.OpView, materializer: Materializer) -> bool:
         return fuse_open_reduction(op, reduction, term, reads, order, materializer)
     if indivisible(order, kept, policy) and (is_contraction or policy.reduce_innermost_first):
         return False
-    wants_single_stage = policy.single_stage_reductions and not is_contraction
+    wants_single_stage = (
+        policy.single_stage_reductions and not is_contraction
+    ) or PARTS in op.attributes
     if is_last_stage(order, kept, replace(policy, reduction_team=1)) and not wants_single_stage:
         return False
     with ir.InsertionPoint(op), op.location:
@@ -151,7 +153,9 @@ def trace_operands(
     With a `partner`, which must sum a tensor of the same shape, the term is the pair of theirs.
     """
     reduction, again = read(op), partial(trace_operands, op, materializer, partner)
-    if reduction is None or not materializer.policy.is_large(volume(reduction.dims)):
+    if reduction is None:
+        return None
+    if not (PARTS in op.attributes or materializer.policy.is_large(volume(reduction.dims))):
         return None
     if not all(map(materializer.policy.takes, op.operands)):
         return None

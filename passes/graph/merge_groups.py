@@ -2,7 +2,7 @@
 
     dw[g, k, p, c] = sum of x[.., g, c] * dy[.., g, k]
         ->    wide[G, (i k), p, (j c)] = sum of x[.., G, (j c)] * dy[.., G, (i k)]
-              dw[(G i), k, p, c]       = wide[G, (i k), p, (i c)]
+              dw[(G i), k, p, c]       = sum over j of wide[G, (i k), p, (j c)] where j = i
 
 Most of those products are not needed, but a tensor core takes no longer over a full tile.
 """
@@ -10,12 +10,13 @@ Most of those products are not needed, but a tensor core takes no longer over a 
 from collections.abc import Sequence
 from math import gcd
 
+import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import linalg, tensor
+from iree.compiler.dialects import arith, linalg, tensor
 
 from padc.dialects.kernel import Role
-from padc.passes.graph.split_reductions import expanded
-from padc.passes.support import edit, maps, shapes, weight_gradients
+from padc.passes.graph.split_reductions import expanded, joined
+from padc.passes.support import constants, edit, maps, shapes, weight_gradients
 from padc.passes.support.kernel import divisors
 from padc.passes.support.maps import Access, Structured
 
@@ -51,13 +52,13 @@ def follows_groups(access: Access, loop: str) -> bool:
 
 def merged(op: Structured, count: int) -> ir.Value:
     channels, element = Role.PIXEL.among(op.loops)[-1], op.op.result.type.element_type
-    narrow = op.extents | {"g": op.extents["g"] // count, "i": count}
+    narrow = op.extents | {"g": op.extents["g"] // count, "i": count, "j": count}
     wide = narrow | {loop: narrow[loop] * count for loop in (channels, "k")}
 
     def regrouped(access: Access) -> Access:
         value, axes = access
         at = list(axes).index({"g": 1})
-        value, _ = expanded(value, with_member(axes, {"g"}, after=True), narrow)
+        value, _ = expanded(value, with_member(axes), narrow)
         return collapsed(value, at + 1), axes
 
     axes = op.output[1]
@@ -68,28 +69,37 @@ def merged(op: Structured, count: int) -> ir.Value:
         (linalg.fill(edit.zero(element), outs=[empty]), axes),
         lambda *terms: edit.inline(op.body, terms),
     ).result
-    blocks, read = expanded(products, with_member(axes, {channels, "k"}, after=False), narrow)
-    written = sum(with_member(axes, {"g"}, after=True), [])
-    loops = maps.loops_in(written)
-    numbers = range(len(loops))
-    diagonal = maps.generic(
-        numbers,
-        [(blocks, [{loops.index(loop): 1 for loop in terms} for terms in read])],
-        (shapes.empty([narrow[loop] for loop in loops], element), maps.identity(numbers)),
-        lambda product, _: product,
-    ).result
-    return collapsed(diagonal, loops.index("g"))
-
-
-def with_member(
-    axes: Sequence[maps.Terms], loops: set[str], *, after: bool
-) -> list[list[maps.Terms]]:
-    """`axes`, with the loop `i` over the members of a merged group beside each of `loops`."""
-    member: maps.Terms = {"i": 1}
-    return [
-        [terms] if loops.isdisjoint(terms) else [terms, member] if after else [member, terms]
+    groups = [
+        [*maps.identity(["i"] * ("k" in terms) + ["j"] * (channels in terms)), terms]
         for terms in axes
     ]
+    blocks = on_diagonal(*expanded(products, groups, narrow), count)
+    written = sum(with_member(axes), [])
+    totals = shapes.empty([maps.span(terms, narrow) for terms in written], element)
+    zeros = linalg.fill(edit.zero(element), outs=[totals])
+    return collapsed(joined(blocks, (zeros, written)), written.index({"g": 1}))
+
+
+def with_member(axes: Sequence[maps.Terms]) -> list[list[maps.Terms]]:
+    """`axes`, with the loop `i` over the members of a merged group after that over the groups."""
+    return [[terms, {"i": 1}] if "g" in terms else [terms] for terms in axes]
+
+
+def on_diagonal(blocks: ir.Value, axes: Sequence[maps.Terms], count: int) -> Access:
+    """`blocks`, with zeros wherever its loops `i` and `j` differ."""
+    element, numbers = blocks.type.element_type, range(len(axes))
+    members = [list(axes).index({loop: 1}) for loop in "ij"]
+    ordinals = constants.build_constant(
+        np.arange(count, dtype=np.int32), ir.IntegerType.get_signless(32)
+    )
+
+    def masked(product: ir.Value, i: ir.Value, j: ir.Value, _: ir.Value) -> ir.Value:
+        return arith.select(arith.cmpi(arith.CmpIPredicate.eq, i, j), product, edit.zero(element))
+
+    whole = maps.identity(numbers)
+    inputs = [(blocks, whole), *((ordinals, maps.identity([number])) for number in members)]
+    output = shapes.empty(blocks.type.shape, element), whole
+    return maps.generic(numbers, inputs, output, masked).result, axes
 
 
 def collapsed(value: ir.Value, axis: int) -> ir.Value:

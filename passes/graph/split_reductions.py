@@ -19,7 +19,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg
 
 from padc.dialects.kernel import Role
-from padc.passes.graph.totals import longest_sum
+from padc.passes.graph.totals import PARTS, longest_sum
 from padc.passes.support import edit, maps, shapes, views, weight_gradients
 from padc.passes.support.kernel import (
     ceil_div,
@@ -146,11 +146,19 @@ def in_parts(op: Structured, parts: Parts) -> ir.Value:
         zeros(maps.identity(kept)),
         lambda *terms: edit.inline(op.body, terms),
     ).result
-    totals, _ = zeros(written)
-    numbered = [{kept.index(loop): 1 for loop in terms} for terms in written]
-    numbers = range(len(kept))
-    read = partials, maps.identity(numbers)
-    return maps.generic(numbers, [read], (totals, numbered), arith.addf).result
+    return joined((partials, maps.identity(kept)), zeros(written))
+
+
+def joined(parts: Access, totals: Access) -> ir.Value:
+    """The sum of `parts` over the loops that `totals` lacks."""
+    loops = maps.loops_in(parts[1])
+    read, written = (
+        (value, [{loops.index(loop): 1 for loop in terms} for terms in axes])
+        for value, axes in (parts, totals)
+    )
+    total = maps.generic(range(len(loops)), [read], written, arith.addf)
+    total.attributes[PARTS] = ir.UnitAttr.get()
+    return total.result
 
 
 def expanded(value: ir.Value, groups: list[list[maps.Terms]], extents: Parts) -> Access:

@@ -15,6 +15,9 @@ EXTREMES = (
 )
 
 
+PARTS = "padc.parts"  # on a sum: it joins a kernel's partial sums, so it is a kernel at any size
+
+
 def longest_sum(itemsize: int) -> int:
     """The most products that one accumulator takes, of float factors with so many bytes.
 

@@ -61,7 +61,8 @@ def without_interior(window: dma.WindowOp) -> tuple[dma.WindowOp, Condition]:
     assert box
     steps = [padding.interior_of(axis) + 1 for axis in range(len(shape))]
     is_in_step = all(n == 1 or by % step == 0 for n, by, step in zip(box.sizes, box.strides, steps))
-    if set(steps) == {1} or not is_in_step or min(pads.static([*padding.low, *padding.high])) < 0:
+    has_zeros = set(steps) != {1} and window.source.type.has_static_shape
+    if not (has_zeros and is_in_step) or min(pads.static([*padding.low, *padding.high])) < 0:
         return window, True
     low, high, offsets, conditions = pads.static(padding.low), [], [], []
     for axis, (step, first, after) in enumerate(zip(steps, box.offsets, pads.static(padding.high))):
@@ -82,6 +83,8 @@ def meets_source(window: dma.WindowOp) -> Condition:
     assert box
     sides = zip(pads.static(padding.low), pads.static(padding.high), window.source.type.shape)
     for axis, (low, high, size) in enumerate(sides):
+        if size == dma.DYNAMIC:
+            continue
         first, span = Int.of(box.offsets[axis]), (box.sizes[axis] - 1) * box.strides[axis] + 1
         conditions.append(low < span or first >= low - span + 1)
         conditions.append(

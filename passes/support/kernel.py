@@ -153,6 +153,10 @@ class Operand:
         return list(map(shapes.likely, shape_of(self.source)))
 
     @cached_property
+    def open_axes(self) -> list[int]:
+        return [n for n, size in enumerate(shape_of(self.source)) if isinstance(size, Symbolic)]
+
+    @cached_property
     def row_divisor(self) -> int:
         """A number that divides the size of the innermost axis, whatever the open sizes are."""
         *_, size = [1, *shape_of(self.source)]

@@ -65,6 +65,8 @@ ON_ROWS = {
     "small": function(lambda x: (x.mean(1), x[:, :1] + 1), 4, 300, 2, dtype=F32),
 }
 CASES = {name: (make, (0, 2, 3), IMAGES) for name, make in ON_IMAGES.items()}
+# Its frames are static, so the taps that meet only their padding are skipped.
+CASES["video"] = conv((1, 64, 2, 60, 104), 64, 3, padding=(2, 1, 1)), (3, 4), [(1, 1), (61, 97)]
 CASES |= {name: (make, (0, 1), ROWS) for name, make in ON_ROWS.items()}
 
 

@@ -110,6 +110,20 @@ def test_options(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("kind", "axes"), [(nn.GRU, [0]), pytest.param(nn.LSTM, [0, 1], marks=pytest.mark.slow)]
+)
+def test_open_sizes_run_in_static_pieces(kind, axes, target):
+    layer, inputs = case(20, 2, 16, kind, state=False, bidirectional=kind is nn.LSTM)
+    sizes = {0: dict.fromkeys(axes, torch.export.Dim.DYNAMIC)}
+    compiled = padc.compile(layer, inputs, target, dynamic_shapes=sizes)
+    assert "recurrence" in kinds(compiled)
+    for steps, rows in [(1, 1), (7, 8), (8, 3), (64, 2), (149, 19)]:
+        x = torch.randn(steps, rows if 1 in axes else 2, 5)
+        assert_matches(lambda x: tree_map(torch.Tensor.cpu, compiled(x.to(target))), layer, [x])
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_options_of_an_lstm(target):
     stacked = case(4, 3, 7, nn.LSTM, num_layers=2, bidirectional=True, batch_first=True)
     bare = case(700, 2, 6, nn.LSTM, state=False, bias=False)

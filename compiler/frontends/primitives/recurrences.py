@@ -7,7 +7,7 @@ from typing import Any
 from iree.compiler import ir
 
 from padc.frontends.mlir.torch_dialect import torch_values as values
-from padc.frontends.primitives import control, products, views
+from padc.frontends.primitives import control, products, static_pieces, views
 from padc.frontends.primitives.arithmetic import relu
 from padc.frontends.primitives.dtypes import wide
 from padc.frontends.primitives.functions import sigmoid, tanh
@@ -73,7 +73,7 @@ def loop(
 
     `x` is the input's share of the gates at each step. The other states stay in at least f32.
     """
-    (steps, rows, columns), units = x.shape, initial[0].shape[1]
+    columns, units = x.shape[2], initial[0].shape[1]
     count: Any = columns // units
     biases = [] if bias is None else views.split(bias, 0, [units] * count)
     initial = [initial[0], *(state.astype(wide(x.dtype)) for state in initial[1:])]
@@ -85,7 +85,8 @@ def loop(
         recalled = [total + offset for total, offset in zip(from_state, offsets)] or from_state
         return CELLS[cell](from_x, recalled, states)[number].astype(initial[number].dtype)
 
-    def step(now: Size, carried: list[Tensor]) -> control.Results:
+    def step(x: Tensor, now: Size, carried: list[Tensor]) -> control.Results:
+        rows = x.shape[1]
         factors = (carried[0], maps.identity([0, 2])), (weights, maps.identity([1, 2]))
         recalled = products.contract(*factors, [rows, columns], [0, 1])
         gates = [
@@ -96,5 +97,10 @@ def loop(
         states = [map_elements(partial(next_state, n), *operands) for n in range(len(carried))]
         return states, states[:1]
 
-    lasts, sequence = control.scan(steps, initial, step, backwards)
-    return [*(last.astype(x.dtype) for last in lasts), *sequence]
+    def layer(inputs: Sequence[Tensor], states: Sequence[Tensor]) -> static_pieces.Results:
+        (x,) = inputs
+        lasts, (sequence,) = control.scan(x.shape[0], states, partial(step, x), backwards)
+        return lasts, sequence
+
+    lasts, sequence = static_pieces.run(layer, [x], initial, backwards)
+    return [*(last.astype(x.dtype) for last in lasts), sequence]

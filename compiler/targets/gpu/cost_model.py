@@ -60,13 +60,13 @@ def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
     """The share of the image's tiles that are multiplied. The others are nothing but zeros."""
     image, padding = kernel.image, kernel.image.padding
     is_zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
-    if not (gpu.skips_padding and kernel.is_product and is_zeros) or kernel.open_extents:
+    if not (gpu.skips_padding and kernel.is_product and is_zeros) or not kernel.has_static_filter:
         return 1
     covered, share = copies(kernel, tiling)[Name.IMAGE][1], 1.0
-    if steps_over_interior(image, covered):
+    if not kernel.open_extents and steps_over_interior(image, covered):
         share /= prod(between + 1 for between in padding.interior)
     for axis, (terms, low, high) in enumerate(zip(image.axes, padding.low, padding.high)):
-        if max(low, high) > 0 and kernel.constant_filter:
+        if max(low, high) > 0 and kernel.constant_filter and axis not in image.open_axes:
             loops = tuple(
                 (n, kernel.extent(loop), covered.get(loop, 1)) for loop, n in terms.items()
             )

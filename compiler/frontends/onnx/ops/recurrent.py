@@ -12,7 +12,15 @@ from typing import Any
 from padc.frontends.onnx.ops import elementwise, operands
 from padc.frontends.onnx.ops.operands import require, require_choice
 from padc.frontends.onnx.ops.table import lowers
-from padc.frontends.primitives import arithmetic, control, functions, products, reductions, views
+from padc.frontends.primitives import (
+    arithmetic,
+    control,
+    functions,
+    products,
+    reductions,
+    static_pieces,
+    views,
+)
 from padc.frontends.primitives.arithmetic import equal, where
 from padc.frontends.primitives.dtypes import FLOAT32, INT64, wide
 from padc.frontends.primitives.scalar import Scalar
@@ -272,21 +280,31 @@ def over_time(
     def if_live(mask: Tensor, new: Tensor, old: Tensor | int) -> Tensor:
         return map_elements(lambda flag, a, b: where(flag > 0, a, b), mask, new, old)
 
-    def step(time: Size, states: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def step(inputs: Sequence[Tensor], time: Size, states: list[Tensor]) -> control.Results:
+        x, *masks = inputs
+        rows, units = x.shape[1], layer.units
         gates = [
-            views.squeeze(
-                views.extract(from_input, [time, 0, n * layer.units], [1, batch, layer.units]), 0
-            )
+            views.squeeze(views.extract(x, [time, 0, n * units], [1, rows, units]), 0)
             for n in range(kind.gates)
         ]
         new = kind.step(layer, gates, states)
-        if live is not None:
-            now = views.squeeze(views.extract(live, [time, 0, 0], [1, batch, 1]), 0)
+        for mask in masks:
+            now = views.squeeze(views.extract(mask, [time, 0, 0], [1, rows, 1]), 0)
             new = [if_live(now, a, b) for a, b in zip(new, states)]
         return new, new[:1]
 
-    unroll = 1 if kind.is_kernel else UNROLLED_STEPS
-    last, (sequence,) = control.scan(steps, initial, step, backwards, unroll)
+    def scan(inputs: Sequence[Tensor], states: Sequence[Tensor]) -> static_pieces.Results:
+        count, unroll = inputs[0].shape[0], 1 if kind.is_kernel else UNROLLED_STEPS
+        last, (sequence,) = control.scan(
+            count, states, functools.partial(step, inputs), backwards, unroll
+        )
+        return last, sequence
+
+    inputs = [from_input] if live is None else [from_input, live]
+    if kind.is_kernel:
+        last, sequence = static_pieces.run(scan, inputs, initial, backwards)
+    else:
+        last, sequence = scan(inputs, initial)
     if lengths is None or live is None:
         return last, sequence
     has_steps = views.along(lengths, 0, 2) > 0  # As in ONNX Runtime, other rows end in zeros.
