@@ -5,9 +5,10 @@ which segment comes next. Every number is a step, as in a plan, and so is every 
 """
 
 import json
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,14 @@ FLOAT: dict[str, Callable[..., Any]] = {
     "divf": np.divide,
     "ceil": np.ceil,
     "floor": np.floor,
+    "negf": np.negative,
+    "absf": np.abs,
+    "maximumf": np.maximum,
+    "minimumf": np.minimum,
 }
+# The predicates of `arith.cmpf`, after this prefix. An unordered one holds where there is a NaN.
+COMPARE = "cmpf."
+PREDICATES = [order + name for order in "ou" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 
 
 class Ref(int):
@@ -78,6 +86,8 @@ class HostProgram:
 
 @cache
 def operation(name: str, operand_bits: int, result_bits: int) -> Callable[..., int]:
+    if name.startswith(COMPARE):
+        return partial(compare, name.removeprefix(COMPARE), operand_bits // 8)
     if name not in FLOAT:
         return integers.operation(name, operand_bits, result_bits)
     given, wanted = operand_bits // 8, result_bits // 8
@@ -89,3 +99,10 @@ def operation(name: str, operand_bits: int, result_bits: int) -> Callable[..., i
             return int(result.astype(f"{target}{wanted}").view(f"i{wanted}"))
 
     return on_bits
+
+
+def compare(predicate: str, size: int, *operands: int) -> int:
+    """True is -1."""
+    pair = np.array(operands, f"i{size}").view(f"f{size}")
+    is_unordered = np.isnan(pair).any()
+    return -int(predicate[0] == "u" if is_unordered else getattr(operator, predicate[1:])(*pair))

@@ -22,9 +22,11 @@ from padc.runtime.host_program import (
     BRANCH,
     BUFFER,
     CHECK,
+    COMPARE,
     FLOAT,
     GIVEN,
     LOAD,
+    PREDICATES,
     PROGRAM,
     RETURN,
     HostProgram,
@@ -77,6 +79,18 @@ def is_memory(value: ir.Value) -> bool:
 
 def is_number(value: ir.Value) -> bool:
     return is_integer(value.type) or str(value.type) in FLOAT_FORMATS
+
+
+def float_operator(op: ir.OpView) -> str | None:
+    """The name of the step for `op`, if that takes or gives floats and there is such a step."""
+    values, name = [*op.operands, *op.results], op.operation.name.partition(".")[2]
+    if not all(map(is_number, values)) or all(is_integer(value.type) for value in values):
+        return None
+    if isinstance(op, arith.CmpFOp):
+        predicate = arith.CmpFPredicate(op.predicate.value).name.lower()
+        return COMPARE + predicate if predicate in PREDICATES else None
+    has_whole_bytes = all(bits(value.type) in (8, 16, 32, 64) for value in values)
+    return name if name == "select" or (name in FLOAT and has_whole_bytes) else None
 
 
 def live_at_allocations(blocks: Sequence[ir.Block]) -> dict[ir.Value, list[ir.Value]]:
@@ -202,7 +216,7 @@ class Reader(call_plan.Reader):
     def compute(self, op: Any, known: dict[ir.Value, Number | int]) -> Number | int:
         if isinstance(op, ir.Block) or len(op.results) != 1:
             raise NotStatic
-        name, kind = op.name.partition(".")[2], op.results[0].type
+        kind = op.results[0].type
         if isinstance(op, arith.ConstantOp) and (formats := FLOAT_FORMATS.get(str(kind))):
             return int(struct.unpack(formats[1], struct.pack(formats[0], op.value.value))[0])
         is_cast = isinstance(op, arith.IndexCastOp | arith.IndexCastUIOp | arith.BitcastOp)
@@ -212,11 +226,9 @@ class Reader(call_plan.Reader):
             return self.evaluate(op.operands[0], known)
         if isinstance(op, hal.BufferViewDimOp) and op.buffer_view not in list(self.body.arguments):
             raise NotStatic
-        if name in FLOAT and all(
-            is_number(x) and bits(x.type) >= 32 for x in [*op.operands, op.result]
-        ):
+        if name := float_operator(op):
             operands = [self.evaluate(operand, known) for operand in op.operands]
-            return self.apply(name, operands, bits(op.operands[0].type), bits(kind))
+            return self.apply(name, operands, bits(op.operands[-1].type), bits(kind))
         return super().compute(op, known)
 
     def resource(self, value: ir.Value) -> Resource:

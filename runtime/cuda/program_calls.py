@@ -90,7 +90,9 @@ class SegmentQueue(CudaQueue):
         step = super().prepare(command, addresses, False)
         match command:
             case Copy(size=size):
-                self.runs.append((partial(self.copy, addresses[0], addresses[1]), self.getter([size])))
+                self.runs.append(
+                    (partial(self.copy, addresses[0], addresses[1]), self.getter([size]))
+                )
             case Fill(bits=bits, pattern=pattern, count=count):
                 fill = partial(self.fill, bits, addresses[0])
                 self.runs.append((fill, self.getter([pattern, count])))

@@ -105,3 +105,24 @@ def test_no_allocation_overlaps_a_live_one():
         assert start % 64 == 0 and any(a <= start <= b - size for a, b in arena.bounds)
         assert all(max(start, a) >= min(start + size, b) for a, b in live)
         live.append((start, start + size))
+
+
+def test_floats_on_the_host(tmp_path):
+    (tmp_path / "floats.mlir").write_text("""
+    func.func @main(%x: tensor<?xf32>, %limit: tensor<f32>) -> tensor<?xf32> {
+      %given = tensor.extract %limit[] : tensor<f32>
+      %four = arith.constant 4.0 : f32
+      %negated = arith.negf %given : f32
+      %is_large = arith.cmpf ugt, %negated, %four : f32
+      %least = arith.select %is_large, %four, %negated : f32
+      %up = math.ceil %least : f32
+      %count = arith.fptosi %up : f32 to i32
+      %size = arith.index_cast %count : i32 to index
+      %part = tensor.extract_slice %x[0] [%size] [1] : tensor<?xf32> to tensor<?xf32>
+      %y = arith.addf %part, %part : tensor<?xf32>
+      return %y : tensor<?xf32>
+    }""")
+    model, x = padc.compile(tmp_path / "floats.mlir"), np.arange(9, dtype=np.float32)
+    for limit, count in ((-2.5, 3), (-1, 1), (-70, 4), (np.nan, 4)):
+        np.testing.assert_array_equal(model(x, np.array(limit, np.float32)), 2 * x[:count])
+    assert isinstance(model._sessions[0].call_open, ProgramCalls)

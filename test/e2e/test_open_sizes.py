@@ -207,7 +207,8 @@ def test_pretrained_wav2vec2_on_clips_of_1_to_30_seconds():
     model = padc.compile(network, [torch.randn(1, 80_000)], dynamic_shapes=sizes)
     compiled = torch.compile(network, backend="padc", dynamic=True)
     with mock.patch.object(Build, "compile", autospec=True, side_effect=Build.compile) as compiles:
-        compiled(torch.randn(1, 80_000))
+        for samples in (80_000, 18_000):  # Torch's own guards part the sizes at 20,480.
+            compiled(torch.randn(1, samples))
         first = compiles.call_count
         for samples in (16_000, 16_160, 112_007, 480_000):
             expected = network(x := torch.randn(1, samples)).logits
@@ -217,13 +218,22 @@ def test_pretrained_wav2vec2_on_clips_of_1_to_30_seconds():
 
 
 @pytest.mark.slow
-def test_kokoro_speaks_for_as_long_and_as_loud_as_in_onnx_runtime():
-    """Its samples cannot be compared, since it takes the phases of bins that are all but zero."""
+def test_kokoro_speaks_as_onnx_runtime_does_from_the_same_spectrum(tmp_path):
+    """It takes the phases of bins that hold only rounding errors, so its STFT is checked apart."""
+    import onnx
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
-    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    voice, peer = padc.compile(path), onnxruntime.InferenceSession(path)
+    model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    (stft,) = (node for node in model.graph.node if node.op_type == "STFT")
+    given, stft.output[0] = stft.output[0], "spectrum"
+    kind = onnx.TensorProto.FLOAT, [1, "frames", 11, 2]
+    model.graph.input.append(onnx.helper.make_tensor_value_info(given, *kind))
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info("spectrum"))
+    onnx.save(model, path := tmp_path / "kokoro.onnx")
+    del model.graph.input[-1]
+    stft.output[0] = model.graph.output[-1].name = given
+    voice, peer = padc.compile(path), onnxruntime.InferenceSession(model.SerializeToString())
     generator = np.random.default_rng(0)
     for length in (3, 20, 61):
         inputs = {
@@ -231,10 +241,13 @@ def test_kokoro_speaks_for_as_long_and_as_loud_as_in_onnx_runtime():
             "style": generator.standard_normal((1, 256), np.float32) / 10,
             "speed": np.ones(1, np.float32),
         }
-        ours, (theirs,) = voice(**inputs), peer.run(None, inputs)
-        assert ours.shape == theirs.shape
-        loudness = [x.reshape(-1, 600).std(1) for x in (ours, theirs)]  # of each frame
-        assert np.linalg.norm(np.subtract(*loudness)) < 0.2 * np.linalg.norm(loudness[1])
+        expected = peer.run(None, inputs)
+        results = voice(*inputs.values(), expected[1])
+        # The spectrum is that of a sine whose phase is a running sum over the whole sentence.
+        for ours, theirs, share in zip(results, expected, (2e-4, 2e-2), strict=True):
+            assert ours.shape == theirs.shape
+            assert np.linalg.norm(ours - theirs) < share * np.linalg.norm(theirs)
+    assert voice._sessions[0].call_open
 
 
 @pytest.mark.slow
