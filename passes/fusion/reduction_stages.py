@@ -18,7 +18,7 @@ from padc.passes.fusion.layout import Problem, argument
 from padc.passes.fusion.producers import Trace
 from padc.passes.graph.totals import SUMS
 from padc.passes.support import edit, maps, pads, shapes, views
-from padc.passes.support.kernel import REDUCE, loop_order
+from padc.passes.support.kernel import REDUCE, is_reduction, loop_order
 from padc.passes.support.views import View
 
 # The loads of one thread in one stage. The fewer they are, the less a sum is rounded too.
@@ -39,6 +39,7 @@ class Reduction:
     reads: Reads
     dims: Sequence[Dim]
     kept: list[list[Dim]]  # for each axis of the result
+    joins_kept: bool = True  # If they stay apart, the epilogue can store them in any order.
 
 
 def build_stage(
@@ -65,7 +66,8 @@ def build_stage(
     )
     problem = Problem({names[d]: d.extent for d in order}, image, None, [], [output], rest)
     for outer, inner in pairwise(names.values()):
-        problem = problem.joined(outer, inner) if outer[0] == inner[0] else problem
+        if outer[0] == inner[0] and (reduction.joins_kept or is_reduction(outer)):
+            problem = problem.joined(outer, inner)
     inputs = [(views.build_reshape(x.base, x.shape), x.axes) for x in problem.inputs]
     start = reduction.start
     if reduction.combiner in SUMS:

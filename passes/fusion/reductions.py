@@ -254,8 +254,9 @@ def read(op: ir.OpView) -> Reduction | None:
         given = dict(zip(used, values))
         return edit.inline(body, [given.get(n) for n in range(count)], terms[0])
 
+    joins_kept = PARTS not in op.attributes
     known = [(value, at or []) for value, at in reads]
-    return Reduction(type(combiner), start, Apply(term, []), known, dims, kept)
+    return Reduction(type(combiner), start, Apply(term, []), known, dims, kept, joins_kept)
 
 
 def has_prime_factor_over(most: int, extent: int) -> bool:

@@ -158,9 +158,7 @@ def test_an_activation_is_a_second_result_of_the_convolution_before_it(last):
 def test_a_maximum_keeps_nan_and_infinity(target):
     x = image(3, 8, 19, 28)
     x[0, 1, 5, 7], x[1, 2, 18, 27], x[2] = float("nan"), float("inf"), -float("inf")
-    assert kinds(check(Call(lambda x: x.amax((2, 3))), [x], target)) == ["reduce"] * (
-        1 if target == "cuda" else 2
-    )
+    assert kinds(check(Call(lambda x: x.amax((2, 3))), [x], target)) == ["reduce"]
 
 
 def test_a_large_mean_does_not_cancel_the_variance(target):
