@@ -66,6 +66,11 @@ def transposed(shape, features, taps, stride, padding, dtype=F16, extra=0):
     return case(lambda x, w, b: F.silu(op(x, w, b, stride, padding, extra)), [x], w, bias)
 
 
+def long_depthwise(shape, taps, padding):
+    x, w = planted(image(*shape)), weight(shape[1], 1, taps)
+    return case(lambda x, w: F.silu(F.conv1d(x, w, padding=padding, groups=shape[1])), [x], w)
+
+
 def padded(shape, features, padding, dilation=1):
     op = (F.conv1d, F.conv2d, F.conv3d)[len(shape) - 3]
     x, w = image(*shape), weight(features, shape[1], *[3] * (len(shape) - 2))
@@ -148,6 +153,8 @@ CASES = {
         for features in (27, 150, 255, 301)
     },
     "transposed_video": (lambda: transposed((1, 8, 5, 9, 9), 16, 4, 2, 1, BF16), {"conv"}),
+    "long_depthwise": (lambda: long_depthwise((8, 96, 1504), 31, 15), {"conv"}),
+    "long_depthwise_odd": (lambda: long_depthwise((5, 50, 1021), 15, 14), {"conv"}),
     "small_images": (lambda: padded((256, 256, 7, 7), 512, 1), {"conv"}),
     "dilated": (lambda: padded((8, 256, 33, 33), 128, 18, 18), {"conv"}),
     "few_frames": (lambda: padded((1, 64, 2, 120, 104), 64, (2, 1, 1)), {"conv"}),
