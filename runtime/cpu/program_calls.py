@@ -18,8 +18,8 @@ from padc.runtime.host_program import HostProgram, Ref
 from padc.runtime.interpreter import Getter, Interpreter, Values
 from padc.runtime.signature import Signature
 
-# A segment with fewer workgroups than this for each command does not wake the team.
-PARALLEL_WORKGROUPS = 2
+# A segment wakes the team if it has so many workgroups for each command, or in all.
+WORKGROUPS_EACH, WORKGROUPS_IN_ALL = 2, 65
 
 
 class ProgramCalls:
@@ -84,7 +84,7 @@ class SegmentSteps(Steps):
         self.addresses.array[:] = list(map(add, self.buffers(values), self.offsets(values)))
         workgroups = sum([update(*numbers(values)) for update, numbers in self.updates])
         workgroups += self.static_workgroups
-        self.is_parallel = workgroups >= PARALLEL_WORKGROUPS * len(self.steps) or workgroups > 64
+        self.is_parallel = workgroups >= min(WORKGROUPS_EACH * len(self.steps), WORKGROUPS_IN_ALL)
         self.run()
 
 

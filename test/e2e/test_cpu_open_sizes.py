@@ -40,6 +40,7 @@ def test_every_part_of_a_tile(tmp_path):
             assert_near(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [None, {0: {2: "frames", 4: "width"}}])
 def test_winograd_skips_the_frames_that_are_only_padding(tmp_path, sizes):
     def causal(x, weight):

@@ -6,8 +6,9 @@ import random
 import pytest
 import test_attention
 import torch
+import torch.ao.quantization.fx._decomposed
 from batches import Batch, Program, assert_near, call, check, each, kinds, widen
-from layers import BF16, F16, F32, channels_last
+from layers import BF16, F16, F32, Call, channels_last
 from test_attention import by_hand, factors, program, sdpa
 from test_rows import FUNCTIONS, programs
 from torch.nn import functional as F
@@ -76,6 +77,7 @@ def test_attentions(names):
     assert found.count("attention") == len(cases)
 
 
+@pytest.mark.slow
 def test_a_written_out_attention_of_nothing_but_minus_infinity_is_nan():
     bias = torch.where(test_attention.some_rows_masked(90, 200), 0, -math.inf)
     case = program(by_hand, [*factors(90, 200, 64, dtype=F32), bias])
@@ -91,7 +93,8 @@ def test_drawn_attentions(seed):
     assert "attention" in check(cases, "cpu")
 
 
-@pytest.mark.parametrize("cpu", each(["host", "x86-64-v3", "x86-64"], ["host"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("cpu", ["host", "x86-64-v3", "x86-64"])
 def test_an_attention_of_open_sizes(cpu):
     def make(queries, keys):
         mask = torch.rand(queries, keys) < 0.8
@@ -113,6 +116,7 @@ def test_a_resize_by_an_open_factor(mode):
     assert "map" in check_open(make, [{2: "h", 3: "w"}, {2: "i", 3: "j"}], (10, 10, 37, 41), calls)
 
 
+@pytest.mark.slow
 def test_two_layouts():
     """A map transposes its inputs through L1, and a reduction takes the second as its filter."""
     x, y = torch.randn(2, 3, 37, 27, 29) / 4
@@ -123,3 +127,19 @@ def test_two_layouts():
         "constant": Program(lambda x, y: (x - y.T).exp().amax(0), [tall], [wide]),
     }
     assert set(check(programs, "cpu")) == {"map", "reduce"}
+
+
+@pytest.mark.parametrize("cpu", each(["host", "x86-64-v3"], ["x86-64-v3"]))
+def test_a_lookup_and_a_softmax_between_quantisations(cpu):
+    ops, form = torch.ops.quantized_decomposed, (120, 0, 255, torch.uint8)
+
+    def function(x):
+        repeated = ops.dequantize_per_tensor(x[torch.arange(99) // 2], 0.03, *form)
+        reals = repeated, ops.dequantize_per_tensor(x, 0.1, *form).softmax(-1)
+        return [ops.quantize_per_tensor(y, 0.02, *form) for y in reals]
+
+    x = torch.randint(256, (50, 30, 70), dtype=torch.uint8)
+    model = padc.compile(Call(function), [x], cpu=cpu)
+    for ours, theirs in zip(model(x), function(x)):
+        assert (ours.int() - theirs.int()).abs().max() <= 1
+    assert sorted(kinds(model)) == ["map", "rows"]

@@ -4,7 +4,6 @@ So the softmax never combines lanes, and keys and values are only broadcast, as 
 queries, the result and a mask are transposed.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from math import inf, log, prod
 from typing import Any
@@ -35,7 +34,7 @@ PRODUCT, LANES = "attention", "p0"
 QUERY_AXIS = -2  # of each tile that has queries and more
 BLOCK_ROWS = 6  # the keys or the features of a register block
 MOST_QUERIES, MOST_KEYS = 128, 96  # of a tile
-LEAST_TILES = 16  # Queries are not taken in fewer tiles than this, if a tile has two blocks.
+LEAST_TILES = 16  # With fewer, a tile takes half the queries, so that more threads have one.
 
 # e^x = 2^n * e^r, where r = x - n log(2). The high part of log(2) has few bits, so that is exact.
 LOG2_HIGH = 0.693359375
@@ -49,15 +48,19 @@ def choose(op: AttentionOp, machine: Machine) -> Tiling:
     extents, width = [shapes.likely(shapes.read(n)) for n in op.extents], machine.vector_bytes // 4
     channels, features = extents[CHANNEL], extents[FEATURE]
     block = machine.registers // (BLOCK_ROWS + 2) * width
-    rows = machine.l1_bytes // (4 * (channels + features + MOST_KEYS))  # of queries and keys
+    score_bytes = 4 + sum(edit.element_bytes(x.value.type.element_type) for x in op.tensors[3:-1])
+    # How many queries and keys L1 holds together.
+    room = machine.l1_bytes // (4 * (channels + features) + MOST_KEYS * score_bytes)
     tiles = prod(extents[:QUERY]) * ceil_div(extents[QUERY], MOST_QUERIES)
-    most = MOST_QUERIES if tiles >= LEAST_TILES and rows >= 2 * MOST_QUERIES else MOST_QUERIES // 2
-    queries = even_split(extents[QUERY], most, width)
-    keys = even_split(extents[KEY], min(rows - queries, MOST_KEYS), BLOCK_ROWS)
-    if isinstance(op.extents[KEY], ir.Value):
-        keys = min(rows - queries, MOST_KEYS) // BLOCK_ROWS * BLOCK_ROWS
-    if isinstance(op.extents[QUERY], ir.Value):
-        queries = most
+    is_ample = tiles >= LEAST_TILES and room >= 2 * MOST_QUERIES
+
+    def tile_of(loop: int, most: int, multiple: int) -> int:
+        is_open = isinstance(op.extents[loop], ir.Value)
+        whole = max(most // multiple, 1) * multiple
+        return whole if is_open else even_split(extents[loop], most, multiple)
+
+    queries = tile_of(QUERY, MOST_QUERIES if is_ample else MOST_QUERIES // 2, width)
+    keys = tile_of(KEY, min(room - queries, MOST_KEYS), BLOCK_ROWS)
     return Tiling(
         AttentionTile(queries, keys, channels, 1, features, 1).sizes,
         LANES,
@@ -88,10 +91,8 @@ class AttentionLowering(CpuLowering):
                 self.l1[value] = moves.with_innermost(buffer, QUERY_AXIS)
         # What the scores read along both the queries and the keys is transposed first.
         self.masks = {
-            value: moves.with_innermost(
-                allocate(value.type.element_type, value.type.shape), QUERY_AXIS
-            )
-            for value, axes in maps.Structured.read(self.score_op).inputs
+            x: moves.with_innermost(allocate(x.type.element_type, x.type.shape), QUERY_AXIS)
+            for x, axes in maps.Structured.read(self.score_op).inputs
             if maps.loops_in(axes) == [LANES, "k"]
         }
 
@@ -108,15 +109,14 @@ class AttentionLowering(CpuLowering):
         return super().lower(op)
 
     def trip(self, loop: ir.OpView) -> None:
+        """The copies find the live trips here, and not the result's window."""
         self.block(loop.body)
 
     def copy(self, op: dma.StartTransferOp) -> None:
         """The copy of the queries tells how many of them are live, and that of the keys too."""
         window, target, name = self.values[op.source], self.values[op.target], slot_name(op.target)
         axis = len(window.shape) - 2
-        live = index.least(
-            window.origin[axis] * -1 + window.borders[axis].extent, window.shape[axis]
-        )
+        live = live_tiles.along(window, axis)
         if name == QUERIES:
             self.queries = live
         elif name == KEYS:
@@ -125,9 +125,8 @@ class AttentionLowering(CpuLowering):
         moves.copy(window, target, {axis: live + (block - 1)}, self.tiling.width)
 
     def live_trips(self, product: maps.Structured) -> live_tiles.Live:
-        return {LANES: self.queries} | (
-            {"k": self.keys} if product.op == self.first_product else {}
-        )
+        keys = {"k": self.keys} if product.op == self.first_product else {}
+        return {LANES: self.queries, **keys}
 
     def product(self, op: linalg.GenericOp) -> None:
         product, width, is_first = self.generic(op), self.tiling.width, op == self.first_product
@@ -138,16 +137,11 @@ class AttentionLowering(CpuLowering):
             stored = product.output.shifted(origin)
             zero = edit.splat(edit.zero(stored.memory.element), width)
             totals = [zero if is_first else stored.load(at, LANES, width) for at in elements]
-            for at, total in zip(
-                elements, blocks.accumulate(product, tiling, origin, totals, keys)
-            ):
+            totals = blocks.accumulate(product, tiling, origin, totals, keys)
+            for at, total in zip(elements, totals):
                 stored.store(total, at, LANES, width)
 
         self.for_each_block(product, block)
-
-    def for_each_query_vector(self, body: Callable[[Int], object]) -> None:
-        starts = Span(Int(), self.queries, self.tiling.width)
-        index.for_each({LANES: starts}, lambda at: body(at[LANES]))
 
     def score(self, generic: Generic) -> None:
         """Only prepare it. The softmax applies it, as it looks for the maxima."""
@@ -166,7 +160,7 @@ class AttentionLowering(CpuLowering):
         columns = [Operand(x, maps.identity([LANES])) for x in (maxima, totals)]
 
         def take_keys(query: Int) -> None:
-            score, weighted, most, total = (Row(x, query, width) for x in (*tiles, *columns))
+            score, weighted, most, total = (Vectors(x, query, width) for x in tiles + columns)
 
             def find_most(key: Int, carried: list[ir.Value]) -> list[ir.Value]:
                 at = {LANES: query, "k": key}
@@ -194,19 +188,18 @@ class AttentionLowering(CpuLowering):
 
             index.for_each({"k": range(accumulator.shape[1])}, rescale)
 
-        self.for_each_query_vector(take_keys)
+        index.for_each({LANES: Span(Int(), self.queries, width)}, lambda at: take_keys(at[LANES]))
 
     def epilogue(self, op: linalg.GenericOp) -> None:
         epilogue = self.generic(op)
         accumulator, *inputs = epilogue.inputs
         assert accumulator and isinstance(accumulator.memory, Buffer)
         as_stored = Operand(accumulator.memory.transposed([1, 0]), accumulator.axes[::-1])
-        moves.separate_epilogue(
-            replace(epilogue, inputs=[as_stored, *inputs]), {LANES: self.queries}
-        )
+        epilogue = replace(epilogue, inputs=[as_stored, *inputs])
+        moves.separate_epilogue(epilogue, {LANES: self.queries})
 
 
-class Row:
+class Vectors:
     """The vectors of a buffer that start at one `query`, by their key or feature."""
 
     def __init__(self, operand: Operand, query: Int, width: int) -> None:
@@ -232,7 +225,7 @@ def exceeds(a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 def exp_up_to_one(x: ir.Value) -> ir.Value:
-    """e^x, for an `x` that is not positive. It takes half the instructions of `math.exp`."""
+    """e^x, for an `x` that is not positive, which spares it the checks of `math.exp`."""
     biased = math.fma(x, number(1 / log(2), x), number(ROUNDER, x))
     whole, rest = arith.subf(biased, number(ROUNDER, x)), x
     for part in (LOG2_HIGH, log(2) - LOG2_HIGH):

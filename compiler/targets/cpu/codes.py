@@ -11,6 +11,7 @@ from iree.compiler.dialects import arith, vector
 from padc.codegen import blocks
 from padc.codegen.blocks import At, Generic
 from padc.codegen.windows import Operand
+from padc.dialects.kernel import LookupOp
 from padc.passes.graph.quantisation import rounding
 from padc.passes.graph.quantisation.dequantised import build_code
 from padc.passes.graph.quantisation.parameters import integer, number_of
@@ -53,6 +54,8 @@ class Packer:
     @staticmethod
     def of(body: ir.Block, width: int, cpu: str) -> "Packer | None":
         code, *others = body.operations[-1].operands
+        if any(isinstance(op, LookupOp) for op in body.operations):  # Only `blocks` loads those.
+            return None
         table = tables.table_in(code)
         found = rounding.read(code if table is None else code.owner.operands[0])
         if others or not found or round(found.high) - round(found.low) >= CODES:

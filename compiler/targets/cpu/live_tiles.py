@@ -21,13 +21,18 @@ def trips(output: Operand | None, *, static: bool = False) -> Live:
     """The live trips of the tile that `output` stores: of open loops, or `static` ones too."""
     if output is None or not isinstance(window := output.memory, Window):
         return {}
-    axes = zip(output.axes, window.origin, window.shape, window.borders)
     return {
-        loop: index.least(start * -1 + border.extent, size)
-        for terms, start, size, border in axes
+        loop: along(window, axis)
+        for axis, terms in enumerate(output.axes)
+        if window.shape[axis] > 1 and (static or is_open(window.borders[axis].extent))
         for loop in terms
-        if terms == {loop: 1} and size > 1 and (static or is_open(border.extent))
+        if terms == {loop: 1}
     }
+
+
+def along(window: Window, axis: int) -> Int:
+    """How many elements of `window` come before the end of its source."""
+    return index.least(window.origin[axis] * -1 + window.borders[axis].extent, window.shape[axis])
 
 
 def unguarded(operand: Operand, output: Operand) -> Operand:

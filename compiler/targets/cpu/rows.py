@@ -67,7 +67,7 @@ class RowLowering(CpuLowering):
         if not (only_loads and reductions and image and output) or epilogue.further_outputs:
             raise IRError(op, "must reduce the rows of its image, and have one result")
         extents = epilogue.op.extents
-        live = {**live_tiles.trips(output, static=True)}
+        live = dict(live_tiles.trips(output, static=True))
         length = live.pop(ROW, extents[ROW]) if reductions[0].is_open else reductions[0].extent
         operands = [image, *filter(None, epilogue.inputs[1:]), output]
         pixels = {loop: range(extents[loop]) for loop in Role.PIXEL.among(extents)}

@@ -85,10 +85,10 @@ def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
         most = 1 if lanes == "c" else min(ceil_div(kernel.extent(lanes), width), 8)
         choices[lanes] = range(width, width * most + 1, width)
         if is_map(kernel):  # It has nothing to reuse, and memory serves one run best.
-            rows = max(MAP_VECTORS // ceil_div(kernel.extent(lanes), width), 1)
+            most_rows = max(MAP_VECTORS // ceil_div(kernel.extent(lanes), width), 1)
             choices |= {loop: range(1, 2) for loop in others}
             for loop in [loop for loop in kernel.pixels[-2:] if loop != lanes][-1:]:
-                choices[loop] = range(1, min(kernel.extent(loop), rows) + 1)
+                choices[loop] = range(1, min(kernel.extent(loop), most_rows) + 1)
         short, transposing = unrolled(kernel, lanes), transposing_cycles(kernel, lanes)
         for sizes in combinations(choices):
             if prod(sizes.values()) // width < machine.registers:
