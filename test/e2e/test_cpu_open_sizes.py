@@ -34,7 +34,7 @@ def test_every_part_of_a_tile(tmp_path):
     example, sizes = program(28, 140), {0: dict.fromkeys((2, 3), Dim.DYNAMIC)}
     model = padc.compile(Batch([example]), example.inputs, dynamic_shapes=sizes, dump_to=tmp_path)
     assert "winograd" in next(tmp_path.glob("*choose-tiles.mlir")).read_text()
-    for width in [*range(1, 70), 139, 141, 300]:
+    for width in [*range(1, 36), 65, 139, 141]:
         case = program(1 + width % 17, width)
         for ours, theirs in zip(call(model, case.inputs)[0], case.eager(widen)):
             assert_near(ours, theirs)

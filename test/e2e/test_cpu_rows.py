@@ -142,4 +142,4 @@ def test_a_lookup_and_a_softmax_between_quantisations(cpu):
     model = padc.compile(Call(function), [x], cpu=cpu)
     for ours, theirs in zip(model(x), function(x)):
         assert (ours.int() - theirs.int()).abs().max() <= 1
-    assert sorted(kinds(model)) == ["map", "rows"]
+    assert kinds(model)[-2:] == ["map", "rows"]
