@@ -17,6 +17,7 @@ import torch
 import padc
 from padc import cache
 from padc.benchmarks import (
+    backward,
     chart,
     costs,
     cpu,
@@ -28,6 +29,7 @@ from padc.benchmarks import (
     onnx_peers,
     open_sizes,
     reference,
+    training,
     wall_time,
     workloads,
 )
@@ -665,6 +667,30 @@ def test_open_sizes_are_timed_beside_static_ones_at_another_size(run, monkeypatc
     assert row["flops"] == 2 * (6 * 10 * 14) * (2 * 3 * 3)
     status, text, _ = run("convs", "--target", "cuda", "--peers", "static")
     assert status == 1 and "static is a peer for open sizes" in text
+
+
+def test_a_layers_gradients_are_checked_and_timed(run, monkeypatch):
+    cases = {"conv": backward.gradients_of(SMALL)}
+    monkeypatch.setitem(SUITES, "backward", replace(SUITES["backward"], cases=cases))
+    status, _, report = run("backward", "--threads", "1")
+    (row,) = report["rows"]
+    assert (status, row["errors"], list(row["timings"])) == (0, {}, ["padc", "torch"])
+    assert row["flops"] == 4 * (6 * 5 * 7) * (2 * 3 * 3)
+
+
+def test_a_training_step_is_checked_and_timed(run, monkeypatch):
+    cases = {"a": lambda device: (torch.nn.Conv1d(2, 3, 3), [torch.randn(2, 2, 8)])}
+    monkeypatch.setitem(SUITES, "training", replace(SUITES["training"], cases=cases))
+    status, text, report = run("training", "--peers", "torch")
+    (row,) = report["rows"]
+    assert (status, row["errors"], list(row["timings"])) == (0, {}, ["padc", "torch"])
+    assert row["timings"]["padc"]["first_s"] > 0 and "padc first s" in text
+
+
+def test_a_wrong_gradient_is_named():
+    exact = [torch.ones(4), torch.ones(3)]
+    with pytest.raises(padc.Error, match="gradient 0 has an error"):
+        training.require_match([exact[0], 1.1 * exact[1]], exact, exact)
 
 
 @pytest.mark.slow

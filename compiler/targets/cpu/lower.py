@@ -7,8 +7,10 @@ from padc.codegen import executable
 from padc.passes.support import edit
 from padc.passes.support.tiling import Tiling
 from padc.targets.cpu import attention, rows, tables
-from padc.targets.cpu.lowering import CpuLowering
+from padc.targets.cpu.lowering import CpuLowering, allocate
 from padc.targets.target import recorded_cpu
+
+__all__ = ["CpuLowering", "allocate", "lower_to_cpu"]
 
 # By the `product` of a tiling.
 LOWERINGS = {attention.PRODUCT: attention.AttentionLowering, rows.PRODUCT: rows.RowLowering}
