@@ -124,9 +124,8 @@ def recompute_in_backward(joint: fx.Graph) -> None:
         if is_forward and (node in weights or node.target in PADS):
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
         if is_forward and node.target in PADS and source and source.op == "call_function":
-            source.meta.setdefault(
-                "recompute", CheckpointPolicy.MUST_SAVE
-            )  # It is in memory anyway.
+            # It is in memory anyway.
+            source.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def take_signs_from_results(joint: fx.Graph) -> None:

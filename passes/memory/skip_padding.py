@@ -87,7 +87,5 @@ def meets_source(window: dma.WindowOp) -> Condition:
             continue
         first, span = Int.of(box.offsets[axis]), (box.sizes[axis] - 1) * box.strides[axis] + 1
         conditions.append(low < span or first >= low - span + 1)
-        conditions.append(
-            high <= 0 or size == dma.DYNAMIC or first < low + padding.spread(axis, size)
-        )
+        conditions.append(high <= 0 or first < low + padding.spread(axis, size))
     return index.all_of(*conditions)
