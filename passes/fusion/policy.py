@@ -18,6 +18,8 @@ class FusionPolicy:
 
     # The smallest tensor that is worth a map or reduce kernel. With 0, none is.
     min_elements: int = 0
+    # Unless it is 0, the same for a tensor of open size, on which IREE's code may be scalar.
+    min_open_elements: int = 0
     # Whether a map kernel may read a large operand across the innermost axis of its result.
     transposing_maps: bool = True
     # How many threads a reduce kernel should keep busy. With 0, reductions are left to IREE.
@@ -64,7 +66,8 @@ class FusionPolicy:
     shortest_row: int = 1
 
     def is_large(self, elements: Size) -> bool:
-        return 0 < self.min_elements <= shapes.likely(elements)
+        least = (is_open(elements) and self.min_open_elements) or self.min_elements
+        return 0 < least <= shapes.likely(elements)
 
     def takes_rows_of(self, length: Size) -> bool:
         if is_open(length):

@@ -21,6 +21,7 @@ def for_processor(cpu: str) -> Target:
         # IREE's vector code is as fast as a kernel for a short reduction.
         fusion=FusionPolicy(
             min_elements=1 << 16,
+            min_open_elements=1 << 12,
             reduction_threads=1,
             single_stage_reductions=False,
             reduce_innermost_first=True,
