@@ -14,8 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 import padc
 from padc.benchmarks import workloads
+from padc.benchmarks.open_sizes import dynamic_shapes
 from padc.benchmarks.reference import ModelReference
 from padc.benchmarks.zoo import ZOO
+from padc.driver.build import Build
+from padc.options import Options
+from padc.passes.support.kernel import kernels
+from padc.passes.support.tiling import Tiling
 from padc.runtime.plan import Plan
 
 IMAGES = [(2, 40, 48), (1, 1, 1), (1, 15, 17), (3, 129, 63), (1, 7, 300), (2, 40, 48)]
@@ -91,6 +96,15 @@ def test_a_call_is_planned_without_iree_s_runtime(name, kind):
 def test_an_open_image_is_transposed_once_for_a_strided_convolution():
     module, inputs = conv((16, 384, 3000), 384, 3, stride=2, padding=1, last=False)()
     assert kinds(compile_open(module, inputs, (0,))) == ["map", "conv"]
+
+
+def test_a_tile_suits_smaller_images_than_the_example():
+    """One of 8x8 pixels would be three quarters empty at half the height and width."""
+    module, inputs = conv((64, 512, 7, 7), 512, 3, padding=1)()
+    options = Options(target="cuda", dynamic_shapes=dynamic_shapes(inputs, (2, 3)))
+    chosen = Build(module, inputs, options).lower("choose-tiles").module
+    (tiling,) = map(Tiling.read, kernels(chosen.operation, bufferized=False))
+    assert tiling.size("p1") * tiling.size("p2") <= 32
 
 
 @pytest.mark.gpu

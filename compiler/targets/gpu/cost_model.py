@@ -1,15 +1,17 @@
 """The cost model of a GPU: each tiling that fits gets an estimate in cycles."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, reduce
-from math import gcd, inf, prod
+from math import ceil, gcd, inf, prod
+from statistics import geometric_mean
 
 import numpy as np
 
 from padc.dialects import dma
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
+from padc.passes.support.shapes import likely
 from padc.passes.support.tiling import Tiling
 from padc.targets.gpu import gather
 from padc.targets.gpu.candidates import Candidate
@@ -18,12 +20,16 @@ from padc.targets.search import round_up, trips
 
 Copies = dict[Name, tuple[Operand, Sizes]]
 WORTH_SKIPPING = 0.97  # With a greater share of live tiles, the test costs as much as it saves.
+OTHER_SIZES = 0.25, 4  # as a share of the example's pixels
 
 
 def best(gpu: Gpu, kernel: Kernel, candidates: Iterable[Candidate]) -> Tiling:
     """The first of `scored` with the least estimate. Only those that could win are estimated."""
-    listed, memory = list(candidates), memory_cycles(gpu, kernel)
-    bounds = [least_cycles(gpu, kernel, candidate, memory) for candidate in listed]
+    listed, sizes = list(candidates), [(x, memory_cycles(gpu, x)) for x in at_usual_sizes(kernel)]
+    bounds = [
+        mean([least_cycles(gpu, sized, candidate, memory) for sized, memory in sizes])
+        for candidate in listed
+    ]
     winner: tuple[float, int, Tiling | None] = inf, 0, None
     for number in sorted(range(len(listed)), key=bounds.__getitem__):
         if bounds[number] > winner[0]:
@@ -39,6 +45,7 @@ def scored(
     gpu: Gpu, kernel: Kernel, candidates: Iterable[Candidate]
 ) -> Iterator[tuple[float, Tiling]]:
     """Each of `candidates` that fits, with and without a resident filter, after its estimate."""
+    sizes = at_usual_sizes(kernel)
     for candidate in candidates:
         may_be_resident = candidate.may_be_resident and kernel.has_static_filter
         for resident in (False, True) if may_be_resident else (False,):
@@ -53,7 +60,25 @@ def scored(
                 skips_padding=live_share(gpu, kernel, candidate.tiling) < 1,
             )
             if fitted := with_rings(gpu, kernel, tiling):
-                yield cycles(gpu, kernel, replace(candidate, tiling=fitted)), fitted
+                whole = replace(candidate, tiling=fitted)
+                yield mean([cycles(gpu, sized, whole) for sized in sizes]), fitted
+
+
+def at_usual_sizes(kernel: Kernel) -> list[Kernel]:
+    """`kernel` at the example's size. With open pixels, one tiling serves `OTHER_SIZES` too."""
+    loops = list(kernel.open_extents) if kernel.has_static_filter else []
+
+    def resized(scale: float) -> Kernel:
+        factor = scale ** (1 / len(loops))
+        extents = {loop: ceil(kernel.extent(loop) * factor) for loop in loops}
+        return replace(kernel, extents={**kernel.extents, **extents})
+
+    return [kernel, *map(resized, OTHER_SIZES if loops else ())]
+
+
+def mean(estimates: Sequence[float]) -> float:
+    """The geometric one, so that a large size counts no more than a small one."""
+    return geometric_mean(estimates) if len(estimates) > 1 else estimates[0]
 
 
 def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
@@ -220,7 +245,9 @@ def memory_cycles(gpu: Gpu, kernel: Kernel) -> float:
     """The cycles to move all operands but the filter between main memory and L2."""
     operands = [kernel.image, kernel.output, *kernel.epilogue_inputs]
     size = sum(prod(operand.shape) * operand.itemsize for operand in operands)
-    return size / gpu.costs.memory_bytes_per_cycle
+    # The operands have the example's shapes, whatever the kernel's open extents are.
+    scale = prod(kernel.extent(loop) / likely(size) for loop, size in kernel.open_extents.items())
+    return size * scale / gpu.costs.memory_bytes_per_cycle
 
 
 def overlapped(memory: float, tiles: float) -> float:
