@@ -17,7 +17,7 @@ func.func @transpose(%x: tensor<4096x2048xbf16>) -> tensor<2048x4096xbf16> {
 // Where there are many rows, a thread adds up its own, with its lanes along the row.
 
 // CHECK-LABEL: func.func @padc_reduce_0(
-// CHECK-SAME:    block = {r0 = 48 : i64}
+// CHECK-SAME:    block = {r0 = 24 : i64}
 // CHECK-SAME:    lanes = "r0"
 // CHECK-SAME:    tile = {p0 = 256 : i64, r0 = 96 : i64}, width = 8
 func.func @rows(%x: tensor<65536x96xbf16>) -> tensor<65536xbf16> {
