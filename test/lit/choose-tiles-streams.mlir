@@ -14,12 +14,13 @@ func.func @transpose(%x: tensor<4096x2048xbf16>) -> tensor<2048x4096xbf16> {
 
 // -----
 
-// Where there are many rows, a thread adds up its own, with its lanes along the row.
+// Even where there are many rows, a team of threads shares each, so that it reads whole lines.
 
 // CHECK-LABEL: func.func @padc_reduce_0(
 // CHECK-SAME:    block = {r0 = 24 : i64}
 // CHECK-SAME:    lanes = "r0"
-// CHECK-SAME:    tile = {p0 = 256 : i64, r0 = 96 : i64}, width = 8
+// CHECK-SAME:    team = {r0 = 4 : i64}
+// CHECK-SAME:    tile = {p0 = 64 : i64, r0 = 96 : i64}, width = 8
 func.func @rows(%x: tensor<65536x96xbf16>) -> tensor<65536xbf16> {
   %zero = arith.constant 0.0 : bf16
   %empty = tensor.empty() : tensor<65536xbf16>
