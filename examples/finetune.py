@@ -19,8 +19,9 @@ from torch.nn import functional as F
 from transformers import ResNetForImageClassification
 
 DIRECTIONS = 8
-# How far the losses may drift apart, as a share of the first. Training amplifies rounding errors.
-MOST_DRIFT = 0.05
+# The first steps check the forward and the gradients. After those, rounding errors flip ReLUs and
+# the losses drift apart, as much as eager torch's own do between f32 and f64.
+CHECKED_STEPS, TOLERANCE = 2, 0.02
 
 
 def stripes(count: int, size: int) -> tuple[Tensor, Tensor]:
@@ -80,8 +81,8 @@ def main() -> None:
     for name, trainer in trainers.items():
         first, *later = trainer.seconds
         print(f"{name}: {1e3 * median(later):.1f} ms for a step, and {first:.1f} s for the first")
-    if not all(abs(ours - eager) <= MOST_DRIFT * losses[0][1] for ours, eager in losses):
-        sys.exit("the losses have drifted apart")
+    if not all(math.isclose(*pair, rel_tol=TOLERANCE) for pair in losses[:CHECKED_STEPS]):
+        sys.exit("padc's loss is not eager torch's")
 
 
 if __name__ == "__main__":

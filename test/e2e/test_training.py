@@ -2,6 +2,10 @@
 
 import copy
 import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,6 +116,16 @@ def test_the_gradient_of_a_max_pooling_goes_to_torchs_places(target):
         return image.grad
 
     close(gradient(torch.compile(pools, backend="padc")), gradient(pools))
+
+
+@pytest.mark.slow
+def test_the_example_fine_tunes_the_pretrained_resnet50_as_eager_torch_does():
+    example = Path(__file__).parents[2] / "examples" / "finetune.py"
+    options = ["--device", "cpu", "--steps", "3", "--size", "96"]
+    text = subprocess.check_output([sys.executable, example, *options], text=True)
+    losses = re.findall(r"padc's loss (\S+), eager's (\S+)", text)
+    assert len(losses) == 3 and text.count("ms for a step") == 2
+    assert all(abs(float(ours) - float(eager)) < 0.02 for ours, eager in losses)
 
 
 def train_on_one_rank(rank, store, wrapper):
