@@ -20,6 +20,7 @@ from padc.passes.support.views import View
 IMAGE, FILTER = range(2)
 CHANNELS_LAST = "g", "c", "k"
 PIXELS_PER_COPY = 256  # about the most that share one copy of a filter
+PIXELS_PER_CORE = 1024  # For fewer, a core takes longer over a further kernel than over its copies.
 
 
 def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
@@ -49,7 +50,8 @@ def store_filter(op: Structured, materializer: Materializer) -> bool:
     if not (policy.min_elements and has_variable_filter(op, policy)):
         return False
     pixels = prod(shapes.likely(op.extents[loop]) for loop in Role.PIXEL.among(op.loops))
-    is_reread = pixels > PIXELS_PER_COPY and (has_narrow_tiles(op, policy) or has_taps(op))
+    most = PIXELS_PER_COPY if policy.channels_per_copy else PIXELS_PER_CORE
+    is_reread = pixels > most and (has_narrow_tiles(op, policy) or has_taps(op))
     is_looked_up = lookups.taken(view_of(op, FILTER, policy).base.owner, policy)
     if not (is_reread or is_looked_up):
         return False

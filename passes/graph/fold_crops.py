@@ -21,13 +21,15 @@ from padc.passes.support.views import Axis, View
 Cuts = Mapping[int, tuple[int, int]]
 Build = Callable[[], ir.Value]
 
+CROPS = tensor.PadOp, dma.PadOp, tensor.ExtractSliceOp
+
 
 def fold_crops(module: ir.Operation) -> None:
     """Compute only the part of a convolution that a crop keeps, if its padding has room for that.
 
     The result of a transposed convolution must keep whole phases, so that it stays one kernel.
     """
-    for op in reversed(edit.find(module, (*pads.PAD_OPS, tensor.ExtractSliceOp), host_only=True)):
+    for op in reversed(edit.find(module, CROPS, host_only=True)):
         if edit.is_used(op) and (cuts := cuts_of(op)) and (build := plan(op.operands[0], cuts)):
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(build())
@@ -36,6 +38,8 @@ def fold_crops(module: ir.Operation) -> None:
 
 def cuts_of(op: ir.OpView | ir.Block) -> Cuts:
     """They are empty unless all that `op` does is to crop a tensor of static size."""
+    if not isinstance(op, CROPS):
+        return {}
     pad = pads.read_pad(op)
     is_constant = pad and not pad.window and pad.padding.mode == dma.Mode.CONSTANT
     padding = pad.padding if pad and is_constant else views.as_crop(op)
