@@ -47,13 +47,17 @@ def export_s(build: Callable[[], Case]) -> float:
     return time.perf_counter() - start
 
 
+def caches_in(folder: str) -> dict[str, str]:
+    """The environment that puts padc's cache and those of its peers in `folder`."""
+    return {name: os.path.join(folder, name) for name in (cache.FOLDER_VARIABLE, *PEER_CACHES)}
+
+
 def first_result_s(name: str, by_inductor: bool, folder: str) -> float:
     """From a zoo model on the GPU to its first result, with every cache in the empty `folder`.
 
     Inductor compiles during the first call, and the driver assembles padc's PTX during it.
     """
-    for variable in (cache.FOLDER_VARIABLE, *PEER_CACHES):
-        os.environ[variable] = os.path.join(folder, variable)
+    os.environ.update(caches_in(folder))
     module, inputs = workloads.build(ZOO[name], "cuda")
     torch.cuda.synchronize()
     start = time.perf_counter()

@@ -12,7 +12,7 @@ from padc.runtime import Kernel
 FORMAT_VERSION = 1
 PADC, TORCH, FASTEST, TWIN = "padc", "torch", "fastest", "twin"
 COMPILE = "torch.compile"
-TRAINING = "training"  # the suite whose timings have a first step and a peak
+TRAINING = "training"  # the suite of training steps, whose timings have a first step and a peak
 STATIC = "static"  # padc itself, compiled for the sizes of the call
 CUDNN = "cudnn"  # A case's convolution alone. It does less work, so it is never `FASTEST`.
 FREEZE = "freeze"  # padc itself, through `torch.compile` with frozen weights; never `FASTEST`

@@ -33,7 +33,6 @@ class Suite:
     whole_models: bool = False  # checked and, on cuda, compiled and compared as whole models are
     open_sizes: bool = False  # each case is an `open_sizes.Resized`
     quantised: bool = False  # each case is quantised and run as an ONNX file; only on cpu
-    trains: bool = False  # each case's forward and backward are timed, through `torch.compile`
 
     def default_peers(self, offered: Iterable[str]) -> list[str]:
         """Those of a target's peers that run unless others are named."""
@@ -86,7 +85,7 @@ SUITES = {
     "models": Suite(NETWORKS | workloads.MODELS),
     "recurrent": Suite(RECURRENT),
     "zoo": Suite(ZOO, peers=(TORCH, "onnxruntime", "openvino", COMPILE), whole_models=True),
-    TRAINING: Suite(TRAINED, peers=(TORCH, COMPILE), whole_models=True, trains=True),
+    TRAINING: Suite(TRAINED, peers=(TORCH, COMPILE), whole_models=True),
     "int8": Suite(INT8, peers=("onnxruntime", "openvino"), quantised=True),
     "open-convs": Suite(OPEN_CONVS, peers=(TORCH, STATIC), open_sizes=True),
     "open-zoo": Suite(OPEN_ZOO, peers=(TORCH, STATIC), whole_models=True, open_sizes=True),

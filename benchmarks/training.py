@@ -15,9 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from padc import cache
 from padc.benchmarks import wall_time, workloads
-from padc.benchmarks.compile_costs import PEER_CACHES
+from padc.benchmarks.compile_costs import caches_in
 from padc.benchmarks.reference import EAGER_ERRORS
 from padc.benchmarks.report import COMPILE, PADC, TORCH, Report, Row, Timing
 from padc.benchmarks.suites import SUITES
@@ -94,10 +93,11 @@ def prepare(row: Row, report: Report) -> dict[str, Step]:
 
 @contextmanager
 def empty_caches() -> Iterator[None]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        names = cache.FOLDER_VARIABLE, *PEER_CACHES
-        with mock.patch.dict(os.environ, {name: os.path.join(folder, name) for name in names}):
-            yield
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, caches_in(folder)),
+    ):
+        yield
 
 
 def require_match(mine: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> None:

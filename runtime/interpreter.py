@@ -1,8 +1,9 @@
 """Runs a host program: its numbers on the host, and its commands through a device's queues."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from operator import itemgetter
+from operator import add, itemgetter
 from typing import Any, Protocol
 
 from padc.errors import Error
@@ -20,6 +21,20 @@ class Queue(Protocol):
     """The commands of a segment."""
 
     def run_with(self, values: Values) -> None: ...
+
+
+def unplaced(command: Command) -> Command:
+    """`command` as a queue prepares it. `address_getter` gives its places at each run."""
+    return replace(command, places=[(0, 0)] * len(command.places))
+
+
+def address_getter(
+    listed: Sequence[Command], getter: Callable[[Sequence[int]], Getter]
+) -> Callable[[Values], list[Any]]:
+    """What gives the address of each place of the `listed` commands, in order."""
+    places = [place for command in listed for place in command.places]
+    buffers, offsets = (getter([place[n] for place in places]) for n in (0, 1))
+    return lambda values: list(map(add, buffers(values), offsets(values)))
 
 
 class Interpreter:

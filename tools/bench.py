@@ -8,7 +8,7 @@ from pathlib import Path
 
 from padc.benchmarks import cost_report, workers
 from padc.benchmarks.cost_report import COSTS, TITLES, CostReport
-from padc.benchmarks.report import Report, missing
+from padc.benchmarks.report import TRAINING, Report, missing
 from padc.benchmarks.table import Table
 from padc.errors import Error
 from padc.runtime import files
@@ -54,7 +54,7 @@ def bench(flags: argparse.Namespace) -> int:
         return measure_costs(flags)
     target = cuda if flags.target == "cuda" else cpu
     suite = SUITES[flags.suite]
-    measuring = training if suite.trains else target
+    measuring = training if flags.suite == TRAINING else target
     if suite.quantised and flags.target != "cpu":
         raise Error(f"the suite {flags.suite} runs only on cpu, which has integer kernels")
     names = chosen("case", flags.only, suite.cases) if flags.only else suite.names(flags.target)

@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import add
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from padc.runtime.cpu.open_calls import allocated
 from padc.runtime.cpu.queue import PIECE, Code, DispatchState, Step, Steps
 from padc.runtime.cpu.spares import Spares
 from padc.runtime.host_program import HostProgram, Ref
-from padc.runtime.interpreter import Getter, Interpreter, Values
+from padc.runtime.interpreter import Getter, Interpreter, Values, address_getter, unplaced
 from padc.runtime.signature import Signature
 
 # A segment wakes the team if it has so many workgroups for each command, or in all.
@@ -69,8 +68,7 @@ class SegmentSteps(Steps):
         threads: int | None,
     ) -> None:
         super().__init__(code, list(map(blank, listed)), [], threads)
-        places = [place for command in listed for place in command.places]
-        self.buffers, self.offsets = (getter([place[n] for place in places]) for n in (0, 1))
+        self.addresses_in = address_getter(listed, getter)
         self.updates: list[tuple[Callable[..., int], Getter]] = []
         self.static_workgroups = 0
         for command, step in zip(listed, self.steps):
@@ -81,7 +79,7 @@ class SegmentSteps(Steps):
                 self.static_workgroups += step.workgroups
 
     def run_with(self, values: Values) -> None:
-        self.addresses.array[:] = list(map(add, self.buffers(values), self.offsets(values)))
+        self.addresses.array[:] = self.addresses_in(values)
         workgroups = sum([update(*numbers(values)) for update, numbers in self.updates])
         workgroups += self.static_workgroups
         self.is_parallel = workgroups >= min(WORKGROUPS_EACH * len(self.steps), WORKGROUPS_IN_ALL)
@@ -90,7 +88,7 @@ class SegmentSteps(Steps):
 
 def blank(command: Command) -> Command:
     """`command` with no places yet. A fill gets room for the pattern of any count."""
-    command = replace(command, places=[(0, 0)] * len(command.places))
+    command = unplaced(command)
     return replace(command, pattern=0, count=PIECE) if isinstance(command, Fill) else command
 
 

@@ -4,9 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_size_t, c_uint, c_void_p
-from dataclasses import replace
 from functools import partial
-from operator import add
 
 import torch
 from torch import Tensor
@@ -18,7 +16,7 @@ from padc.runtime.cuda.driver import check, library
 from padc.runtime.cuda.queue import Code, CudaQueue, Step
 from padc.runtime.cuda.session import CudaSession
 from padc.runtime.host_program import HostProgram, Ref
-from padc.runtime.interpreter import Getter, Interpreter, Values
+from padc.runtime.interpreter import Getter, Interpreter, Values, address_getter, unplaced
 
 
 class ProgramCalls:
@@ -80,10 +78,9 @@ class SegmentQueue(CudaQueue):
     ) -> None:
         self.getter = getter
         self.runs: list[tuple[Callable[..., None], Getter]] = []
-        super().__init__(code, [replace(x, places=[(0, 0)] * len(x.places)) for x in listed], [])
+        super().__init__(code, list(map(unplaced, listed)), [])
         self.stream = stream
-        places = [place for command in listed for place in command.places]
-        self.buffers, self.offsets = (getter([place[n] for place in places]) for n in (0, 1))
+        self.addresses_in = address_getter(listed, getter)
 
     def prepare(self, command: Command, addresses: list[c_void_p], after_kernel: bool) -> Step:
         """No kernel starts early, since it would write memory that the arena may have in use."""
@@ -124,6 +121,6 @@ class SegmentQueue(CudaQueue):
             check(step.queue())
 
     def run_with(self, values: Values) -> None:
-        self.addresses.array[:] = list(map(add, self.buffers(values), self.offsets(values)))
+        self.addresses.array[:] = self.addresses_in(values)
         for run, numbers in self.runs:
             run(*numbers(values))
