@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from padc.benchmarks import workloads
 from padc.benchmarks.backward import BACKWARD, FLOPS
+from padc.benchmarks.bf16 import BF16
 from padc.benchmarks.int8 import INT8
 from padc.benchmarks.networks import NETWORKS
 from padc.benchmarks.open_sizes import OPEN_CONVS, OPEN_ZOO
@@ -86,6 +87,7 @@ SUITES = {
     "recurrent": Suite(RECURRENT),
     "zoo": Suite(ZOO, peers=(TORCH, "onnxruntime", "openvino", COMPILE), whole_models=True),
     TRAINING: Suite(TRAINED, peers=(TORCH, COMPILE), whole_models=True),
+    "bf16": Suite(BF16, peers=(TORCH,), whole_models=True),
     "int8": Suite(INT8, peers=("onnxruntime", "openvino"), quantised=True),
     "open-convs": Suite(OPEN_CONVS, peers=(TORCH, STATIC), open_sizes=True),
     "open-zoo": Suite(OPEN_ZOO, peers=(TORCH, STATIC), whole_models=True, open_sizes=True),

@@ -4,13 +4,17 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from padc.runtime.cpu import teams
+
+MANY_THREADS = 4
+
 
 @dataclass(frozen=True)
 class Options:
     target: str = "cpu"
     # LLVM's name for the processor of the target cpu.
     cpu: str = "host"
-    # The threads that it will run on, if not one for each core. Only the tuner looks at them.
+    # The threads that it will run on, if not one for each core.
     threads: int | None = None
     # Whether to time tilings for each kernel that has no tuned one yet.
     tune: bool = False
@@ -18,6 +22,14 @@ class Options:
     dump_to: str | os.PathLike[str] | None = None
     # The axes of the inputs that stay open, as `torch.export` takes them.
     dynamic_shapes: Any = None
+
+    @property
+    def many_threads(self) -> int:
+        """The threads that a cpu's tiles are chosen for. With 0, they suit any of a few."""
+        if self.target != "cpu":
+            return 0
+        threads = self.threads or (teams.new_team().default_threads() if self.cpu == "host" else 0)
+        return threads if threads >= MANY_THREADS else 0
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "suite",
         metavar="SUITE",
-        help="convs, other-convs, backward, pad-backward, fills, models, zoo, int8, recurrent, "
-        "training, open-convs, open-zoo or costs",
+        help="convs, other-convs, backward, pad-backward, fills, models, zoo, bf16, int8, "
+        "recurrent, training, open-convs, open-zoo or costs",
     )
     add("--target", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after each row")

@@ -126,8 +126,12 @@ class Lowering(ABC):
         grid = dict(reversed(list(enumerate(self.grid))))
         self.worker = index.unravel(worker, grid) if self.workers else {0: worker}
         self.start(bindings[-1] if self.scratch_bytes else None)
-        self.block(self.kernel.entry_block)
+        self.run()
         fp8.expand(ir.InsertionPoint.current.block.owner)
+
+    def run(self) -> None:
+        """Emit what follows `start`."""
+        self.block(self.kernel.entry_block)
 
     def block(self, block: ir.Block) -> None:
         self.emit(list(block.operations)[:-1])

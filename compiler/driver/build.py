@@ -27,7 +27,7 @@ from padc.runtime import arguments, files, forks
 from padc.runtime.signature import named
 from padc.support import fingerprint, progress
 from padc.support.jobs import Workers
-from padc.targets.target import Target, record_cpu, recorded_cpu
+from padc.targets.target import Target, record_cpu, record_threads, recorded_cpu
 from padc.tuning.tuner import Tuner
 
 INPUT = "input"  # the name of the step that imports the model
@@ -159,7 +159,7 @@ class Build:
         if model is None:
             code = edit.bytecode_of(self.program.module.operation), repr(self.program.signature)
             model = fingerprint.digest(itertools.chain(code, constants.bytes_of(self.weights)))
-        return [model, *self.device(), self.tuner.identity()]
+        return [model, *self.device(), self.tuner.identity(), str(self.options.many_threads)]
 
     def device(self) -> list[str]:
         """All of the target and this machine that decides the code."""
@@ -194,6 +194,7 @@ class Build:
             if self.target.has_tf32:
                 record_tf32(program)
             record_cpu(program.module.operation, self.options.cpu)
+            record_threads(program.module.operation, self.options.many_threads)
         return program
 
     def run_steps(

@@ -6,6 +6,7 @@ from iree.compiler.dialects import arith, llvm
 from padc.library.native import Unit, equal, select
 from padc.passes.support import index
 from padc.passes.support.index import Condition, Int
+from padc.targets.cpu.amx import registers
 from padc.targets.cpu.walk import int_type
 
 EAX, EBX, ECX, EDX = range(4)
@@ -24,7 +25,7 @@ CPUID = {
         **{"avx512vbmi": 1, "avx512vbmi2": 6, "gfni": 8, "avx512vnni": 11, "avx512bitalg": 12},
         "avx512vpopcntdq": 14,
     },
-    (7, 0, EDX): {"avx512fp16": 23},
+    (7, 0, EDX): {"amx-bf16": 22, "avx512fp16": 23, "amx-tile": 24, "amx-int8": 25},
     (7, 1, EAX): {"avxvnni": 4, "avx512bf16": 5},
     (EXTENDED + 1, 0, ECX): {"lzcnt": 5, "sse4a": 6, "xop": 11, "fma4": 16, "tbm": 21},
 }
@@ -61,6 +62,8 @@ class Probe:
 
     def has(self, feature: str) -> Condition:
         found = all_set(*self.bits[feature])
+        if feature == "amx-tile":
+            return index.all_of(found, equal(registers.ask(), 0))
         if feature in SAVED_REGISTERS:
             return index.all_of(found, all_set(self.saved, SAVED_REGISTERS[feature]))
         return found
@@ -86,5 +89,5 @@ def instruction(name: str, results: list[str], operands: dict[str, int]) -> list
     kind = llvm.StructType.get_literal([word] * len(results))
     found = llvm.InlineAsmOp(kind, values, name, constraints, has_side_effects=True).result
     positions = (ir.DenseI64ArrayAttr.get([number]) for number in range(len(results)))
-    registers = (llvm.extractvalue(word, found, position) for position in positions)
-    return [Int.of(arith.index_castui(ir.IndexType.get(), register)) for register in registers]
+    read = (llvm.extractvalue(word, found, position) for position in positions)
+    return [Int.of(arith.index_castui(ir.IndexType.get(), register)) for register in read]

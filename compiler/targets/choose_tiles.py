@@ -11,6 +11,7 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.memory.expand_attention import attention_of
 from padc.passes.support.kernel import KERNEL, TF32, TILING, Kernel, is_attention, kernels
 from padc.passes.support.tiling import from_attribute
+from padc.targets.target import recorded_threads
 
 
 def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:
@@ -33,7 +34,8 @@ def choose_tiles(module: ir.Operation, *, target: str = "cpu") -> None:
 def untiled(module: ir.Operation) -> Iterator[tuple[func.FuncOp, Kernel]]:
     """The kernels that have no tiling yet, other than attentions."""
     tf32 = from_attribute(module.attributes[TF32]) if TF32 in module.attributes else ()
+    threads = recorded_threads(module)
     for function in kernels(module, bufferized=False):
         if TILING not in function.attributes and not is_attention(function):
             may_round = function.attributes[KERNEL].value in tf32
-            yield function, replace(Kernel.read(function), tf32=may_round)
+            yield function, replace(Kernel.read(function), tf32=may_round, threads=threads)

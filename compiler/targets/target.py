@@ -9,8 +9,8 @@ from iree.compiler import ir
 from padc.dialects.kernel import AttentionOp
 from padc.errors import Error
 from padc.passes.fusion.policy import FusionPolicy
-from padc.passes.support.kernel import Kernel
-from padc.passes.support.tiling import Tiling
+from padc.passes.support.kernel import THREADS, Kernel
+from padc.passes.support.tiling import Tiling, to_attribute
 from padc.targets.stream_options import StreamOptions
 
 HOST = "host"
@@ -128,6 +128,20 @@ def recorded_cpu(module: ir.Operation) -> str:
     if not isinstance(module.attributes[CPU], ir.StringAttr):
         raise Error(f"'{CPU}' must be a processor's name, but is {module.attributes[CPU]}")
     return module.attributes[CPU].value
+
+
+def record_threads(module: ir.Operation, threads: int) -> None:
+    if threads:
+        module.attributes[THREADS] = to_attribute(threads)
+
+
+def recorded_threads(module: ir.Operation) -> int:
+    if THREADS not in module.attributes:
+        return 0
+    count = module.attributes[THREADS]
+    if not isinstance(count, ir.IntegerAttr) or count.value < 1:
+        raise Error(f"'{THREADS}' must be a positive integer, but is {count}")
+    return count.value
 
 
 def ranked(scored: Iterable[tuple[float, Tiling]]) -> list[Tiling]:

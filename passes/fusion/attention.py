@@ -40,7 +40,7 @@ from padc.passes.support.kernel import ATTENTION, fused_factors
 from padc.passes.support.symbolic import Size, Symbolic, fixed, is_open, open_among
 from padc.passes.support.views import View, num_elements
 
-FACTOR_TYPES = {16: ("f16", "bf16"), 32: ("f32",)}  # by their bits
+FACTOR_TYPES = {16: ("f16", "bf16"), 32: ("f16", "bf16", "f32")}  # by the most bits
 MOST_SCORE_INPUTS = 4
 # A head that is wider than one row of a tile is cut into rows, and padded to a multiple of these.
 ROW_CHANNELS, CHANNEL_MULTIPLE = 64, 16

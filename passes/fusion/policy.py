@@ -50,7 +50,7 @@ class FusionPolicy:
     slices: bool = False
     # The widest head of an attention that becomes one kernel. With 0, none does.
     attention_channels: int = 0
-    # The bits of each of its factors' elements, and the fewest queries that it may have.
+    # The most bits of its factors' elements, and the fewest queries that it may have.
     attention_bits: int = 16
     attention_queries: int = 1
     # The longest row whose reductions a map kernel computes along the way. With 0, it does none.

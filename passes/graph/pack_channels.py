@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from math import prod
 
 import numpy as np
 from iree.compiler import ir
@@ -30,6 +31,7 @@ from padc.passes.support.shapes import shape_of
 
 CHANNEL = {"c": 1}
 FEWEST_FEATURES = 8  # With fewer, FMAs along the channels beat dot products of bf16.
+WORTH_A_COPY = 256  # products of each element, for which a bf16 image is rearranged
 EACH_BYTE = 0x01010101
 
 
@@ -41,7 +43,7 @@ def pack_channels(module: ir.Operation, *, bf16: bool = False) -> None:
 
     Later steps then tile, copy and pack it as they do any kernel on 32 bits. If the image has its
     channels last, in whole words, the host only casts it. Otherwise the host rearranges it.
-    With `bf16`, pairs of those are packed too, where a cast is enough.
+    With `bf16`, pairs of those are packed too, where a cast is enough or the product is long.
     """
     calls, narrow = dispatch.dispatches(module), {"i8", *["bf16"] * bf16}
     for function in kernels(module, bufferized=False):
@@ -79,7 +81,8 @@ def element_of(kernel: Kernel) -> Element | None:
     has_zeros = image.padding.fill is None or edit.is_zero(image.padding.fill)
     in_f32 = fused_factors(kernel.reduction) and kernel.accumulator == ir.F32Type.get()
     is_wide = kernel.extent("k") >= FEWEST_FEATURES
-    return Element.BF16 if is_whole and has_zeros and in_f32 and is_wide else None
+    is_heavy = prod(map(kernel.extent, ["k", *kernel.taps])) >= WORTH_A_COPY
+    return Element.BF16 if (is_whole or is_heavy) and has_zeros and in_f32 and is_wide else None
 
 
 def can_pack(kernel: Kernel, calls: Sequence[flow.DispatchOp]) -> bool:

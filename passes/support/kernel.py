@@ -31,6 +31,7 @@ from padc.passes.support.shapes import shape_of
 from padc.passes.support.symbolic import Size, Symbolic
 
 TF32 = "padc.tf32"  # on a module: the kinds of kernel that may round f32 operands to TF32
+THREADS = "padc.threads"  # on a module: how many threads will share each kernel, if they are many
 KERNEL = "padc.kernel"  # on a function: the kernel's kind
 TILING = "padc.tiling"  # on a kernel: its `Tiling`
 CONSTANT = "padc.constant"  # on a kernel: its filter is known at compile time
@@ -225,6 +226,7 @@ class Kernel:
     tf32: bool = False  # whether f32 factors may be cut to TF32
     kind: str = ""
     open_extents: Mapping[str, Symbolic] = field(default_factory=dict)
+    threads: int = 0  # that will share its tiles on a cpu, if they are many
 
     @staticmethod
     def read(function: func.FuncOp) -> "Kernel":

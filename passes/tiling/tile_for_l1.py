@@ -11,6 +11,7 @@ from iree.compiler.dialects import func, linalg, tensor
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import STEP, CarriedOp, PreviousOp, Role
+from padc.passes.graph import words
 from padc.passes.support import edit, index, kernel_form, maps, pads, shapes, stages, views
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import (
@@ -70,7 +71,11 @@ def tile_for_l1(module: ir.Operation) -> None:
 
 def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
     # A tail of zeros along these loops would change a reduction.
-    others = [product.op.loops for product in kernel.products if not product.sums_products]
+    others = [
+        product.op.loops
+        for product in kernel.products
+        if not (product.sums_products or words.read_dot(product.op.body))
+    ]
     # A weight gradient's taps are a whole image, which tensor cores may take in larger tiles.
     taps = [] if kernel.is_weight_gradient and tiling.product != "fma" else kernel.taps
     exact = [*taps, *(loop for loops in others for loop in Role.CHANNEL.among(loops))]

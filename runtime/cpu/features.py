@@ -1,5 +1,6 @@
 """What a processor must have to run an artifact's machine code, and what this one has."""
 
+import ctypes
 import functools
 import platform
 import re
@@ -10,6 +11,9 @@ from pathlib import Path
 from padc.errors import Error
 
 CPUINFO = Path("/proc/cpuinfo")
+AMX = "amx-tile", "amx-int8", "amx-bf16"
+# Linux's `arch_prctl`, ARCH_REQ_XCOMP_PERM, and the number of AMX's registers in a saved state.
+AMX_REQUEST = 158, 0x1023, 18
 
 # The features that LLVM may use for arithmetic, by its name and by Linux's, the weightiest first.
 # A processor has many more, for ciphers and the like, and a virtual machine hides some of those.
@@ -23,6 +27,7 @@ FEATURES = {
         },
         **{name: name for name in ("gfni", "bmi2", "movbe", "popcnt", "ssse3", "sse4a")},
         **{name: name for name in ("fma4", "xop", "tbm")},
+        **{name: name.replace("-", "_") for name in AMX},
         "avxvnni": "avx_vnni",
         "sse4.2": "sse4_2",
         "sse4.1": "sse4_1",
@@ -76,6 +81,10 @@ def host_architecture() -> str:
 
 @functools.cache
 def host_flags() -> frozenset[str]:
+    """AMX counts only if Linux lets this process use it."""
     text = CPUINFO.read_text() if CPUINFO.exists() else ""
     line = re.search(r"^(?:flags|Features)\s*:(.*)$", text, re.MULTILINE)
-    return frozenset(line[1].split() if line else ())
+    flags = frozenset(line[1].split() if line else ())
+    if "amx_tile" in flags and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)):
+        return frozenset(flag for flag in flags if not flag.startswith("amx_"))
+    return flags

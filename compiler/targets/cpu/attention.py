@@ -4,6 +4,7 @@ So the softmax never combines lanes, and keys and values are only broadcast, as 
 queries, the result and a mask are transposed.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import inf, log, prod
 from typing import Any
@@ -28,11 +29,12 @@ from padc.passes.support.tiling import Tiling
 from padc.targets.cpu import live_tiles, moves
 from padc.targets.cpu.lowering import CpuLowering, Elements, allocate
 from padc.targets.cpu.machine import Machine
-from padc.targets.search import even_split
+from padc.targets.search import even_split, round_up
 
-PRODUCT, LANES = "attention", "p0"
+PRODUCT, AMX_PRODUCT, LANES = "attention", "amx_attention", "p0"
 QUERY_AXIS = -2  # of each tile that has queries and more
 BLOCK_ROWS = 6  # the keys or the features of a register block
+AMX_BLOCK = 32  # on AMX, what the queries, keys, channels and features are multiples of
 MOST_QUERIES, MOST_KEYS = 128, 96  # of a tile
 LEAST_TILES = 16  # With fewer, a tile takes half the queries, so that more threads have one.
 
@@ -47,7 +49,10 @@ SERIES = 1.98756915e-4, 1.39819995e-3, 8.33345191e-3, 4.16657959e-2, 1.66666655e
 def choose(op: AttentionOp, machine: Machine) -> Tiling:
     extents, width = [shapes.likely(shapes.read(n)) for n in op.extents], machine.vector_bytes // 4
     channels, features = extents[CHANNEL], extents[FEATURE]
-    block = machine.registers // (BLOCK_ROWS + 2) * width
+    block, rows, multiple = machine.registers // (BLOCK_ROWS + 2) * width, BLOCK_ROWS, width
+    if on_amx := machine.has_amx and str(op.tensors[0].value.type.element_type) == "bf16":
+        block = rows = multiple = AMX_BLOCK
+        channels, features = (round_up(n, AMX_BLOCK) for n in (channels, features))
     score_bytes = 4 + sum(edit.element_bytes(x.value.type.element_type) for x in op.tensors[3:-1])
     # How many queries and keys L1 holds together.
     room = machine.l1_bytes // (4 * (channels + features) + MOST_KEYS * score_bytes)
@@ -59,14 +64,14 @@ def choose(op: AttentionOp, machine: Machine) -> Tiling:
         whole = max(most // multiple, 1) * multiple
         return whole if is_open else even_split(extents[loop], most, multiple)
 
-    queries = tile_of(QUERY, MOST_QUERIES if is_ample else MOST_QUERIES // 2, width)
-    keys = tile_of(KEY, min(room - queries, MOST_KEYS), BLOCK_ROWS)
+    queries = tile_of(QUERY, MOST_QUERIES if is_ample else MOST_QUERIES // 2, multiple)
+    keys = tile_of(KEY, min(room - queries, MOST_KEYS), rows)
     return Tiling(
         AttentionTile(queries, keys, channels, 1, features, 1).sizes,
         LANES,
-        {LANES: even_split(queries, block, width), "k": BLOCK_ROWS},
+        {LANES: even_split(queries, block, multiple), "k": rows},
         width,
-        PRODUCT,
+        AMX_PRODUCT if on_amx else PRODUCT,
         in_place=(Name.EPILOGUE_INPUT, Name.OUTPUT),
     )
 
@@ -137,7 +142,7 @@ class AttentionLowering(CpuLowering):
             stored = product.output.shifted(origin)
             zero = edit.splat(edit.zero(stored.memory.element), width)
             totals = [zero if is_first else stored.load(at, LANES, width) for at in elements]
-            totals = blocks.accumulate(product, tiling, origin, totals, keys)
+            totals = blocks.accumulate(product, tiling, origin, totals, keys, None, fma_in_f32)
             for at, total in zip(elements, totals):
                 stored.store(total, at, LANES, width)
 
@@ -174,12 +179,9 @@ class AttentionLowering(CpuLowering):
             (new,) = index.loop(0, self.keys, 1, [old], find_most)
             is_seen = exceeds(new, number(-inf, new))
             shift = arith.select(is_seen, new, number(0, new))
-
-            def add_power(key: Int, carried: list[ir.Value]) -> list[ir.Value]:
-                power = score[key] = exp_up_to_one(arith.subf(score[key], shift))
-                return [arith.addf(carried[0], power)]
-
-            (added,) = index.loop(0, self.keys, 1, [number(0, new)], add_power)
+            added = self.keep_powers(
+                score, query, lambda key: exp_up_to_one(arith.subf(score[key], shift))
+            )
             scale = exp_up_to_one(arith.subf(old, shift))
             most[Int()], total[Int()] = new, math.fma(total[Int()], scale, added)
 
@@ -189,6 +191,17 @@ class AttentionLowering(CpuLowering):
             index.for_each({"k": range(accumulator.shape[1])}, rescale)
 
         index.for_each({LANES: Span(Int(), self.queries, width)}, lambda at: take_keys(at[LANES]))
+
+    def keep_powers(
+        self, score: "Vectors", query: Int, power: Callable[[Int], ir.Value]
+    ) -> ir.Value:
+        """Store each key's `power` where the second product reads it, and give their sum."""
+
+        def keep(key: Int, carried: list[ir.Value]) -> list[ir.Value]:
+            value = score[key] = power(key)
+            return [arith.addf(carried[0], value)]
+
+        return index.loop(0, self.keys, 1, [edit.zero(score.kind)], keep)[0]
 
     def epilogue(self, op: linalg.GenericOp) -> None:
         epilogue = self.generic(op)
@@ -204,6 +217,7 @@ class Vectors:
 
     def __init__(self, operand: Operand, query: Int, width: int) -> None:
         self.operand, self.width = operand.shifted({LANES: query}), width
+        self.kind = ir.VectorType.get([width], operand.memory.element)
 
     def __getitem__(self, place: Int) -> ir.Value:
         return self.operand.load({"k": place}, LANES, self.width)
@@ -214,6 +228,11 @@ class Vectors:
 
 def slot_name(slot: ir.Value) -> str | None:
     return name_of(slot.owner.ring) if isinstance(slot.owner, dma.AcquireOp) else None
+
+
+def fma_in_f32(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+    """The powers are not rounded to the type of the values, which would only cost time."""
+    return math.fma(*(edit.convert_float(x, total.type) for x in (a, b)), total)
 
 
 def number(value: float, like: ir.Value) -> ir.Value:

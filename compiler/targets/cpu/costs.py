@@ -10,16 +10,8 @@ FAR_LINE_CYCLES = 2.5  # to fetch one from beyond the core's own cache
 # The cycles to start a tile, a step of its reduction and a run of memory, and to move one element.
 TILE_CYCLES, STEP_CYCLES, RUN_CYCLES, ELEMENT_CYCLES = 400, 30, 15, 3
 
-# A kernel is compiled before its threads are known. These are how much each count matters.
-THREADS = {1: 0.4, 2: 0.4, 4: 0.14, 8: 0.05, 16: 0.01}
-
 
 def panel_tiles(kernel: Kernel, panel: int) -> list[int]:
     """The tiles of output channels that divide a filter's panels evenly."""
     counts = divisors(ceil_div(kernel.extent("k"), panel))
     return [count * panel for count in counts if count * panel <= 1024]
-
-
-def imbalance(tiles: int) -> float:
-    """The factor that idle threads add to a kernel's time."""
-    return sum(weight * ceil_div(tiles, n) * n / tiles for n, weight in THREADS.items())

@@ -25,9 +25,9 @@ PAIRWISE = {
 
 
 def offered(cpu: str) -> DotProducts:
-    """Only AMD's dot product of bf16 is known to beat two FMAs. SSE4a tells AMD's processors."""
+    """Only AMX and AMD's dot product of bf16 are known to beat FMAs. SSE4a tells AMD's."""
     processor = machine.processor(cpu)
-    has_bf16 = {"avx512bf16", "sse4a"} <= processor.features
+    has_bf16 = {"avx512bf16", "sse4a"} <= processor.features or machine.machine(cpu).has_amx
     return DotProducts(signed=processor.architecture == "aarch64", bf16=has_bf16)
 
 
@@ -47,6 +47,17 @@ def instruction(cpu: str, body: ir.Block, width: int) -> Dot | None:
     if "avx512vnni" in features or ("avxvnni" in features and bits < 512):
         return partial(dot, f"llvm.x86.avx512.vpdpbusd.{bits}")
     return partial(dot_by_pairs, PAIRWISE[bits][1])
+
+
+def round_by_instruction(cpu: str, lowered: ir.OpView) -> None:
+    """Round f32 to bf16 in one instruction, not nine. Like a dot product, it drops subnormals."""
+    if "avx512bf16" not in machine.processor(cpu).features:
+        return
+    for op in edit.find(lowered, arith.TruncFOp):
+        if (str(op.in_.type), str(op.out.type)) == ("vector<16xf32>", "vector<16xbf16>"):
+            with ir.InsertionPoint(op), op.location:
+                name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+                edit.replace(op, call(name, op.out.type, op.in_))
 
 
 def call(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:

@@ -7,13 +7,21 @@ from padc.codegen import executable
 from padc.passes.support import edit
 from padc.passes.support.tiling import Tiling
 from padc.targets.cpu import attention, rows, tables
+from padc.targets.cpu.amx import blocks as amx_blocks
+from padc.targets.cpu.amx.attention import AmxAttentionLowering
+from padc.targets.cpu.amx.lowering import AmxLowering
 from padc.targets.cpu.lowering import CpuLowering, allocate
 from padc.targets.target import recorded_cpu
 
 __all__ = ["CpuLowering", "allocate", "lower_to_cpu"]
 
 # By the `product` of a tiling.
-LOWERINGS = {attention.PRODUCT: attention.AttentionLowering, rows.PRODUCT: rows.RowLowering}
+LOWERINGS = {
+    attention.PRODUCT: attention.AttentionLowering,
+    attention.AMX_PRODUCT: AmxAttentionLowering,
+    rows.PRODUCT: rows.RowLowering,
+    amx_blocks.PRODUCT: AmxLowering,
+}
 
 
 def lower_to_cpu(module: ir.Operation) -> None:

@@ -1,7 +1,7 @@
 """A kernel on a CPU: one thread copies a tile, multiplies it and stores the result."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from math import gcd, prod
@@ -21,7 +21,7 @@ from padc.dialects.kernel import AnyNotFiniteOp, Role
 from padc.passes.graph import words
 from padc.passes.memory import expand_winograd as winograd
 from padc.passes.support import edit, index, maps, stages
-from padc.passes.support.index import Int
+from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import (
     FINITE,
     PANELS,
@@ -38,10 +38,12 @@ from padc.targets.cpu import codes, dots, live_taps, live_tiles, moves, prefetch
 from padc.targets.target import HOST
 
 Elements = list[dict[str, Int]]
+Totals = Mapping[stages.Gate, list[ir.Value]]  # the vectors of each gate of each accumulator
 
 
 class CpuLowering(Lowering):
     MASKS = PROLOGUES = SEVERAL_RESULTS = SEVERAL_STAGES = OPEN_SIZES = True
+    HALF_BLOCKS = True  # whether a long block has a version of half its size, for an open tail
 
     def __init__(self, kernel: func.FuncOp, cpu: str = HOST) -> None:
         super().__init__(kernel)
@@ -64,7 +66,7 @@ class CpuLowering(Lowering):
     def start(self, scratch: ir.Value | None) -> None:
         # A copy ends before the next op starts, so one slot of each ring is enough.
         rings = edit.find(self.kernel, dma.RingOp)
-        self.l1 = {op.result: allocate(op.slot.element_type, op.slot.shape) for op in rings}
+        self.l1 = {op.result: self.slot_of(op) for op in rings}
         for op in stages.find(self.kernel, Stage.EPILOGUE):
             for value, axes in maps.Structured.read(op).inputs:
                 along = [n for n, terms in enumerate(axes) if self.tiling.lanes in terms]
@@ -79,6 +81,15 @@ class CpuLowering(Lowering):
             is_in_registers = self.fused and name_of(op) == Name.ACCUMULATOR
             if name_of(op) not in (Name.TAPS, Name.PROLOGUE) and not is_in_registers:
                 self.l1[op.result] = allocate(op.result.type.element_type, op.result.type.shape)
+
+    def run(self) -> None:
+        super().run()
+        products = stages.find(self.kernel, Stage.PRODUCT)
+        if any(words.read_dot(op.regions[0].blocks[0]) is words.Element.BF16 for op in products):
+            dots.round_by_instruction(self.cpu, ir.InsertionPoint.current.block.owner)
+
+    def slot_of(self, ring: dma.RingOp) -> Buffer:
+        return allocate(ring.slot.element_type, ring.slot.shape)
 
     def keeps_accumulator_in_registers(self) -> bool:
         """Whether each product runs once for a tile, in vectors along the output's last axis."""
@@ -238,10 +249,7 @@ class CpuLowering(Lowering):
         gates = [stages.gate_of(value) for value in op.inputs if is_accumulator(value)]
         packer = codes.Packer.of(epilogue.op.body, width, self.cpu)
 
-        def block(origin: At, tiling: Tiling, _: Elements) -> None:
-            if self.has_steps:
-                prefetch.epilogue_operands(blocks.shifted(epilogue, origin), tiling)
-            totals = self.run_products(origin, tiling)
+        def finish(origin: At, tiling: Tiling, totals: Totals) -> None:
             channel = origin.get("k", Int()) + origin.get(PANELS, Int()) * self.tiling.panel
             here = blocks.shifted(epilogue, {**origin, "k": channel})
             elements = blocks.block_vectors(epilogue.op.loops, tiling)
@@ -252,10 +260,17 @@ class CpuLowering(Lowering):
                 operands = blocks.load_inputs(here, element, lanes, width)
                 blocks.finish(here, first, [*others, *operands], element, lanes, width)
 
+        def block(origin: At, tiling: Tiling, _: Elements) -> None:
+            if self.has_steps:
+                prefetch.epilogue_operands(blocks.shifted(epilogue, origin), tiling)
+            self.with_totals(origin, tiling, finish)
+
         self.for_each_block(next(iter(self.pending.values())), block)
 
-    def run_products(self, origin: At, tiling: Tiling) -> dict[stages.Gate, list[ir.Value]]:
-        """The vectors of each gate of each accumulator, for the register block at `origin`."""
+    def with_totals(
+        self, origin: At, tiling: Tiling, finish: Callable[[At, Tiling, Totals], None]
+    ) -> None:
+        """Run the products of the register block at `origin`, and `finish` it."""
         totals: dict[stages.Gate, list[ir.Value]] = defaultdict(list)
         for accumulator, product in self.pending.items():
             loops = [loop for loop in product.op.loops if not is_reduction(loop)]
@@ -264,15 +279,18 @@ class CpuLowering(Lowering):
             for element, total in zip(elements, self.accumulate(product, origin, tiling, start)):
                 gate = next((element[loop].offset for loop in Role.GATE.among(loops)), None)
                 totals[accumulator, gate].append(total)
-        return totals
+        finish(origin, tiling, totals)
+
+    def live_taps(self, product: Generic, origin: At, tiling: Tiling) -> dict[str, Span]:
+        is_finite = FINITE in self.kernel.attributes and blocks.fused_factors(product.op)
+        if self.image and (is_finite or words.read_dot(product.op.body) in words.BYTES):
+            return live_taps.spans(product.op, self.image, tiling.block, origin)
+        return {}
 
     def accumulate(
         self, product: Generic, origin: At, tiling: Tiling, totals: list[ir.Value]
     ) -> list[ir.Value]:
-        taps = {}
-        is_finite = FINITE in self.kernel.attributes and blocks.fused_factors(product.op)
-        if self.image and (is_finite or words.read_dot(product.op.body) in words.BYTES):
-            taps = live_taps.spans(product.op, self.image, tiling.block, origin)
+        taps = self.live_taps(product, origin, tiling)
         if self.has_steps:
             fetch = prefetch.for_next_tile(product, self.tiling, origin, self.direction)
         else:
@@ -308,6 +326,7 @@ class CpuLowering(Lowering):
 
             if extent > rest:
                 step = self.tiling.width if loop == self.tiling.lanes else 1
+                step = step if self.HALF_BLOCKS else size
                 live_tiles.cover(range(0, extent - rest, size), live.get(loop), step, one)
             if rest:
                 with index.when(loop not in live or Int.of(extent - rest) < live[loop]):

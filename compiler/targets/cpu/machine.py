@@ -8,7 +8,7 @@ from functools import cache
 from iree.compiler.tools.binaries import find_tool
 
 from padc.errors import Error
-from padc.runtime.cpu.features import FEATURES, Needs
+from padc.runtime.cpu.features import AMX, FEATURES, Needs
 from padc.targets.target import HOST
 
 
@@ -20,6 +20,7 @@ class Machine:
     l1_bytes: int = 512 * 1024
     # Whether one instruction adds the products of four bytes to each lane.
     has_dot_product: bool = False
+    has_amx: bool = False
 
     @property
     def cache_bytes(self) -> int:
@@ -90,6 +91,6 @@ def machine(cpu: str = HOST) -> Machine:
     found = processor(cpu)
     x86 = AVX512 if "avx512f" in found.features else AVX2 if "avx2" in found.features else SSE
     has_dot_product = bool({"avx512vnni", "avxvnni", "dotprod"} & found.features)
-    return replace(
-        NEON if found.architecture == "aarch64" else x86, has_dot_product=has_dot_product
-    )
+    has_amx = set(AMX) <= found.features and set(AMX) <= set(needs(cpu).features)
+    base = NEON if found.architecture == "aarch64" else x86
+    return replace(base, has_dot_product=has_dot_product, has_amx=has_amx)

@@ -14,7 +14,8 @@ from padc.passes.graph import words
 from padc.passes.support import edit
 from padc.passes.support.kernel import ROWS, Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import cell_tiling, live_taps, rows, winograd_tiling
+from padc.targets.cpu import cell_tiling, live_taps, rows, threads, winograd_tiling
+from padc.targets.cpu.amx import blocks as amx_blocks
 from padc.targets.cpu.costs import (
     ELEMENT_CYCLES,
     FAR_LINE_CYCLES,
@@ -24,7 +25,6 @@ from padc.targets.cpu.costs import (
     RUN_CYCLES,
     STEP_CYCLES,
     TILE_CYCLES,
-    imbalance,
     panel_tiles,
 )
 from padc.targets.cpu.machine import Machine
@@ -47,6 +47,7 @@ class Block:
     width: int
     sizes: Sizes
     cycles: float  # for the whole kernel
+    product: str = "fma"
 
     def size(self, loop: str) -> int:
         return self.sizes.get(loop, 1)
@@ -75,6 +76,10 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
 
 def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
     full = machine.vector_bytes // lane_bytes(kernel)
+    for estimate, block in amx_blocks.scored(kernel) if machine.has_amx else ():
+        yield Block(
+            "k", full, block, estimate + transposing_cycles(kernel, "k"), amx_blocks.PRODUCT
+        )
     live_share = live_taps.share(kernel)
     splits = words.read_dot(kernel.reduction.body) in words.BYTES and not machine.has_dot_product
     kept_loops = [loop for loop in ("k", "g") if loop in kernel.extents] + kernel.pixels[-1:]
@@ -223,7 +228,8 @@ def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
         channels, step = kernel.extent("c"), block.size("c")
         exact = [n for n in divisors(channels) if n % step == 0]
         even = [even_split(channels, most, step) for most in (64, 128, 256, 512, 2048)]
-        choices["c"] = sorted({*even} if kernel.is_product else {*exact[:1], *exact[-8:]})
+        takes_tail = kernel.is_product or block.product == amx_blocks.PRODUCT
+        choices["c"] = sorted({*even} if takes_tail else {*exact[:1], *exact[-8:]})
     for tap in kernel.taps:  # Taps that are far apart share few elements, so a tile may take one.
         choices[tap] = sorted({block.size(tap), kernel.extent(tap)})
     return choices
@@ -280,6 +286,7 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         prod(operand.shape) * operand.itemsize if operand else 0 for operand in (image, weights)
     )
     filters_outer = filter_bytes > max(machine.l1_bytes, image_bytes)
+    filters_outer = threads.takes_filters_first(kernel, tile, filters_outer)
     # What is read before the same elements come round again.
     lap = {**kernel.extents, **{n: tile[n] for n in tile if n in ("g", "k") and filters_outer}}
     in_place = [Name.EPILOGUE_INPUT, Name.OUTPUT]
@@ -316,7 +323,8 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         and not panel
     ):
         waste *= 1.02  # A block's filters are no longer one run.
-    if lanes in ("k", "c"):
+    # The copy for AMX spreads its rows over the sets.
+    if lanes in ("k", "c") and (block.product != amx_blocks.PRODUCT or Name.IMAGE in in_place):
         waste *= (
             1 + max(lines_in_one_set(kernel, block, tile, Name.IMAGE in in_place) - WAYS, 0) / 6
         )
@@ -326,12 +334,13 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
     cycles = block.cycles * waste + tiles * (TILE_CYCLES + finishing + steps * step)
     crowding = used / (machine.l1_bytes - 4 * LINE)
     cycles *= 1e6 * crowding if crowding > 1 else 1 + 0.2 * max(crowding - 0.5, 0)
-    cycles *= imbalance(tiles)
+    cycles = threads.shared(kernel, tile, filters_outer, cycles)
     tiling = Tiling(
         tile={loop: size for loop, size in tile.items() if size > 1},
         lanes=lanes,
         block={loop: size for loop, size in block.sizes.items() if size > 1},
         width=block.width,
+        product=block.product,
         packed=kernel.constant_filter,
         panel=panel,
         filters_outer=filters_outer,

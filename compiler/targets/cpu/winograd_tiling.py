@@ -7,13 +7,12 @@ from padc.passes.memory import expand_winograd as winograd
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Name, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import live_taps
+from padc.targets.cpu import live_taps, threads
 from padc.targets.cpu.costs import (
     ELEMENT_CYCLES,
     FMA_LATENCY,
     LINE,
     TILE_CYCLES,
-    imbalance,
     panel_tiles,
 )
 from padc.targets.cpu.machine import Machine
@@ -67,7 +66,7 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
                 product=winograd.NAME,
                 packed=kernel.constant_filter,
                 panel=columns * kernel.constant_filter,
-                filters_outer=kernel.extent("k") * 9 > prod(map(kernel.extent, kernel.pixels)),
+                filters_outer=filters_outer(kernel, tile),
                 skips_padding=live_share(tile) < 1,
                 in_place=[
                     Name.EPILOGUE_INPUT,
@@ -76,6 +75,11 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
                 ],
             ),
         )
+
+
+def filters_outer(kernel: Kernel, tile: Sizes) -> bool:
+    is_larger = kernel.extent("k") * 9 > prod(map(kernel.extent, kernel.pixels))
+    return threads.takes_filters_first(kernel, tile, is_larger)
 
 
 def has_short_runs(kernel: Kernel, tile: Sizes) -> bool:
@@ -129,4 +133,5 @@ def estimate(
         4 * count * features * (5 / width if kernel.output.stride("k") == 1 else ELEMENT_CYCLES)
     )
     tiles, steps = trips(kernel, tile, kernel.parallel), trips(kernel, tile, kernel.reduced)
-    return tiles * (TILE_CYCLES + finishing + steps * live_share * moves) * imbalance(tiles)
+    cycles = tiles * (TILE_CYCLES + finishing + steps * live_share * moves)
+    return threads.shared(kernel, tile, filters_outer(kernel, tile), cycles)
