@@ -34,7 +34,17 @@ from padc.passes.support.kernel import (
 )
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import codes, dots, live_taps, live_tiles, moves, prefetch, tables, tickets
+from padc.targets.cpu import (
+    codes,
+    dots,
+    live_taps,
+    live_tiles,
+    moves,
+    prefetch,
+    short_vectors,
+    tables,
+    tickets,
+)
 from padc.targets.target import HOST
 
 Elements = list[dict[str, Int]]
@@ -256,6 +266,11 @@ class CpuLowering(Lowering):
             vectors = list(zip(elements, *(totals[gate] for gate in gates)))
             if packer:
                 return packer.finish(here, vectors, lanes, width)
+            group = short_vectors.group_size(epilogue.op.body, width, len(vectors), self.cpu)
+            if group > 1:
+                for start in range(0, len(vectors), group):
+                    short_vectors.finish(here, vectors[start : start + group], lanes, width)
+                return
             for element, first, *others in vectors:
                 operands = blocks.load_inputs(here, element, lanes, width)
                 blocks.finish(here, first, [*others, *operands], element, lanes, width)
