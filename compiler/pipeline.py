@@ -150,7 +150,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),
         "form-kernels": asdict(target.streams or target.fusion),
-        **({"pack-channels": {}} if target.dot_products else {}),
+        **({"pack-channels": {}} if target.packs_channels else {}),
         **({"form-elementwise-kernels": {}} if offload else {}),
         **{step: {} for step in (offload.legalization if offload else ())},
         # Kernels on tensors: loops over tiles, each of which comes by a copy that pads it.

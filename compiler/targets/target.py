@@ -115,6 +115,8 @@ class Target:
     has_phase_loops: bool = False
     # Without it, a long sum of products is split only as far as its accuracy needs.
     sharing: Callable[[], Sharing] | None = None
+    # Whether its `dot_products` take words of 32 bits, and not single elements.
+    packs_channels: bool = False
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

@@ -16,7 +16,12 @@ CAPTURE_MODE_RELAXED = 2
 
 # For each version of PTX that padc has written, the first driver that runs it: its release of
 # CUDA and its branch. PTX 7.6 is older than `cuLaunchKernelEx`, which padc needs too.
-FIRST_DRIVERS = {"7.6": ((11, 8), "R520"), "8.3": ((12, 3), "R545"), "8.6": ((12, 7), "R565")}
+FIRST_DRIVERS = {
+    "7.6": ((11, 8), "R520"),
+    "8.3": ((12, 3), "R545"),
+    "8.4": ((12, 4), "R550"),
+    "8.6": ((12, 7), "R565"),
+}
 
 Version = tuple[int, int]
 
@@ -116,9 +121,9 @@ class Isa:
 
     @staticmethod
     def of(ptx: bytes) -> "Isa":
-        header = re.search(rb"\.version (\S+)\s+\.target (\w+)", ptx)
-        assert header is not None
-        return Isa(header[1].decode(), header[2].decode())
+        """Of several modules, the newest."""
+        version, target = max(re.findall(rb"\.version (\S+)\s+\.target (\w+)", ptx))
+        return Isa(version.decode(), target.decode())
 
     def unmet_need(self, found: Gpu) -> str | None:
         """What the PTX needs and `found` lacks. A target that ends in "a" runs on no newer GPU."""
@@ -139,6 +144,7 @@ class Isa:
 
 # That of padc's own kernels. `tensormap.replace` is the newest of their instructions.
 HOPPER_ISA = Isa("8.3", "sm_90a")
+INT8_ISA = Isa("8.4", "sm_90a")  # of those that multiply unsigned bytes by signed ones
 
 
 def hopper_multiprocessors() -> int:

@@ -171,6 +171,14 @@ MORE_OTHERS = {
     "large_shift": large_shift(),
 }
 ALL = PRODUCTS | MORE_PRODUCTS | OTHERS | MORE_OTHERS
+# These fill the tiles of a GPU.
+LARGE = {
+    "wide": conv((8, 128, 28, 28), 256, [3, 3], zero=0, **SAME),
+    "filled": conv((4, 64, 30, 27), 72, [3, 3], S8, then=residual((4, 72, 30, 27), S8), **SAME),
+    "pointwise": conv((16, 64, 56, 56), 256, [1, 1], then=residual((16, 256, 56, 56), U8)),
+    "odd_features": conv((2, 96, 20, 20), 75, [1, 1], strides=[2, 2]),
+    "rows": linear((3, 197, 384), 1000),
+}
 
 
 def check(cases, folder, **options):
@@ -360,11 +368,14 @@ def test_torch_parameters():
 
 
 @slow
-@pytest.mark.parametrize(
-    "target", ["snitch", "ascend", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("target", ["snitch", "ascend"])
 def test_targets_without_integer_kernels(target, tmp_path):
-    if package := {"snitch": "unicorn", "ascend": "ascendnpuir"}.get(target):
-        pytest.importorskip(package)
+    pytest.importorskip({"snitch": "unicorn", "ascend": "ascendnpuir"}[target])
     path, inputs = as_one(PRODUCTS | OTHERS, tmp_path)
     assert_right(PRODUCTS | OTHERS, leaves(padc.compile(path, inputs, target)(*inputs)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*ALL, *LARGE])
+def test_on_the_gpu(name, tmp_path):
+    check({name: (ALL | LARGE)[name]}, tmp_path, target="cuda")

@@ -42,6 +42,7 @@ def for_processor(cpu: str) -> Target:
         phases=PhaseOptions(least_cells=1 << 16, least_saved=64, open_sizes=True),
         attention_tiling=lambda op: attention.choose(op, machine.machine(cpu)),
         dot_products=lambda: dots.offered(cpu),
+        packs_channels=True,
     )
 
 

@@ -4,7 +4,7 @@ from padc.passes.fusion.policy import FusionPolicy
 from padc.targets.cuda import device, local_gpu, tiling, wgmma
 from padc.targets.cuda.attention import tiling as attention_tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
-from padc.targets.target import PhaseOptions, Recurrences, Sharing, Target
+from padc.targets.target import DotProducts, PhaseOptions, Recurrences, Sharing, Target
 
 TARGET = Target(
     choose_tiling=tiling.choose,
@@ -40,5 +40,6 @@ TARGET = Target(
     local_device=lambda: f"{local_gpu.multiprocessors()} multiprocessors",
     environment=lambda: {local_gpu.VARIABLE: str(local_gpu.multiprocessors())},
     has_tf32=True,
+    dot_products=DotProducts,
     object_suffix=".ptx",
 )

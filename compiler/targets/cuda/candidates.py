@@ -31,11 +31,13 @@ def candidates(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
     if has_tensor_types and (by_rows := list(transposed.candidates(kernel))):
         yield from by_rows
         return
+    is_quantised = kernel.constant_filter and wgmma.takes_integers(kernel.reduction)
+    has_tensor_types = has_tensor_types or (is_quantised and bool(kernel.pixels))
     fits_tensor_cores = has_tensor_types and "c" in kernel.extents
     row_bytes = kernel.extent("c") * kernel.image.itemsize
     if fits_tensor_cores and ("k" in kernel.extents or row_bytes >= min(ROW_BYTES)):
         yield from wgmma_candidates(kernel, wgmma.WARPGROUPS)
-        plays_pingpong = kernel.image.itemsize > 1 and kernel.has_static_filter
+        plays_pingpong = not wgmma.is_fp8(kernel.image.element) and kernel.has_static_filter
         for candidate in wgmma_candidates(kernel, 1) if plays_pingpong else ():
             if trips(kernel, candidate.tiling.tile, kernel.pixels) > 1 and (
                 trips(kernel, candidate.tiling.tile, kernel.parallel) > gpu.multiprocessors
@@ -80,7 +82,7 @@ def most_accumulators(kernel: Kernel) -> int:
     With fp8 it keeps two of each. A residual, a gather and scattered stores need registers too.
     """
     image = kernel.image
-    if image.itemsize == 1:
+    if wgmma.is_fp8(image.element):
         return HOPPER.accumulator_registers // 2
     is_plain = (
         kernel.constant_filter
@@ -118,7 +120,7 @@ def wgmma_taps(kernel: Kernel, tile: dict[str, int], warpgroups: int) -> Iterato
     count = rows * tile["c"] * kernel.image.itemsize
     product = "pingpong" if warpgroups == 1 else "wgmma"
     per_tap = wgmma.cycles(columns) * (count / (wgmma.ROWS * wgmma.DEPTH_BYTES))
-    most_taps = 16 if kernel.image.itemsize > 1 else 1
+    most_taps = 1 if wgmma.is_fp8(kernel.image.element) else 16
     along_k = kernel.output.stride("k") == 1
     if kernel.constant_filter:
         run = 32 if along_k and columns % INTERLEAVED_ROWS == 0 else 8

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from padc.runtime.cuda.driver import HOPPER_ISA
+from padc.runtime.cuda.driver import Isa
 from padc.targets.gpu.machine import Costs, Gpu
 
 WARP = 32
@@ -60,15 +60,18 @@ HOPPER = Hopper(
     ),
 )
 
-# IREE has no entry for sm_90, so a module names its own target.
-DEVICE_TARGETS = f"""[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {{
+
+def device_targets(isa: Isa) -> str:
+    """IREE has no entry for sm_90, so a module names its own target."""
+    return f"""[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {{
   iree_codegen.target_info = #iree_gpu.target<
-    arch = "{HOPPER_ISA.target}", features = "+ptx{HOPPER_ISA.version.replace(".", "")}", wgp = <
+    arch = "{isa.target}", features = "+ptx{isa.version.replace(".", "")}", wgp = <
     compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
     subgroup = shuffle|arithmetic, dot = dp4xi8toi32, subgroup_size_choices = [32],
     max_workgroup_sizes = [1024, 1024, 1024], max_thread_count_per_workgroup = 1024,
     max_workgroup_memory_bytes = {SHARED_BYTES},
     max_workgroup_counts = [2147483647, 65535, 65535]>>}}>]> : !hal.device]"""
+
 
 # Without padc's kernels a module is compiled for the newest GPU that IREE knows; its PTX runs on.
 IREE_FLAGS = ["--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"]

@@ -5,11 +5,14 @@ from iree.compiler.dialects import func
 
 from padc.codegen import executable
 from padc.codegen.lowering import Lowering
+from padc.passes.support import maps, stages
 from padc.passes.support.kernel import kernels
 from padc.passes.support.tiling import Tiling
+from padc.runtime.cuda.driver import HOPPER_ISA, INT8_ISA
+from padc.targets.cuda import wgmma
 from padc.targets.cuda.attention.lowering import AttentionLowering
 from padc.targets.cuda.cells.lowering import CellLowering
-from padc.targets.cuda.hopper import DEVICE_TARGETS
+from padc.targets.cuda.hopper import device_targets
 from padc.targets.cuda.lowering import CudaLowering
 from padc.targets.cuda.pingpong import PingpongLowering
 from padc.targets.gpu import rewrites
@@ -17,12 +20,19 @@ from padc.targets.gpu import rewrites
 
 def lower_to_cuda(module: ir.Operation) -> None:
     """Lower each kernel to TMA or gathers, rings with barriers, and tensor cores or vector FMAs."""
-    if kernels(module, bufferized=True):
-        module.attributes["hal.device.targets"] = ir.Attribute.parse(DEVICE_TARGETS)
+    if found := kernels(module, bufferized=True):
+        isa = INT8_ISA if any(map(has_integer_wgmma, found)) else HOPPER_ISA
+        module.attributes["hal.device.targets"] = ir.Attribute.parse(device_targets(isa))
     for lowered in executable.lower_kernels(module, lowering_of):
         rewrites.tidy(lowered)
     rewrites.keep_nans(module)
     rewrites.generalize_packed_products(module)
+
+
+def has_integer_wgmma(kernel: func.FuncOp) -> bool:
+    products = map(maps.Structured.read, stages.find(kernel, stages.Stage.PRODUCT))
+    is_wgmma = Tiling.read(kernel).product in ("wgmma", *PingpongLowering.PRODUCTS)
+    return is_wgmma and any(map(wgmma.takes_integers, products))
 
 
 def lowering_of(kernel: func.FuncOp) -> Lowering:

@@ -12,6 +12,7 @@ from padc.codegen.blocks import Generic
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand
 from padc.dialects.diagnostics import IRError
+from padc.passes.graph.quantisation.integer_products import integer_casts
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import Name, ceil_div
@@ -27,12 +28,23 @@ from padc.targets.gpu.values import base_address, i32, i64, int_type
 
 ROWS, DEPTH_BYTES = 64, 32  # the pixels of one instruction, and the bytes of its channels
 TYPES = {"f8E4M3FN": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}
+INTEGER_TYPES = ["u8", "s8", "s32"]  # of the image, the filter and the accumulator
 CORE_ROWS = 8  # a descriptor names groups of so many adjacent rows, at any one distance
 WARPGROUPS = HOPPER.computing_threads // WARPGROUP
 HELD_REGISTERS = 192  # of a thread, that accumulators and early loads may take
 MOST_ACCUMULATORS = HELD_REGISTERS * HOPPER.computing_threads  # of a tile
 SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 SHARED_BYTES_PER_CYCLE, CYCLES_PER_COLUMN = 128, 0.5
+
+
+def is_fp8(element: ir.Type) -> bool:
+    return isinstance(element, ir.FloatType) and element.width == 8
+
+
+def takes_integers(product: Structured) -> bool:
+    """Whether it adds up unsigned bytes times signed ones, as `fold-quantisation` leaves them."""
+    are_bytes = all(str(value.type.element_type) == "i8" for value, _ in product.inputs)
+    return are_bytes and integer_casts(product) == [arith.ExtUIOp, arith.ExtSIOp]
 
 
 def share_of(pixels: int, warpgroups: int) -> int:
@@ -94,6 +106,7 @@ class Wgmma(Product):
     def __init__(
         self, gpu: Gpu, tiling: Tiling, epilogue: Structured, initial: ir.Value, thread: Int
     ) -> None:
+        self.total = initial.type
         super().__init__(gpu, tiling, epilogue, initial, thread)
         self.warpgroup = device.uniform(thread // WARPGROUP)
         output, axes = epilogue.output
@@ -143,13 +156,15 @@ class Wgmma(Product):
         reach = row_blocks(tuple(self.pixels.values()), tuple(strides), self.WARPGROUPS)
         if reach is None or channels * itemsize not in SWIZZLE_CODES or self.columns % 8:
             raise IRError(product.op.op, f"has a tile that wgmma cannot read: {self.tiling.tile}")
+        if str(image.memory.element) not in TYPES and not takes_integers(product.op):
+            raise IRError(product.op.op, "has factors that wgmma cannot multiply")
         firsts, apart, gap = reach
         a = Descriptors(image, self.warpgroup * (apart * channels), channels, gap)
         b = Descriptors(weights, Int(), channels, CORE_ROWS)
         steps = {loop: range(self.tiling.size(loop)) for loop in product.op.loops if loop[0] == "r"}
         steps["c"] = range(0, channels, depth)
         # The tensor cores add fp8 products in few bits, so each short sum joins the total in f32.
-        promotes = itemsize == 1
+        promotes = is_fp8(image.memory.element)
         totals = [variable.get() for variable in self.accumulators]
         structs = self.initial(edit.zero(ir.F32Type.get())) if promotes else totals
         nvvm.WgmmaFenceAlignedOp()
@@ -176,8 +191,9 @@ class Wgmma(Product):
         *,
         overwrites: bool = False,
     ) -> ir.Value:
-        kind, depth = (
-            getattr(nvvm.WGMMATypes, TYPES[str(element)]),
+        names = [TYPES[str(element)]] * 2 + ["f32"] if str(element) in TYPES else INTEGER_TYPES
+        kinds, depth = (
+            [getattr(nvvm.WGMMATypes, n) for n in names],
             8 * DEPTH_BYTES // element.width,
         )
         shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {depth}>")
@@ -185,7 +201,7 @@ class Wgmma(Product):
         layouts = nvvm.MMALayout.row, nvvm.MMALayout.col
         return nvvm.WgmmaMmaAsyncOp(
             *(totals.type, totals, *descriptors),
-            *(shape, kind, kind, nvvm.WGMMATypes.f32, keeps),
+            *(shape, *kinds, keeps),
             *(nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one),
             *(reversed(layouts) if self.TRANSPOSED else layouts),
         ).result
@@ -219,19 +235,18 @@ class Wgmma(Product):
         ]
 
     def values(self) -> Iterator[ir.Value]:
-        f32 = ir.F32Type.get()
-        structs = [variable.get() for variable in self.accumulators]
+        total, structs = self.total, [variable.get() for variable in self.accumulators]
         for start, block, half in self.order():
             numbers = [
                 start // 2 + 4 * j + 2 * half + e for j in range(self.width // 2) for e in (0, 1)
             ]
-            row = [pinned(llvm.extractvalue(f32, structs[block], [number])) for number in numbers]
+            row = [pinned(llvm.extractvalue(total, structs[block], [number])) for number in numbers]
             if self.is_rounded_singly:  # Without this sum, ptxas would serialise `wgmma`.
-                row = [arith.addf(x, edit.zero(f32)) for x in row]
+                row = [arith.addf(x, edit.zero(total)) for x in row]
             if self.shuffles:
                 for e in (0, 1):
                     row[e::2] = device.transposed_in_quad(row[e::2], self.thread)
-            kind = ir.VectorType.get([self.width], f32)
+            kind = ir.VectorType.get([self.width], total)
             yield vector.from_elements(kind, row) if "k" in self.loops else row[0]
 
 
@@ -256,7 +271,8 @@ def add_structs(total: ir.Value, part: ir.Value) -> ir.Value:
 
 def pinned(value: ir.Value) -> ir.Value:
     """`value`, in a register that LLVM cannot touch across a fence or a wait. It costs nothing."""
-    return llvm.inline_asm(value.type, [value], "", "=f,0", has_side_effects=True)
+    constraints = "=f,0" if isinstance(value.type, ir.FloatType) else "=r,0"
+    return llvm.inline_asm(value.type, [value], "", constraints, has_side_effects=True)
 
 
 class Descriptors:
