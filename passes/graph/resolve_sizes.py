@@ -1,10 +1,10 @@
 """Each dynamic size is computed from the sizes of the model's inputs, in one normal form."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, func, tensor, util
+from iree.compiler.dialects import arith, flow, func, linalg, tensor, util
 
 from padc.dialects import dma
-from padc.passes.support import edit, maps, shapes, symbolic
+from padc.passes.support import edit, maps, shapes, symbolic, views
 from padc.passes.support.symbolic import is_open
 
 # Besides the ops that give a tensor, these take sizes whose form is worth knowing.
@@ -74,9 +74,18 @@ def unify_operands(op: maps.Structured) -> None:
             if is_open(shape[axis]) and is_open(extent):
                 wanted[axis] = extent
         if wanted != shape and shapes.is_known(value) and not isinstance(value.owner, PADS):
-            # A `tie_shape` would not do: IREE would take its sizes for the check's too.
-            sizes = shapes.dynamic(shape), shapes.dynamic(wanted)
-            op.op.operands[number] = flow.TensorReshapeOp(value.type, value, *sizes).result
+            op.op.operands[number] = with_sizes(value, wanted)
+
+
+def with_sizes(value: ir.Value, wanted: shapes.Shape) -> ir.Value:
+    """`value`, with other names for its sizes. A transpose comes after, so a kernel absorbs it."""
+    if isinstance(transpose := value.owner, linalg.TransposeOp):
+        order = list(transpose.permutation)
+        before = [wanted[order.index(axis)] for axis in range(len(order))]
+        return views.build_transpose(with_sizes(transpose.input, before), order)
+    # A `tie_shape` would not do: IREE would take its sizes for the check's too.
+    sizes = shapes.dynamic(shapes.shape_of(value)), shapes.dynamic(wanted)
+    return flow.TensorReshapeOp(value.type, value, *sizes).result
 
 
 def normalise_operands(op: ir.OpView) -> None:

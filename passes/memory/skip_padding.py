@@ -7,6 +7,7 @@ from padc.dialects import dma
 from padc.passes.support import edit, index, pads, stages
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import FINITE, WORKERS, Name, ceil_div, kernels, name_of
+from padc.passes.support.shapes import shape_of
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
 
@@ -81,10 +82,8 @@ def without_interior(window: dma.WindowOp) -> tuple[dma.WindowOp, Condition]:
 def meets_source(window: dma.WindowOp) -> Condition:
     box, padding, conditions = window.window, window.padding, []
     assert box
-    sides = zip(pads.static(padding.low), pads.static(padding.high), window.source.type.shape)
+    sides = zip(pads.static(padding.low), pads.static(padding.high), shape_of(window.source))
     for axis, (low, high, size) in enumerate(sides):
-        if size == dma.DYNAMIC:
-            continue
         first, span = Int.of(box.offsets[axis]), (box.sizes[axis] - 1) * box.strides[axis] + 1
         conditions.append(low < span or first >= low - span + 1)
         conditions.append(high <= 0 or first < low + padding.spread(axis, size))

@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import affine, arith, flow, linalg, tensor
+from iree.compiler.dialects import affine, arith, flow, linalg, memref, tensor
 
 from padc.dialects import dma
 from padc.passes.support import edit
@@ -123,6 +123,8 @@ def derived_shape(value: ir.Value) -> Shape | None:
             return shape_of(op.dest)
         case tensor.CastOp() if isinstance(op.source.type, ir.RankedTensorType):
             return shape_of(op.source)
+        case memref.TransposeOp():
+            return [shape_of(op.in_)[axis.position] for axis in op.permutation.value.results]
         case tensor.ConcatOp():
             shapes, axis = list(map(shape_of, op.inputs)), op.dim.value
             return [*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]]

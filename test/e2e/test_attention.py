@@ -111,6 +111,11 @@ def test_each_case_is_one_kernel(name, tmp_path):
     assert WGMMA in ptx_of(Call(case.function), case.inputs, tmp_path)
 
 
+@pytest.mark.slow
+def test_very_many_keys_are_one_kernel():
+    assert compiled_kinds({"long": program(sdpa, factors(128, 20_000, 64))}) == ["attention"]
+
+
 def test_what_is_not_such_a_kernel():
     def with_weights(q, k, v):
         weights = (q @ k.mT).softmax(-1)

@@ -42,7 +42,7 @@ def require_same(module, inputs):
     "layer",
     [
         conv((3, 37, 13, 9), 41, 3, F32, padding=1, residual=True),
-        conv((1, 46, 11, 14), 96, 3, BF16, padding=2, groups=2, padding_mode="reflect"),
+        conv((1, 46, 11, 14), 48, 3, BF16, padding=2, groups=2, padding_mode="reflect"),
         conv((2, 5, 4, 7, 6), 19, 3, F64, padding=(1, 0, 1)),
     ],
     ids=["odd", "grouped_bf16", "volume_f64"],

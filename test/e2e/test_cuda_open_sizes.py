@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from batches import assert_near, kinds, widen
-from layers import BF16, F32, LAYERS, Call, channels_last, conv, linear
+from layers import BF16, F32, LAYERS, Call, build, channels_last, conv, linear
 from test_open_sizes import Block
 from torch import nn
 from torch.export import Dim
@@ -50,6 +50,8 @@ ON_IMAGES = {
     "stem": conv((2, 3, 40, 48), 64, 7, stride=2, padding=3),
     "replicate": conv((2, 64, 40, 48), 72, 3, padding=1, padding_mode="replicate"),
     "depthwise": conv((2, 96, 40, 48), 96, 7, padding=3, groups=96),
+    "dilated": conv((2, 256, 40, 48), 128, 3, padding=18, dilation=18),
+    "dilated_planes": conv((2, 64, 40, 48), 64, 3, padding=18, dilation=18, last=False),
     "odd_channels": conv((2, 64, 40, 48), 255, 1),
     "channels_first": conv((2, 32, 40, 48), 48, 3, padding=1, last=False),
     "f32": conv((2, 16, 40, 48), 24, 3, F32, padding=1),
@@ -96,6 +98,12 @@ def test_a_call_is_planned_without_iree_s_runtime(name, kind):
 def test_an_open_image_is_transposed_once_for_a_strided_convolution():
     module, inputs = conv((16, 384, 3000), 384, 3, stride=2, padding=1, last=False)()
     assert kinds(compile_open(module, inputs, (0,))) == ["map", "conv"]
+
+
+def test_a_residual_with_sizes_of_its_own_is_read_as_it_lies():
+    module, inputs = build(conv((2, 64, 41, 49), 64, 3, stride=2, padding=1, residual=True))
+    model = padc.compile(module, inputs, "cuda", dynamic_shapes=dynamic_shapes(inputs, None))
+    assert kinds(model) == ["conv"]
 
 
 def test_a_tile_suits_smaller_images_than_the_example():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from iree.compiler.dialects import linalg
+from iree.compiler.dialects import linalg, math
 
 from padc.frontends.primitives import reductions, views
 from padc.frontends.primitives.dtypes import INT32, Unsupported, is_float, wide
@@ -19,7 +19,8 @@ from padc.frontends.primitives.tensor import (
     volume,
 )
 from padc.passes.graph.totals import longest_sum
-from padc.passes.support import maps
+from padc.passes.support import edit, maps
+from padc.passes.support import views as ir_views
 
 # An operand, and for each of its axes the loops that run along it.
 Factor = tuple[Tensor, Sequence[maps.Terms]]
@@ -101,10 +102,18 @@ def in_parts(x: Tensor, axis: int, count: int) -> Tensor:
     return views.moveaxis(views.reshape(x, views.replaced(x.shape, axis, count, length)), axis, 0)
 
 
+def is_narrow_attention(weights: Tensor, values: Tensor) -> bool:
+    """Whether powers weigh values that were widened from 16 bits. In parts, it would not fuse."""
+    powers, stored = (ir_views.views_of(x.value, widened=True)[0].base for x in (weights, values))
+    is_narrow = edit.element_bytes(stored.type.element_type) < values.dtype.itemsize
+    is_power = isinstance(powers.owner, linalg.GenericOp) and edit.find(powers.owner, math.ExpOp)
+    return is_narrow and bool(is_power)
+
+
 def plain_product(a: Tensor, b: Tensor) -> Tensor:
     """Of two matrices, or two batches of them."""
     shape, dtype = [*a.shape[:-1], b.shape[-1]], accumulator_type(a.dtype)
-    if (count := parts_for(a.shape[-1], a.dtype)) > 1:
+    if (count := parts_for(a.shape[-1], a.dtype)) > 1 and not is_narrow_attention(a, b):
         a, b = in_parts(a, -1, count), in_parts(b, -2, count)
         return reductions.sum(matmul_accumulators(a, b), [0])
     is_named = is_float(a.dtype) and a.dtype == b.dtype and a.ndim == 2

@@ -10,6 +10,7 @@ from padc.frontends.primitives import control, views
 from padc.frontends.primitives.tensor import Size, Tensor, empty
 
 STEP_PIECES, ROW_PIECES = (64, 8, 1), (8, 1)
+FINE_ROW_PIECES = 32, 8, 4, 2, 1  # for a static length, where each is only one kernel
 
 Results = tuple[list[Tensor], Tensor]  # the last states, and the first state at every step
 # A layer, on inputs of [steps, rows, ..] and initial states of [rows, units].
@@ -41,7 +42,8 @@ def run(
     if isinstance(rows, int):
         *lasts, outputs = in_pieces(steps, STEP_PIECES, carried, some_steps)
     else:
-        *lasts, outputs = in_pieces(rows, ROW_PIECES, carried, some_rows)
+        lengths = FINE_ROW_PIECES if isinstance(steps, int) else ROW_PIECES
+        *lasts, outputs = in_pieces(rows, lengths, carried, some_rows)
     return lasts, outputs
 
 

@@ -8,6 +8,7 @@ from iree.compiler.dialects import arith, llvm, nvvm
 from padc.passes.support import edit, index
 from padc.passes.support.index import Int
 from padc.targets.cuda.hopper import HOPPER, QUAD, WARP
+from padc.targets.gpu.rewrites import by_lanes
 from padc.targets.gpu.values import (
     GLOBAL,
     SHARED,
@@ -37,6 +38,33 @@ def align_shared_memory(module: ir.Operation) -> None:
     for array in edit.find(module, llvm.GlobalOp):
         if array.addr_space.value == SHARED and array.sym_name.value == DYNAMIC_SHARED:
             array.alignment = ir.IntegerAttr.get(int_type(64), HOPPER.l1_alignment)
+
+
+def truncate_bits_explicitly(module: ir.Operation) -> None:
+    """Take the low bits of a float by an instruction of their own.
+
+    LLVM would leave that to the store, and ptxas then stores the float's value as an integer.
+    """
+
+    def low_half(bits: ir.Value) -> ir.Value:
+        kind, constraints = int_type(16), "=h,r" if bits.type.width == 32 else "=h,l"
+        return llvm.inline_asm(kind, [bits], f"cvt.u16.u{bits.type.width} $0, $1;", constraints)
+
+    on_host = [
+        op
+        for op in edit.find(module, arith.TruncIOp, host_only=True)
+        if not edit.in_scalar_code(op)
+    ]
+    for op in edit.find(module, arith.TruncIOp):
+        widths = [edit.element_of(value.type).width for value in (op.in_, op.out)]
+        if (
+            isinstance(op.in_.owner, arith.BitcastOp)
+            and widths[0] > 16 >= widths[1]
+            and op not in on_host
+        ):
+            with ir.InsertionPoint(op), op.location:
+                half = by_lanes(low_half, op.in_)
+                edit.replace(op, half if widths[1] == 16 else arith.trunci(op.out.type, half))
 
 
 def trap_if_misaligned(shared: ir.Value) -> None:

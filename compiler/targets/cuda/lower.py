@@ -9,7 +9,7 @@ from padc.passes.support import maps, stages
 from padc.passes.support.kernel import kernels
 from padc.passes.support.tiling import Tiling
 from padc.runtime.cuda.driver import HOPPER_ISA, INT8_ISA
-from padc.targets.cuda import wgmma
+from padc.targets.cuda import device, wgmma
 from padc.targets.cuda.attention.lowering import AttentionLowering
 from padc.targets.cuda.cells.lowering import CellLowering
 from padc.targets.cuda.hopper import device_targets
@@ -26,6 +26,7 @@ def lower_to_cuda(module: ir.Operation) -> None:
     for lowered in executable.lower_kernels(module, lowering_of):
         rewrites.tidy(lowered)
     rewrites.keep_nans(module)
+    device.truncate_bits_explicitly(module)
     rewrites.generalize_packed_products(module)
 
 

@@ -9,7 +9,7 @@ from statistics import geometric_mean
 import numpy as np
 
 from padc.dialects import dma
-from padc.passes.support import edit
+from padc.passes.support import edit, maps
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.shapes import likely
 from padc.passes.support.tiling import Tiling
@@ -57,7 +57,7 @@ def scored(
                 workers=gpu.multiprocessors,
                 in_place=(Name.EPILOGUE_INPUT, Name.OUTPUT),
                 accumulator=dma.Space.REGISTERS,
-                skips_padding=live_share(gpu, kernel, candidate.tiling) < 1,
+                skips_padding=any(live_share(gpu, x, candidate.tiling) < 1 for x in sizes),
             )
             if fitted := with_rings(gpu, kernel, tiling):
                 whole = replace(candidate, tiling=fitted)
@@ -91,11 +91,14 @@ def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
     if not kernel.open_extents and steps_over_interior(image, covered):
         share /= prod(between + 1 for between in padding.interior)
     for axis, (terms, low, high) in enumerate(zip(image.axes, padding.low, padding.high)):
-        if max(low, high) > 0 and kernel.constant_filter and axis not in image.open_axes:
+        if max(low, high) > 0 and kernel.constant_filter:
             loops = tuple(
                 (n, kernel.extent(loop), covered.get(loop, 1)) for loop, n in terms.items()
             )
-            share *= share_that_meets(loops, low, padding.spread(axis, image.shape[axis]))
+            size = padding.spread(axis, image.shape[axis])
+            if axis in image.open_axes:  # The kernel may be at another size than the example's.
+                size = maps.span(terms, kernel.extents) - low - high
+            share *= share_that_meets(loops, low, size)
     return share if share < WORTH_SKIPPING else 1
 
 

@@ -70,12 +70,13 @@ def replace_in_f32(kernel: ir.OpView, kind: type, build: Callable[..., ir.Value]
 
 
 def by_lanes(build: Callable[..., ir.Value], *operands: ir.Value) -> ir.Value:
-    """Apply `build`, which takes scalars and keeps their type, to scalars or to vectors."""
+    """Apply `build`, which takes scalars, to scalars or to vectors."""
     kind = operands[0].type
     if not isinstance(kind, ir.VectorType):
         return build(*operands)
     lanes = ([vector.extract(x, [], [n]) for x in operands] for n in range(*kind.shape))
-    return vector.from_elements(kind, [build(*lane) for lane in lanes])
+    results = [build(*lane) for lane in lanes]
+    return vector.from_elements(ir.VectorType.get(kind.shape, results[0].type), results)
 
 
 def load_in_words(kernel: ir.OpView) -> None:
