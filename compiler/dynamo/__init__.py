@@ -7,7 +7,7 @@ of an inference graph into constants.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from padc.dynamo import mutations, overlap, placement, training, weights
 from padc.dynamo.freeze import Freezer
 from padc.dynamo.mutations import Boxed
+from padc.dynamo.short_attention import ShortAttentions
 from padc.dynamo.specialise import AnySize, Specialisations
 from padc.errors import Error
 from padc.frontends.torch.export.layouts import as_in_eager
@@ -74,7 +75,7 @@ def compile_graph(
         keep_inference_input_mutations=decompose and not freeze,
         decompositions=training.DECOMPOSITIONS if decompose else None,
     )
-    with as_in_eager(), training.WholeUpsamplings() if decompose else keeping_ops_whole():
+    with as_in_eager(), tracing_for_gradients() if decompose else keeping_ops_whole():
         return trace(module, inputs)
 
 
@@ -87,6 +88,12 @@ def needs_decomposing(graph: fx.Graph) -> bool:
         or torch._C._is_any_autocast_enabled()
         or any(node.target is torch.amp._enter_autocast for node in computed)
     )
+
+
+@contextlib.contextmanager
+def tracing_for_gradients() -> Iterator[None]:
+    with training.WholeUpsamplings(), ShortAttentions():
+        yield
 
 
 def keeping_ops_whole() -> contextlib.AbstractContextManager[None]:

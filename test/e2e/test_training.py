@@ -51,10 +51,26 @@ def mixer():
     return nn.Sequential(nn.Conv2d(3, 48, 4, 4), last, mlp, nn.LayerNorm(48)), (8, 3, 56, 56)
 
 
+def attend(x):
+    q, k, v = x.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+    sees = torch.arange(40, device=x.device)[:, None] % 7 > torch.arange(40, device=x.device) % 3
+    masks = {}, {"is_causal": True, "scale": 0.3}, {"attn_mask": sees}, {"attn_mask": sees * -2.0}
+    if x.dtype is torch.float64:
+        masks[-1]["attn_mask"] = masks[-1]["attn_mask"].double()
+    return torch.cat([F.scaled_dot_product_attention(q, k, v, **each) for each in masks], -1)
+
+
+def transformer():
+    return nn.Sequential(nn.Linear(24, 192), Call(attend), nn.Linear(128, 16)), (4, 40, 24)
+
+
 def vocoder():
     block = Sum(nn.LeakyReLU(0.1), nn.Conv1d(32, 32, 3, padding=3, dilation=3))
     up = nn.LeakyReLU(0.1), nn.ConvTranspose1d(64, 32, 8, 4, 2)
     return nn.Sequential(nn.Conv1d(20, 64, 7), *up, block, nn.Conv1d(32, 1, 7)), (4, 20, 300)
+
+
+OTHER_NETWORKS = decoder, mixer, transformer, vocoder
 
 
 def steps(network, target, *, last=True, autocasts=False):
@@ -75,7 +91,7 @@ def steps(network, target, *, last=True, autocasts=False):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     "network",
-    [classifier, *(pytest.param(x, marks=pytest.mark.slow) for x in (decoder, mixer, vocoder))],
+    [classifier, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHER_NETWORKS)],
 )
 def test_a_step_is_two_graphs_with_eager_torchs_results(network, target, calls):  # noqa: F811
     ours, eager, exact = steps(network, target)
@@ -89,7 +105,7 @@ def test_a_step_is_two_graphs_with_eager_torchs_results(network, target, calls):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("last", [True, False])
-@pytest.mark.parametrize("network", [classifier, decoder, mixer, vocoder])
+@pytest.mark.parametrize("network", [classifier, *OTHER_NETWORKS])
 def test_under_autocast(network, last, calls):  # noqa: F811
     ours, eager, exact = steps(network, "cuda", last=last, autocasts=True)
     results = ours()
