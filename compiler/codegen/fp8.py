@@ -34,6 +34,12 @@ class Format:
 FORMATS = {"f8E4M3FN": Format(3, 7, NAN), "f8E5M2": Format(2, 15, 0x7C)}
 
 
+def is_used_in(kernel: ir.OpView) -> bool:
+    """A kernel has far fewer ops than its lowering, which is not worth a walk if it has none."""
+    values = (x for op in edit.find(kernel, ir.OpView) for x in [*op.operands, *op.results])
+    return any(map(format_of, values))
+
+
 def expand(root: ir.Operation | ir.OpView) -> None:
     """Make all arithmetic in `root` that takes or gives an 8-bit float work in f32."""
     for op in edit.find(root, ir.OpView):

@@ -127,7 +127,8 @@ class Lowering(ABC):
         self.worker = index.unravel(worker, grid) if self.workers else {0: worker}
         self.start(bindings[-1] if self.scratch_bytes else None)
         self.run()
-        fp8.expand(ir.InsertionPoint.current.block.owner)
+        if fp8.is_used_in(self.kernel):
+            fp8.expand(ir.InsertionPoint.current.block.owner)
 
     def run(self) -> None:
         """Emit what follows `start`."""

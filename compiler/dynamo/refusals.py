@@ -14,6 +14,7 @@ from padc import api
 from padc.dynamo import constants, partition
 from padc.dynamo.partition import Extract, value
 from padc.errors import Error
+from padc.frontends.torch.export.traced import TRACED
 from padc.runtime.model import Model
 
 Attempt = Callable[[Extract, torch.device], Any]
@@ -26,6 +27,7 @@ class Refusal:
 
 
 def compile(extract: Extract, device: torch.device) -> Model:
+    extract.module.meta[TRACED] = True
     return api.compile(extract.module, examples(extract), device.type)
 
 

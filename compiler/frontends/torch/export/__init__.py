@@ -21,12 +21,12 @@ from padc.frontends import dynamic_shapes
 from padc.frontends.dynamic_shapes import OpenAxes
 from padc.frontends.torch.decompositions.composites import Traceable
 from padc.frontends.torch.decompositions.recurrences import AsLoops
-from padc.frontends.torch.export import attributes, checks, open_axes
+from padc.frontends.torch.export import attributes, checks, open_axes, traced
 from padc.frontends.torch.export import calls as torch_calls
 from padc.frontends.torch.export import state as torch_state
 from padc.frontends.torch.export.attributes import Path, name_of
 from padc.frontends.torch.export.calls import Call
-from padc.frontends.torch.export.nesting import Arguments, is_number
+from padc.frontends.torch.export.nesting import Arguments, flatten_results, is_number
 from padc.frontends.torch.export.state import Group
 from padc.frontends.torch.graph import boundary
 from padc.runtime import tensors
@@ -56,6 +56,8 @@ class Exported:
 
 def export(arguments: Arguments, axes: OpenAxes) -> Exported:
     """Trace with all that may vary left open, and fix only as much as the model needs to know."""
+    if not axes and traced.is_exported(arguments.module):
+        return as_traced(arguments)
     outcomes: list[Exported | Exception] = []
     for attempt in attempts(arguments):
         for reads_weights in (False, True):
@@ -76,6 +78,14 @@ def export(arguments: Arguments, axes: OpenAxes) -> Exported:
     if isinstance(last, Exception):
         raise last
     return last
+
+
+def as_traced(arguments: Arguments) -> Exported:
+    assert isinstance(arguments.module, torch.fx.GraphModule)
+    program = traced.program_of(arguments.module, arguments.tensors())
+    results = boundary.outputs(program, OutputKind.USER_OUTPUT)
+    _, tree = flatten_results(tuple(y.meta["val"] for y in results))
+    return Exported(program, arguments, arguments.tensors(), tree, (), {})
 
 
 def attempts(arguments: Arguments) -> Iterator[Arguments]:
