@@ -220,7 +220,7 @@ def nest(tree: Tree, results: Sequence[Any]) -> Any:
         case int():
             return results[tree]
         case {"tuple": children}:
-            return tuple(nest(child, results) for child in children)
+            return tuple([results[x] if type(x) is int else nest(x, results) for x in children])
         case {"list": children}:
             return [nest(child, results) for child in children]
         case {"dict": _} as keyed:

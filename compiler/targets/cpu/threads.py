@@ -6,7 +6,7 @@ from padc.targets.search import trips
 
 # A kernel for a few threads serves any such count. These are how much each matters.
 FEW_THREADS = {1: 0.4, 2: 0.4, 4: 0.14, 8: 0.05, 16: 0.01}
-SHARED_LINE_CYCLES = 6  # for one of many threads to fetch a line from the cache that they share
+SHARED_LINE_CYCLES = 10  # for one of many threads to fetch a line from the cache that they share
 
 
 def shared(kernel: Kernel, tile: Sizes, filters_outer: bool, cycles: float) -> float:
