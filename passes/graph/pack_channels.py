@@ -18,6 +18,7 @@ from padc.passes.graph.quantisation.parameters import build_map, integer
 from padc.passes.graph.words import BYTES, WORD_BITS, Element
 from padc.passes.support import constants, dispatch, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import (
+    FINITE,
     TILING,
     Kernel,
     Operand,
@@ -28,6 +29,7 @@ from padc.passes.support.kernel import (
     kernels,
 )
 from padc.passes.support.shapes import shape_of
+from padc.passes.tiling.pack_constants import is_finite
 
 CHANNEL = {"c": 1}
 FEWEST_FEATURES = 8  # With fewer, FMAs along the channels beat dot products of bf16.
@@ -106,6 +108,10 @@ def pack(
 ) -> None:
     assert kernel.filter
     count = ceil_div(kernel.extent("c"), len(kind.shifts))
+    if kind is Element.BF16:  # `pack-constants` could not tell this from the words.
+        given = (views.views_of(x.arguments[kernel.filter.source.arg_number])[0] for x in calls)
+        if all(is_finite(constants.read_bits(x.base), kernel.filter.element) for x in given):
+            function.attributes[FINITE] = ir.UnitAttr.get()
     for call in calls:
         with ir.InsertionPoint(call), call.location:
             for operand, build in ((kernel.image, build_image), (kernel.filter, build_filter)):

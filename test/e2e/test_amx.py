@@ -85,6 +85,16 @@ def test_bf16(name, amx):
 
 
 @slow
+@pytest.mark.parametrize("weight", [0.5, torch.nan])
+def test_taps_in_the_padding_are_skipped_only_for_finite_weights(weight, amx):
+    module, inputs = build(conv((1, 32, 15, 29), 32, 3, BF16, padding=7, dilation=7))
+    module.layer.weight.data[5, 2, 0, 0] = weight
+    y = padc.compile(module, inputs)(*inputs)
+    batches.assert_near(y, module.double()(inputs[0].double()).detach())
+    assert y[0, 5].isnan().all() == (weight != 0.5)
+
+
+@slow
 def test_a_sum_that_takes_several_tiles(amx, monkeypatch):
     def choose(kernel, machine, choose=tiling.choose):
         chosen = choose(kernel, machine)

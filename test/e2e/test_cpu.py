@@ -7,9 +7,13 @@ import subprocess
 import pytest
 import small_conv
 from iree.compiler.tools.binaries import find_tool
-from layers import LAYERS, assert_matches, build
+from layers import F32, LAYERS, assert_matches, build, conv
 
 import padc
+from padc.driver.build import Build
+from padc.options import Options
+from padc.passes.support.kernel import kernels
+from padc.passes.support.tiling import Tiling
 from padc.runtime.cpu import features
 from padc.targets.cpu import machine
 from padc.tools import compile as padc_compile
@@ -103,3 +107,16 @@ def test_the_plugin_builds_for_another_processor(tmp_path, monkeypatch, capsys):
 def test_a_processor_that_cannot_be_chosen(options, message, tmp_path):
     with pytest.raises(padc.Error, match=message):
         padc.compile(small_conv.write(tmp_path), **options)
+
+
+def test_many_threads_each_get_a_tile_and_a_part_of_a_large_filter():
+    module, inputs = conv((1, 512, 7, 7), 512, 1, F32)()
+
+    def tiling_for(threads):
+        chosen = Build(module, inputs, Options(threads=threads)).lower("choose-tiles").module
+        (tiling,) = map(Tiling.read, kernels(chosen.operation, bufferized=False))
+        return tiling
+
+    assert tiling_for(1) == tiling_for(2)
+    assert tiling_for(16).size("k") <= 512 // 8
+    assert_matches(padc.compile(module, inputs, threads=16)(*inputs), module, inputs)

@@ -78,6 +78,12 @@ def test_attentions(names):
 
 
 @pytest.mark.slow
+def test_attentions_in_16_bits():
+    cases = test_attention.made(test_attention.CASES, "bf16", "odd_head", "masked_rows", "nan")
+    assert check(cases, "cpu") == ["attention"] * len(cases)
+
+
+@pytest.mark.slow
 def test_a_written_out_attention_of_nothing_but_minus_infinity_is_nan():
     bias = torch.where(test_attention.some_rows_masked(90, 200), 0, -math.inf)
     case = program(by_hand, [*factors(90, 200, 64, dtype=F32), bias])
@@ -117,6 +123,14 @@ def test_a_resize_by_an_open_factor(mode):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("per_group", each([2, 4, 8], [4]))
+def test_a_group_norm_of_narrow_groups(per_group):
+    x = torch.randn(2, 48, 30, 25).contiguous(memory_format=torch.channels_last)
+    case = Program(lambda x, w: F.silu(F.group_norm(x, 48 // per_group, w)), [x], [torch.randn(48)])
+    case.fixed_layout = False
+    assert "map" in check({"norm": case}, "cpu")
+
+
 def test_two_layouts():
     """A map transposes its inputs through L1, and a reduction takes the second as its filter."""
     x, y = torch.randn(2, 3, 37, 27, 29) / 4

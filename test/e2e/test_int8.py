@@ -1,6 +1,7 @@
 """Quantised layers in integer kernels, against ONNX's reference and torch."""
 
 import platform
+import re
 import warnings
 
 import numpy as np
@@ -373,6 +374,13 @@ def test_targets_without_integer_kernels(target, tmp_path):
     pytest.importorskip({"snitch": "unicorn", "ascend": "ascendnpuir"}[target])
     path, inputs = as_one(PRODUCTS | OTHERS, tmp_path)
     assert_right(PRODUCTS | OTHERS, leaves(padc.compile(path, inputs, target)(*inputs)))
+
+
+def test_hopper_multiplies_bytes_on_its_tensor_cores(tmp_path):
+    padc.compile(*as_one({"wide": LARGE["wide"]}, tmp_path), "cuda", dump_to=tmp_path)
+    (ptx,) = (path.read_text() for path in tmp_path.glob("*.ptx"))
+    assert ".version 8.4" in ptx and ".s32.u8.s8" in ptx
+    assert not re.search(r"st\.global\.b8\s+\S+, %r\d", ptx)  # ptxas would convert a float
 
 
 @pytest.mark.gpu

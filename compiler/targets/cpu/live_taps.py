@@ -12,6 +12,7 @@ from padc.codegen.blocks import At
 from padc.codegen.windows import Window
 from padc.dialects import dma
 from padc.dialects.kernel import Role
+from padc.passes.graph import words
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div
@@ -43,7 +44,8 @@ def share(kernel: Kernel) -> Callable[[Sizes], float]:
     """Gives, for a register block, which part of the kernel's products are at such taps."""
     image, padding = kernel.image, kernel.image.padding
     zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
-    skips = zeros and kernel.constant_filter and blocks.fused_factors(kernel.reduction)
+    is_bf16 = words.read_dot(kernel.reduction.body) is words.Element.BF16
+    skips = zeros and kernel.constant_filter and (is_bf16 or blocks.fused_factors(kernel.reduction))
     # The axes that have a tap loop, each with its pixel loop, if it has one, and that tap loop.
     sliding = [
         (axis, min(terms) if len(terms) > 1 else "", max(terms))

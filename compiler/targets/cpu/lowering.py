@@ -297,8 +297,9 @@ class CpuLowering(Lowering):
         finish(origin, tiling, totals)
 
     def live_taps(self, product: Generic, origin: At, tiling: Tiling) -> dict[str, Span]:
-        is_finite = FINITE in self.kernel.attributes and blocks.fused_factors(product.op)
-        if self.image and (is_finite or words.read_dot(product.op.body) in words.BYTES):
+        dot = words.read_dot(product.op.body)
+        is_finite = FINITE in self.kernel.attributes and (dot or blocks.fused_factors(product.op))
+        if self.image and (is_finite or dot in words.BYTES):
             return live_taps.spans(product.op, self.image, tiling.block, origin)
         return {}
 

@@ -50,5 +50,5 @@ def program_of(module: fx.GraphModule, examples: Sequence[torch.Tensor]) -> Expo
         [OutputSpec(OutputKind.USER_OUTPUT, y, None) for y in outputs],
     )
     given: tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]] = tuple(examples), {}
-    call = ModuleCallSignature([], [], *map(pytree.tree_structure, (given, results)))
+    call = ModuleCallSignature([], [], pytree.tree_structure(given), pytree.tree_structure(results))
     return ExportedProgram({}, graph, signature, {}, {}, [ModuleCallEntry("", call)], given)

@@ -6,6 +6,7 @@ from math import prod
 from padc.passes.graph import words
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div, divisors
+from padc.targets.cpu import live_taps
 from padc.targets.cpu.amx.registers import EDGE, PRODUCTS
 from padc.targets.search import combinations, trips
 
@@ -21,13 +22,13 @@ def scored(kernel: Kernel) -> Iterator[tuple[float, Sizes]]:
     if not suits(kernel):
         return
     steps = deepest_step(kernel)
-    depth = prod(steps.values())
+    depth, live_share = prod(steps.values()), live_taps.share(kernel)
     for pixels in pixel_blocks(kernel):
         for columns in range(1, min(ceil_div(kernel.extent("k"), EDGE), 2) + 1):
             sizes, rows = {**pixels, "k": columns * EDGE, **steps}, prod(pixels.values())
             step = max(rows * columns, (rows + columns * depth) * ROW_CYCLES, LATENCY)
-            block = BLOCK_CYCLES + rows * columns * VECTOR_CYCLES
-            block += trips(kernel, sizes, kernel.reduced) * step
+            block = trips(kernel, sizes, kernel.reduced) * step * live_share(sizes)
+            block += BLOCK_CYCLES + rows * columns * VECTOR_CYCLES
             yield trips(kernel, sizes, kernel.parallel) * block, sizes
 
 
