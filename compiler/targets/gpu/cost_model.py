@@ -20,6 +20,7 @@ from padc.targets.search import round_up, trips
 
 Copies = dict[Name, tuple[Operand, Sizes]]
 WORTH_SKIPPING = 0.97  # With a greater share of live tiles, the test costs as much as it saves.
+LEAST_OPEN_BORDER = 2  # Skipping a thinner one pays only at the smallest sizes.
 OTHER_SIZES = 0.25, 4  # as a share of the example's pixels
 
 
@@ -91,7 +92,8 @@ def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
     if not kernel.open_extents and steps_over_interior(image, covered):
         share /= prod(between + 1 for between in padding.interior)
     for axis, (terms, low, high) in enumerate(zip(image.axes, padding.low, padding.high)):
-        if max(low, high) > 0 and kernel.constant_filter:
+        least = LEAST_OPEN_BORDER if axis in image.open_axes else 1
+        if max(low, high) >= least and kernel.constant_filter:
             loops = tuple(
                 (n, kernel.extent(loop), covered.get(loop, 1)) for loop, n in terms.items()
             )
