@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import starmap
 from math import prod
 
 import numpy as np
@@ -200,7 +201,7 @@ def build_image(image: ir.Value, axis: int) -> ir.Value:
 
 
 def interleave(image: ir.Value, axis: int) -> ir.Value:
-    """One word from the few bytes along `axis`."""
+    """One word from the few elements along `axis`."""
     shape = shape_of(image)
     sizes = [*shape[:axis], 1, *shape[axis + 1 :]]
 
@@ -209,13 +210,13 @@ def interleave(image: ir.Value, axis: int) -> ir.Value:
         window = dma.Slice(offsets, shapes.mixed(sizes), [1] * len(shape))
         return pads.build_slice(image, window).result
 
-    def join(*codes: ir.Value) -> ir.Value:
-        i32 = integer(32)
-        shifted = (
-            arith.shli(arith.extui(i32, code), arith.constant(i32, 8 * number))
-            for number, code in enumerate(codes)
-        )
-        return reduce(arith.ori, shifted)
+    def shifted(number: int, element: ir.Value) -> ir.Value:
+        i32, bits = integer(32), integer(element.type.width)
+        element = element if element.type == bits else arith.bitcast(bits, element)
+        return arith.shli(arith.extui(i32, element), arith.constant(i32, bits.width * number))
+
+    def join(*elements: ir.Value) -> ir.Value:
+        return reduce(arith.ori, starmap(shifted, enumerate(elements)))
 
     joined = build_map(list(map(plane, range(shape[axis]))), integer(32), join)
     return views.build_reshape(joined, [*shape[:axis], *shape[axis + 1 :]])

@@ -1,6 +1,7 @@
 """Products on AMX. On a processor that has only AVX-512, `c/amx.c` emulates its instructions."""
 
 import ctypes
+import random
 import subprocess
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from test_cpu_rows import check_open
 
 import padc
 from padc.library.processor import Probe
+from padc.options import Options
 from padc.runtime.cpu import features
 from padc.runtime.cpu.features import AMX
 from padc.support.jobs import Workers
@@ -103,6 +105,37 @@ def test_a_sum_that_takes_several_tiles(amx, monkeypatch):
     monkeypatch.setattr(tiling, "choose", choose)
     module, inputs = build(LAYERS["wide"])
     assert_matches(padc.compile(module, inputs)(*inputs), module, inputs)
+
+
+def drawn(generator):
+    """A convolution that is worth AMX, with ragged sizes of every kind."""
+    rank, groups = generator.choice([1, 2, 2, 3]), generator.choice([1, 1, 2])
+    taps, stride, dilation, padding = (
+        [generator.choice(each) for _ in range(rank)]
+        for each in ([1, 2, 3, 5], [1, 1, 2, 3], [1, 1, 2], [0, 1, 2])
+    )
+    spans = [(n - 1) * step + 1 for n, step in zip(taps, dilation)]
+    sides = [n + generator.choice([0, 1, 6, 13, 40 // rank]) for n in spans]
+    channels, features = generator.choice([2, 3, 8, 14, 34, 64, 130]), generator.randint(8, 70)
+    x = torch.randn(generator.randint(1, 2), *sides, groups * channels).movedim(-1, 1)
+    weight = torch.randn(groups * features, channels, *taps)
+    convolve = getattr(torch, f"conv{rank}d")
+    return batches.Program(
+        lambda x, w: convolve(x, w, None, stride, padding, dilation, groups),
+        [(x if generator.random() < 0.8 else x.contiguous()).to(BF16)],
+        [(weight * weight[0].numel() ** -0.5).to(BF16)],
+    )
+
+
+@slow
+@pytest.mark.parametrize("seed", [*range(10), 36])
+def test_drawn_convolutions(seed, amx, monkeypatch):
+    monkeypatch.setattr(Options, "many_threads", 16 * (seed % 2))
+    generator = random.Random(seed)
+    cases = [drawn(generator) for _ in range(12)]
+    # Torch's own bf16 convolution crashes on some of these.
+    for case, (y,) in zip(cases, batches.run(cases, "cpu")[1]):
+        batches.assert_near(y, *case.eager(batches.widen))
 
 
 def test_an_int8_layer(amx, tmp_path):

@@ -6,6 +6,7 @@ from math import prod
 from padc.passes.graph import words
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div, divisors
+from padc.passes.support.tiling import l1_order
 from padc.targets.cpu import live_taps
 from padc.targets.cpu.amx.registers import EDGE, PRODUCTS
 from padc.targets.search import combinations, trips
@@ -37,6 +38,7 @@ def suits(kernel: Kernel) -> bool:
         words.read_dot(kernel.reduction.body) in PRODUCTS
         and kernel.constant_filter
         and bool(kernel.pixels)
+        and all(kernel.image.axes)  # An image with an axis of no loop is never copied.
         and "k" in kernel.extents
         and edit.is_zero(edit.constant_fill(kernel.reduction.output[0]))
     )
@@ -56,9 +58,11 @@ def deepest_step(kernel: Kernel) -> Sizes:
     exact = largest_divisor(channels, EDGE)
     is_fewest = channels // exact == ceil_div(channels, EDGE)  # Otherwise zeros fill the last step.
     steps = {"c": exact if is_fewest else EDGE} if channels > 1 else {}
+    axes = kernel.image.axes
+    in_l1 = [axes[axis] for axis in l1_order(axes, "k") if "c" not in axes[axis]]
     for tap in kernel.taps[-1:]:
-        is_innermost = any({tap, kernel.pixels[-1]} <= set(terms) for terms in kernel.image.axes)
-        if channels < EDGE and is_innermost and kernel.image.stride(tap) == channels:
+        is_adjacent = in_l1[-1].get(tap) == 1 and kernel.image.stride(tap) == channels
+        if channels < EDGE and is_adjacent:
             steps[tap] = largest_divisor(kernel.extent(tap), EDGE // channels)
     return steps
 

@@ -16,7 +16,7 @@ from padc.dialects.kernel import Role
 from padc.passes.graph import words
 from padc.passes.support import index, maps, stages
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import Name, is_reduction, name_of
+from padc.passes.support.kernel import Name, Sizes, is_reduction, name_of
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
 from padc.targets.cpu import codes, prefetch
@@ -130,8 +130,9 @@ class AmxLowering(CpuLowering):
         reduced = sorted(filter(is_reduction, product.op.loops), key=Role.TAP.has)
         steps = {loop: range(0, extents[loop], block.get(loop, 1)) for loop in reduced}
         deep = [loop for loop in product.op.loops if loop in steps and block.get(loop, 1) > 1]
-        if not all(isinstance(x.memory, Buffer) for x in (image, weights)):
-            raise IRError(product.op.op, "needs factors with no padding for AMX")
+        step = {loop: block[loop] for loop in deep}
+        if not (is_run(image, step) and is_run(weights, {**step, "k": self.tiling.panel})):
+            raise IRError(product.op.op, "needs each step of a factor to be one run of memory")
         pixels = {loop: range(0, extents[loop], size) for loop, size in self.pixels.items()}
         turns = {**pixels, **steps}
 
@@ -145,6 +146,13 @@ class AmxLowering(CpuLowering):
             {**steps, **self.live_taps(product, origin, self.tiling)},
             fetch,
         )
+
+
+def is_run(operand: Operand, box: Sizes) -> bool:
+    """Whether the elements of `box` follow each other in memory, its last loop fastest."""
+    strides = [prod(list(box.values())[number + 1 :]) for number in range(len(box))]
+    is_plain = isinstance(operand.memory, Buffer)
+    return is_plain and [registers.stride_of(operand, loop) for loop in box] == strides
 
 
 def places(ranges: Mapping[str, Sequence[int]]) -> Elements:

@@ -40,12 +40,18 @@ class Matrix:
 
     def place(self, at: At) -> list[ir.Value]:
         """The address of the first row, and the bytes from one row to the next."""
-        buffer, axes = self.operand.memory, self.operand.axes
+        buffer = self.operand.memory
         assert isinstance(buffer, Buffer)
         base = Int.of(memref.extract_aligned_pointer_as_index(buffer.memory))
         first = buffer.address(self.operand.coordinates(at))
-        pitch = sum(terms.get(self.loop, 0) * step for terms, step in zip(axes, buffer.strides))
+        pitch = stride_of(self.operand, self.loop)
         return [pointer(base + first * buffer.itemsize), Int.of(pitch * buffer.itemsize).cast(64)]
+
+
+def stride_of(operand: Operand, loop: str) -> int:
+    """How many elements apart two successive trips of `loop` are."""
+    assert isinstance(operand.memory, Buffer)
+    return sum(terms.get(loop, 0) * n for terms, n in zip(operand.axes, operand.memory.strides))
 
 
 @dataclass(frozen=True)
@@ -63,15 +69,15 @@ class Block:
 
     def clear(self) -> None:
         for register, _ in self.totals():
-            run("tilezero", [register])
+            run(f"tilezero %tmm{register}")
 
     def load(self, source: Matrix) -> None:
         for register, at in self.totals():
-            run("tileloadd64", [register], *source.place(at))
+            load(register, source, at)
 
     def store(self, target: Matrix) -> None:
         for register, at in self.totals():
-            run("tilestored64", [register], *target.place(at))
+            run(f"tilestored %tmm{register}, ($0,$1)", *target.place(at))
 
     def accumulate(
         self,
@@ -85,19 +91,25 @@ class Block:
         def step(at: At) -> None:
             for (m, row), (n, column) in every(enumerate(self.rows), enumerate(self.columns)):
                 if n == 0:
-                    run("tileloadd64", [IMAGES[m]], *image.place({**at, **row}))
+                    load(IMAGES[m], image, {**at, **row})
                 if m == 0:
-                    run("tileloadd64", [FILTERS[n]], *weights.place({**at, **column}))
-                run(PRODUCTS[self.kind], [TOTALS[2 * m + n], IMAGES[m], FILTERS[n]])
+                    load(FILTERS[n], weights, {**at, **column})
+                operands = f"%tmm{FILTERS[n]}, %tmm{IMAGES[m]}, %tmm{TOTALS[2 * m + n]}"
+                run(f"{PRODUCTS[self.kind]} {operands}")
             if each_step:
                 each_step(at)
 
         index.for_each(steps, step)
 
 
-def run(instruction: str, registers: Sequence[int], *operands: ir.Value) -> None:
-    numbers = [arith.constant(int_type(8), register) for register in registers]
-    llvm.call_intrinsic(None, f"llvm.x86.{instruction}", [*numbers, *operands], [], [])
+def run(instruction: str, *operands: ir.Value) -> None:
+    """With intrinsics, LLVM's scheduler for some processors moves a factor to another register."""
+    constraints = ",".join(["r"] * len(operands) + ["~{memory}"])
+    llvm.InlineAsmOp(None, list(operands), instruction, constraints, has_side_effects=True)
+
+
+def load(register: int, source: Matrix, at: At) -> None:
+    run(f"tileloadd ($0,$1), %tmm{register}", *source.place(at))
 
 
 @contextmanager
@@ -116,9 +128,9 @@ def configured(rows: int, depth: int) -> Iterator[None]:
     constant = arith.ConstantOp(kind, ir.DenseElementsAttr.get(record, type=kind)).result
     buffer.store(constant, [Int()], Lanes(0, len(record)))
     ask_once()
-    run("ldtilecfg", [], pointer(Int.of(memref.extract_aligned_pointer_as_index(buffer.memory))))
+    run("ldtilecfg ($0)", pointer(Int.of(memref.extract_aligned_pointer_as_index(buffer.memory))))
     yield
-    run("tilerelease", [])
+    run("tilerelease")
 
 
 def ask_once() -> None:
