@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from statistics import geometric_mean, median
 from unittest import mock
@@ -24,7 +24,6 @@ from padc.errors import Error
 from padc.support.check import TOLERANCES
 
 ROUNDS, STEPS = 5, 6  # on a GPU: the bursts of each runtime, and the steps of one
-DRAWS = 4  # the most inputs that a step is checked on
 
 PEERS: dict[str, Callable[[nn.Module], Callable[..., Tensor]]] = {
     TORCH: lambda module: module,
@@ -75,17 +74,19 @@ def prepare(row: Row, report: Report) -> dict[str, Step]:
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         weights = torch.randn_like(module.train()(x))
     row.flops, row.bytes = 3 * counter.get_total_flops(), 2 * x.nbytes
-    exact_module = copy.deepcopy(module).to(torch.float32 if x.is_cuda else torch.float64)
-    exact = Step(exact_module, exact_module, x.to(next(exact_module.parameters())), weights)
-    eager, steps = Step(module, module, x, weights, x.is_cuda), {}
+    wide = torch.float32 if x.is_cuda else torch.float64
+    exact_module = copy.deepcopy(module).to(wide)
+    exact = Step(exact_module, exact_module, x.to(wide), weights)()
+    torch.backends.cudnn.benchmark = True
+    eager = Step(module, module, x, weights, x.is_cuda)()
+    steps = {}
     for runtime in (PADC, *report.peers):
         with row.attempt(runtime), empty_caches():
             own = copy.deepcopy(module)
-            torch.backends.cudnn.benchmark = True
             step, start = Step(own, RUNTIMES[runtime](own), x, weights, x.is_cuda), time.time()
-            step()[-1].cpu()
+            results = [y.cpu() for y in step()]
             step.first_s = time.time() - start
-            require_right(step, eager, exact)
+            require_match(results, eager, exact)
             steps[runtime] = step
     return steps
 
@@ -99,39 +100,16 @@ def empty_caches() -> Iterator[None]:
         yield
 
 
-def require_right(mine: Step, eager: Step, exact: Step) -> None:
-    """Each result must match for one of a few inputs.
-
-    Rounding may take an element that is nearly zero to the other side of a ReLU, in any runtime.
-    That changes some gradients by far more than rounding does, but other ones for each input.
-    """
-    always: dict[int, str] | None = None
-    for draw in range(DRAWS):
-        x = torch.randn_like(mine.x) if draw else mine.x
-        found = mismatches(*(replace(step, x=x.to(step.x))() for step in (mine, eager, exact)))
-        always = found if always is None else {n: always[n] for n in always if n in found}
-        if not always:
-            return
-    raise Error(min((always or {}).items())[1])
-
-
 def require_match(mine: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> None:
-    for fault in mismatches(mine, eager, exact).values():
-        raise Error(fault)
-
-
-def mismatches(mine: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> dict[int, str]:
     """The norm of each error may be `EAGER_ERRORS` times eager's, and a little of a usual norm."""
     if [y.shape for y in mine] != [y.shape for y in exact]:
         raise Error("its gradients are not those of eager torch's parameters")
     slack = TOLERANCES["float32"] * geometric_mean(float(y.norm()) or 1.0 for y in exact)
-    found = {}
     for number, (*given, right) in enumerate(zip(mine, eager, exact)):
         error, eagers = (float((y.to(right) - right).norm()) for y in given)
         if not error <= EAGER_ERRORS * eagers + slack + TOLERANCES["float32"] * right.norm():
             name = f"gradient {number - 1}" if number else "its result"
-            found[number] = f"{name} has an error of {error:.3g}, and eager torch's {eagers:.3g}"
-    return found
+            raise Error(f"{name} has an error of {error:.3g}, and eager torch's {eagers:.3g}")
 
 
 def measure(row: Row, steps: Mapping[str, Step]) -> None:

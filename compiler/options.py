@@ -1,6 +1,7 @@
 """How a model is to be compiled."""
 
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,8 @@ class Options:
         """The threads that a cpu's tiles are chosen for. With 0, they suit any of a few."""
         if self.target != "cpu":
             return 0
-        threads = self.threads or (teams.new_team().default_threads() if self.cpu == "host" else 0)
+        runs_here = self.cpu == "host" and sys.platform == "linux"
+        threads = self.threads or (teams.new_team().default_threads() if runs_here else 0)
         return threads if threads >= MANY_THREADS else 0
 
 

@@ -50,21 +50,14 @@ def truncate_bits_explicitly(module: ir.Operation) -> None:
         kind, constraints = int_type(16), "=h,r" if bits.type.width == 32 else "=h,l"
         return llvm.inline_asm(kind, [bits], f"cvt.u16.u{bits.type.width} $0, $1;", constraints)
 
-    on_host = [
-        op
-        for op in edit.find(module, arith.TruncIOp, host_only=True)
-        if not edit.in_scalar_code(op)
-    ]
+    in_main = edit.find(module, arith.TruncIOp, host_only=True)
+    on_host = {op for op in in_main if not edit.in_scalar_code(op)}
     for op in edit.find(module, arith.TruncIOp):
-        widths = [edit.element_of(value.type).width for value in (op.in_, op.out)]
-        if (
-            isinstance(op.in_.owner, arith.BitcastOp)
-            and widths[0] > 16 >= widths[1]
-            and op not in on_host
-        ):
+        wide, narrow = (edit.element_of(value.type).width for value in (op.in_, op.out))
+        if isinstance(op.in_.owner, arith.BitcastOp) and wide > 16 >= narrow and op not in on_host:
             with ir.InsertionPoint(op), op.location:
                 half = by_lanes(low_half, op.in_)
-                edit.replace(op, half if widths[1] == 16 else arith.trunci(op.out.type, half))
+                edit.replace(op, half if narrow == 16 else arith.trunci(op.out.type, half))
 
 
 def trap_if_misaligned(shared: ir.Value) -> None:

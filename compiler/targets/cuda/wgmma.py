@@ -192,10 +192,8 @@ class Wgmma(Product):
         overwrites: bool = False,
     ) -> ir.Value:
         names = [TYPES[str(element)]] * 2 + ["f32"] if str(element) in TYPES else INTEGER_TYPES
-        kinds, depth = (
-            [getattr(nvvm.WGMMATypes, n) for n in names],
-            8 * DEPTH_BYTES // element.width,
-        )
+        kinds = [getattr(nvvm.WGMMATypes, name) for name in names]
+        depth = 8 * DEPTH_BYTES // element.width
         shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {depth}>")
         keeps = nvvm.WGMMAScaleOut.zero if overwrites else nvvm.WGMMAScaleOut.one
         layouts = nvvm.MMALayout.row, nvvm.MMALayout.col
