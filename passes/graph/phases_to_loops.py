@@ -168,6 +168,8 @@ def phased(op: Structured, image: View, axis: int, step: int, *, repeats: bool) 
             element, beyond = divmod(phase + number - low, step)
             if repeats or not beyond:
                 by_element.setdefault(element, []).append(number)
+    if not all(phases):
+        return None
     runs = [(shift, len(list(run))) for shift, run in groupby(map(min, phases))]
     first, length = runs[0]
     is_even = runs == [(first + number, length) for number in range(len(runs))]

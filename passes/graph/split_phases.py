@@ -35,6 +35,7 @@ class Phases:
     """The outputs `q * step + phase`, for successive phases that read the same elements.
 
     Those are `taps` elements from `q + shift` on. The first phase meets them from the tap `first`.
+    A filter that is shorter than the step leaves phases with no tap, whose outputs are zeros.
     """
 
     count: int
@@ -77,7 +78,7 @@ def split_phases(
 
 
 def spreads_of(op: Structured, image: View) -> list[Spread]:
-    """The axes to split: none, unless the zeros add nothing and every phase has a tap."""
+    """The axes to split: none, unless the zeros add nothing."""
     total = edit.yielded(op.body).owner
     is_sum = total.name == "arith.addf" and getattr(total.rhs.owner, "name", "") == "arith.mulf"
     starts_at_zero = edit.is_zero(edit.constant_fill(op.output[0]))
@@ -87,7 +88,7 @@ def spreads_of(op: Structured, image: View) -> list[Spread]:
     for number, (axis, terms) in enumerate(zip(image.axes, op.inputs[0][1])):
         pixel, tap, step = min(terms, default=""), max(terms, default=""), axis.interior + 1
         slides = terms == {pixel: 1, tap: 1} and (pixel[0], tap[0]) == ("p", "r")
-        if axis.interior and not (slides and op.extents[tap] >= step):
+        if axis.interior and not slides:
             return []
         if axis.interior and is_open(op.extents[pixel] - axis.size):  # The pads would be dynamic.
             return []
@@ -122,6 +123,8 @@ class Splitter:
 
     def joined(self, chosen: list[Phases]) -> ir.Value:
         """The part with the `chosen` phases of the first spreads, and all those of the rest."""
+        if chosen and not chosen[-1].taps:
+            return self.zeros(chosen)
         if len(chosen) == len(self.spreads):
             return self.convolve(chosen)
         parts = [self.joined([*chosen, run]) for run in self.runs(self.spreads[len(chosen)])]
@@ -136,10 +139,18 @@ class Splitter:
         def alone(phase: int) -> Phases:
             first = (spread.low - phase) % spread.step
             taps = ceil_div(self.extents[spread.tap] - first, spread.step)
-            return Phases(1, taps, (phase + first - spread.low) // spread.step, first)
+            shift = (phase + first - spread.low) // spread.step
+            return Phases(1, taps, shift if taps else 0, first)
 
         alike = groupby(map(alone, range(spread.step)), lambda one: (one.taps, one.shift))
         return [replace(run[0], count=len(run)) for run in (list(run) for _, run in alike)]
+
+    def zeros(self, chosen: Sequence[Phases]) -> ir.Value:
+        extents, element = {**self.extents, **self.places}, self.op.op.result.type.element_type
+        shape = [maps.span(terms, extents) for terms in self.op.output[1]]
+        others = [spread.step for spread in self.spreads[len(chosen) :]]
+        shape[self.k_axis : self.k_axis] = [*(run.count for run in chosen), *others]
+        return linalg.fill(edit.zero(element), outs=[shapes.empty(shape, element)])
 
     def convolve(self, chosen: Sequence[Phases]) -> ir.Value:
         op, counts = self.op, [run.count for run in chosen]
@@ -176,6 +187,8 @@ class Splitter:
         """The taps of each phase, with the phases as the outer part of the output channel."""
         weights, axes = self.op.inputs[1]
         shape, element = [maps.span(terms, extents) for terms in axes], weights.type.element_type
+        if all(self.extents[spread.tap] == 1 for spread in self.spreads):
+            return weights
 
         def source(position: Sequence[Any]) -> list[Any]:
             at = {loop: i for terms, i in zip(axes, position) for loop in terms}

@@ -63,9 +63,17 @@ def test_weights_that_are_an_input(target):
     assert check(Call(forward), inputs, target).count("conv") == 3
 
 
-@pytest.mark.parametrize("options", [{"taps": 1}, {"taps": 3, "dilation": 2}])
-def test_a_phase_with_no_taps_keeps_it_whole(options, target):
-    assert check(*transposed((1, 8, 5, 6), 4, stride=2, **options), target) == ["conv"]
+def test_a_dilated_filter_stays_whole(target):
+    assert check(*transposed((1, 8, 5, 6), 4, 3, stride=2, dilation=2), target) == ["conv"]
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(1, 2), (2, (5, 3))])
+def test_a_phase_with_no_tap_multiplies_nothing(taps, stride, target):
+    """An infinite weight would make a NaN of each zero between the image's elements."""
+    module, inputs = transposed((1, 8, 5, 6), 4, taps, stride=stride)
+    with torch.no_grad():
+        module[0].weight[1, 2, 0, 0] = torch.inf
+    check(module, inputs, target)
 
 
 def test_only_a_large_layer_is_split():
@@ -81,7 +89,7 @@ def test_random_layers(seed, target):
     pick = random.Random(seed).randint
     rank, groups = pick(1, 3), pick(1, 3)
     strides = [pick(1, 5 - rank) for _ in range(rank)]
-    taps = [pick(stride, 2 * stride + 2) for stride in strides]
+    taps = [pick(1, 2 * stride + 2) for stride in strides]
     layer = transposed(
         (
             pick(1, 2),
