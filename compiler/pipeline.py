@@ -136,6 +136,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
     offload, loops = target.offload, target.recurrences
+    parts: dict[str, object] = {"cheap_parts": target.cheap_parts} if target.cheap_parts else {}
     return {
         **({} if offload else {"expand-f64-math": {}}),
         # Host code: each recurrence, convolution, product, pooling and pad becomes a dispatch.
@@ -145,7 +146,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         **({"fold-quantisation": {}} if target.dot_products else {}),
         "fold-crops": {},
         **({"merge-groups": {}} if target.sharing else {}),
-        "split-reductions": asdict(target.sharing()) if target.sharing else {},
+        "split-reductions": asdict(target.sharing()) if target.sharing else parts,
         **({"phases-to-loops": {"least_cells": LARGE_IMAGE}} if target.has_phase_loops else {}),
         **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),

@@ -117,6 +117,8 @@ class Target:
     sharing: Callable[[], Sharing] | None = None
     # Whether its `dot_products` take words of 32 bits, and not single elements.
     packs_channels: bool = False
+    # With no `sharing`, a sum with few results still takes up to so many parts, for its threads.
+    cheap_parts: int = 0
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

@@ -35,19 +35,23 @@ TILE_SIDE, TERM_GROUP = 64, 8
 # partial sum and add it later, and to run a second kernel.
 COPY_COST, PARTIAL_COST, KERNEL_COST = 80, 250, 8_000_000
 FEWEST_TERMS = 256  # in a part
+CHEAP_RATIO = 32  # elements of the factors, for each partial sum that costs next to nothing
 
 Parts = Mapping[str, int]  # of each reduction loop that is split
 
 
-def split_reductions(module: ir.Operation, *, workers: int = 0, accumulators: int = 0) -> None:
+def split_reductions(
+    module: ir.Operation, *, workers: int = 0, accumulators: int = 0, cheap_parts: int = 0
+) -> None:
     """Split the sum of each weight gradient into parts.
 
     The parts are as many as keep `workers` busy, whose tiles have up to so many `accumulators`.
-    With no workers, they are the fewest that keep the sum as accurate as its factors.
+    With no workers, they are the fewest that keep the sum as accurate as its factors, or up
+    to `cheap-parts` if their partial sums are small beside the factors.
     """
     for found in edit.find(module, linalg.GenericOp, host_only=True):
         op = weight_gradients.match(found)
-        if op and (parts := Sum(op, workers, accumulators).best()):
+        if op and (parts := Sum(op, workers, accumulators, cheap_parts).best()):
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, in_parts(op, parts))
     edit.erase_unused(module)
@@ -60,6 +64,7 @@ class Sum:
     op: Structured
     workers: int
     accumulators: int
+    cheap_parts: int
 
     @cached_property
     def reduced(self) -> dict[str, int]:
@@ -71,19 +76,27 @@ class Sum:
 
     def best(self) -> Parts:
         longest = longest_sum(edit.element_bytes(self.op.inputs[0][0].type.element_type))
-        is_split = Role.PHASE.among(self.op.loops)
-        if is_split or self.terms <= (2 * FEWEST_TERMS if self.workers else longest):
+        if Role.PHASE.among(self.op.loops) or self.terms <= 2 * FEWEST_TERMS:
             return {}
-        ways = [parts for parts in self.ways() if self.terms <= longest * prod(parts.values())]
+        ways = [parts for parts in self.ways() if self.terms <= longest * count(parts)]
         if not self.workers:
-            return min(ways, key=lambda parts: prod(parts.values()), default={})
+            cheap = list(filter(self.is_cheap, ways))
+            return max(cheap, key=count) if cheap else min(ways, key=count, default={})
         cost = cache(self.cost)
-        return min(ways, key=lambda x: cost(prod(x.values())) * self.waste(x), default={})
+        return min(ways, key=lambda x: cost(count(x)) * self.waste(x), default={})
+
+    def is_cheap(self, parts: Parts) -> bool:
+        """Whether the partial sums are few, and each part is long and has whole rows."""
+        read = sum(views.num_elements(factor) for factor, _ in self.op.inputs)
+        partial_sums = count(parts) * views.num_elements(self.op.op.result)
+        is_long = count(parts) <= min(self.cheap_parts, self.terms // FEWEST_TERMS)
+        has_whole_rows = set(parts) <= {next(iter(self.reduced))}
+        return is_long and has_whole_rows and CHEAP_RATIO * partial_sums <= read
 
     def ways(self) -> Iterator[Parts]:
         """Equal parts of two loops at most. Those of the outer loops come first."""
-        for count in range(3):
-            for loops in combinations(self.reduced, count):
+        for split in range(3):
+            for loops in combinations(self.reduced, split):
                 choices = [divisors(self.reduced[loop])[1:] for loop in loops]
                 yield from (dict(zip(loops, each)) for each in every(*choices))
 
@@ -114,6 +127,10 @@ class Sum:
             tile = self.terms / parts * term + PARTIAL_COST * rows * columns * (parts > 1)
             costs.append(ceil_div(tiles * parts, self.workers) * tile)
         return min(costs, default=0) + KERNEL_COST * (parts > 1)
+
+
+def count(parts: Parts) -> int:
+    return prod(parts.values())
 
 
 def in_parts(op: Structured, parts: Parts) -> ir.Value:

@@ -1,4 +1,5 @@
 // RUN: padc-opt --conv-to-implicit-gemm --split-reductions="workers=16 accumulators=32768" %s | FileCheck %s
+// RUN: padc-opt --conv-to-implicit-gemm --split-reductions=cheap-parts=8 %s | FileCheck %s --check-prefix=CHEAP
 
 #image = affine_map<(tap, c, k, n, pixel) -> (n, tap + pixel, c)>
 #gradient = affine_map<(tap, c, k, n, pixel) -> (n, pixel, k)>
@@ -15,6 +16,11 @@
 // CHECK:         %[[DW:.+]] = linalg.generic {{.*}} ins(%[[PARTS]] : tensor<16x64x3x64xf32>)
 // CHECK-SAME:      padc.parts
 // CHECK:         return %[[DW]]
+
+// Accuracy would need no parts, but their sums are small beside the factors.
+
+// CHEAP-LABEL: func.func @long(
+// CHEAP:         linalg.generic {{.*}} ins(%{{.+}} : tensor<8x64x3x64xf32>)
 func.func @long(%x: tensor<16x4098x64xf16>, %dy: tensor<16x4096x64xf16>) -> tensor<64x3x64xf32> {
   %zero = arith.constant 0.0 : f32
   %empty = tensor.empty() : tensor<64x3x64xf32>
@@ -35,6 +41,8 @@ func.func @long(%x: tensor<16x4098x64xf16>, %dy: tensor<16x4096x64xf16>) -> tens
 // CHECK-LABEL: func.func @short(
 // CHECK:         %[[DW:.+]] = linalg.generic {{.*}} ["p0", "p1", "k", "r0", "c"]
 // CHECK:         return %[[DW]]
+// CHEAP-LABEL: func.func @short(
+// CHEAP-NOT:     padc.parts
 func.func @short(%x: tensor<2x130x64xf16>, %dy: tensor<2x128x64xf16>) -> tensor<64x3x64xf32> {
   %zero = arith.constant 0.0 : f32
   %empty = tensor.empty() : tensor<64x3x64xf32>

@@ -43,6 +43,7 @@ def for_processor(cpu: str) -> Target:
         attention_tiling=lambda op: attention.choose(op, machine.machine(cpu)),
         dot_products=lambda: dots.offered(cpu),
         packs_channels=True,
+        cheap_parts=16,
     )
 
 
