@@ -48,7 +48,8 @@ class Tiling:
     in_place: Sequence[str] = ()
     # Where the accumulator is kept.
     accumulator: str = dma.Space.L1
-    # Whether a tile of the image that holds nothing but zero padding is left out.
+    # Whether a tile of the image that holds nothing but zero padding is left out. The cpu's
+    # direct product leaves out a register block's taps, after a check that its weights are finite.
     skips_padding: bool = False
     # The threads that share a reduced loop of a tile.
     team: Sizes = field(default_factory=dict)

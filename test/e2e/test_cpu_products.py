@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from layers import BF16, F32, assert_matches, build, conv
+from layers import BF16, F32, Call, assert_matches, build, channels_last, conv
 
 import padc
 from padc.passes.memory import expand_winograd as winograd
@@ -79,6 +79,24 @@ def test_taps_in_the_padding_are_skipped_only_for_finite_weights(weight):
         module.weight[5, 2, 0, 0] = weight
     right = require_same(module, [torch.randn(1, 24, 15, 29)])
     assert right[0, 5].isnan().all() == (weight != 0.5)
+
+
+def test_a_filter_that_is_an_input_is_checked_at_each_call(monkeypatch):
+    def convolve(x, weight):
+        return torch.nn.functional.conv2d(x, weight, padding=7, dilation=7)
+
+    torch.manual_seed(0)
+    x, weight = channels_last(torch.randn(1, 24, 15, 17)), torch.randn(35, 24, 3, 3) / 15
+    tilings, choose = [], tiling.choose
+    monkeypatch.setattr(tiling, "choose", lambda *x: tilings.append(choose(*x)) or tilings[-1])
+    model = padc.compile(Call(convolve), [x, weight])
+    assert any(each.skips_padding for each in tilings)
+    for place in [(), (0, 0, 0, 0), (34, 23, 2, 2), (17, 5, 1, 0)]:
+        for value in (torch.nan, -torch.inf):
+            given = weight.clone()
+            given[place] = value if place else weight
+            right = convolve(x.double(), given.double()).float()
+            torch.testing.assert_close(model(x, given), right, rtol=2e-4, atol=2e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -116,3 +116,28 @@ def test_a_long_sum_in_f32_is_split_on_the_cpu():
     for x in program.inputs[:2]:
         x.fill_(0.001)
     assert check({"equal": program, "f32": programs()["f32"]}, "cpu").count("conv") == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 120, 4))
+def test_drawn_gradients_on_the_cpu(first):
+    check({seed: drawn(seed) for seed in range(first, first + 4)}, "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
+def test_gradients_that_skip_wide_padding_on_the_cpu(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    rank, groups, taps = draw.choice([1, 2, 2, 3]), draw.choice([1, 1, 2, 20]), draw.choice([2, 3])
+    channels, features = (
+        groups * draw.choice([1, 3, 17, 40][: 2 + 2 * (groups < 3)]) for _ in "ck"
+    )
+    sizes, dilation = [draw.randint(3, 36 // rank) for _ in range(rank)], draw.randint(2, 9)
+    program = gradients(
+        (draw.choice([1, 2, 5]), channels, *sizes),
+        *(features, taps, draw.choice([F32, F32, F16, BF16])),
+        **{"last": draw.random() < 0.7, "groups": groups, "stride": draw.choice([1, 1, 2])},
+        **{"padding": dilation + draw.randint(0, 2), "dilation": dilation},
+    )
+    check({seed: program}, "cpu")

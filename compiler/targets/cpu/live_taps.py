@@ -1,6 +1,7 @@
 """The taps at which a register block meets any element of the image, and not only its zero padding.
 
 The others add nothing, provided that every weight is finite. A dilated filter has many of them.
+A constant filter is checked at compile time, and any other tile by tile, after its copy.
 """
 
 from collections.abc import Callable
@@ -14,13 +15,21 @@ from padc.dialects import dma
 from padc.dialects.kernel import Role
 from padc.passes.graph import words
 from padc.passes.support import edit, index, maps
-from padc.passes.support.index import Int, Span
+from padc.passes.support.index import Condition, Int, Span
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div
+from padc.passes.tiling.pack_constants import EXPONENTS
+
+MOST_LIVE = 0.9  # the largest share of live products for which checking a filter's tiles pays
 
 
-def spans(product: maps.Structured, window: Window, block: Sizes, origin: At) -> dict[str, Span]:
-    """Those of the block at `origin`, in a tile that was copied from `window`."""
-    if window.mode != dma.Mode.CONSTANT or window.fill is not None:
+def spans(
+    product: maps.Structured, window: Window, block: Sizes, origin: At, is_finite: Condition
+) -> dict[str, Span]:
+    """Those of the block at `origin`, in a tile that was copied from `window`.
+
+    Unless the filter `is_finite`, every tap is live.
+    """
+    if is_finite is False or window.mode != dma.Mode.CONSTANT or window.fill is not None:
         return {}
     found = {}
     axes = zip(product.inputs[0][1], window.origin, window.steps, window.borders)
@@ -31,7 +40,8 @@ def spans(product: maps.Structured, window: Window, block: Sizes, origin: At) ->
             last = first + (maps.span(terms, block) - 1) * step
             stop = count(first * -1 + border.end, gap)
             taps = Int.of(product.extents[tap])
-            found[tap] = Span(count(last * -1, gap), index.choose(stop < taps, stop, taps), 1)
+            stop = index.choose(index.all_of(is_finite, stop < taps), stop, taps)
+            found[tap] = Span(index.choose(is_finite, count(last * -1, gap), Int()), stop, 1)
     return found
 
 
@@ -45,7 +55,10 @@ def share(kernel: Kernel) -> Callable[[Sizes], float]:
     image, padding = kernel.image, kernel.image.padding
     zeros = padding.mode == dma.Mode.CONSTANT and edit.is_zero(padding.fill)
     is_bf16 = words.read_dot(kernel.reduction.body) is words.Element.BF16
-    skips = zeros and kernel.constant_filter and (is_bf16 or blocks.fused_factors(kernel.reduction))
+    has_floats = kernel.filter is not None and str(kernel.filter.element) in EXPONENTS
+    may_check = has_floats and kernel.has_static_filter and not any(padding.interior)
+    is_product = is_bf16 or blocks.fused_factors(kernel.reduction)
+    skips = zeros and is_product and (kernel.constant_filter or may_check)
     # The axes that have a tap loop, each with its pixel loop, if it has one, and that tap loop.
     sliding = [
         (axis, min(terms) if len(terms) > 1 else "", max(terms))
@@ -64,8 +77,12 @@ def share(kernel: Kernel) -> Callable[[Sizes], float]:
             live += max(min(ceil_div(end - offset, step), total) - first, 0)
         return max(live, 1) / (total * kernel.extent(tap))
 
-    return lambda block: prod(
-        along(axis, pixel, tap, block.get(pixel, 1))
-        for axis, pixel, tap in sliding
-        if tap not in block
-    )
+    def of_block(block: Sizes) -> float:
+        live = prod(
+            along(axis, pixel, tap, block.get(pixel, 1))
+            for axis, pixel, tap in sliding
+            if tap not in block
+        )
+        return live if kernel.constant_filter or live <= MOST_LIVE else 1.0
+
+    return of_block

@@ -21,7 +21,7 @@ from padc.dialects.kernel import AnyNotFiniteOp, Role
 from padc.passes.graph import words
 from padc.passes.memory import expand_winograd as winograd
 from padc.passes.support import edit, index, maps, stages
-from padc.passes.support.index import Int, Span
+from padc.passes.support.index import Condition, Int, Span
 from padc.passes.support.kernel import (
     FINITE,
     PANELS,
@@ -86,6 +86,7 @@ class CpuLowering(Lowering):
         self.image: Window | None = None  # what the image's tile is a copy of
         self.panel: Operand | None = None  # what the latest transform of the filter has read
         self.live: live_tiles.Live = {}
+        self.is_finite: Condition = False  # whether the latest product's weights are
         self.fused = self.keeps_accumulator_in_registers()
         for op in edit.find(self.kernel, memref.AllocOp):
             is_in_registers = self.fused and name_of(op) == Name.ACCUMULATOR
@@ -145,7 +146,8 @@ class CpuLowering(Lowering):
             case linalg.GenericOp() if stages.stage_of(op) == Stage.TRANSFORM:
                 return self.transform(op)
             case AnyNotFiniteOp():
-                return moves.any_not_finite(self.values[op.operands[0]], self.tiling.block)
+                is_finite = moves.all_finite(self.values[op.operands[0]], self.tiling.width)
+                return arith.xori(is_finite, index.as_value(True))
         return super().lower(op)
 
     def trip(self, loop: scf.ForOp) -> None:
@@ -230,8 +232,13 @@ class CpuLowering(Lowering):
         patches |= self.live_patches(extents)
         return {"p0": Int.of(reduce(arith.muli, (count.value for count in patches.values())))}
 
-    def product(self, op: linalg.GenericOp) -> None:
+    def begin_product(self, op: linalg.GenericOp) -> Generic:
         product = self.pending[op.outputs[0]] = self.generic(op)
+        self.is_finite = self.has_finite_filter(product)
+        return product
+
+    def product(self, op: linalg.GenericOp) -> None:
+        product = self.begin_product(op)
         if self.fused:
             return
         lanes, width = self.tiling.lanes, blocks.accumulator_width(self.tiling)
@@ -296,12 +303,20 @@ class CpuLowering(Lowering):
                 totals[accumulator, gate].append(total)
         finish(origin, tiling, totals)
 
+    def has_finite_filter(self, product: Generic) -> Condition:
+        dot, weights = words.read_dot(product.op.body), product.inputs[1]
+        if dot or not blocks.fused_factors(product.op):
+            return dot in words.BYTES or (bool(dot) and FINITE in self.kernel.attributes)
+        is_copied = isinstance(product.op.inputs[1][0].owner, dma.WaitForSlotOp)
+        if self.tiling.skips_padding and is_copied and not self.tiling.packed:
+            assert weights and isinstance(weights.memory, Buffer)
+            return moves.all_finite(weights.memory, self.tiling.width)
+        return FINITE in self.kernel.attributes
+
     def live_taps(self, product: Generic, origin: At, tiling: Tiling) -> dict[str, Span]:
-        dot = words.read_dot(product.op.body)
-        is_finite = FINITE in self.kernel.attributes and (dot or blocks.fused_factors(product.op))
-        if self.image and (is_finite or dot in words.BYTES):
-            return live_taps.spans(product.op, self.image, tiling.block, origin)
-        return {}
+        if not self.image:
+            return {}
+        return live_taps.spans(product.op, self.image, tiling.block, origin, self.is_finite)
 
     def accumulate(
         self, product: Generic, origin: At, tiling: Tiling, totals: list[ir.Value]

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 from typing import Any, TypeGuard
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, math, vector
+from iree.compiler.dialects import arith, vector
 
 from padc.codegen import blocks
 from padc.codegen.blocks import At, Generic
@@ -15,6 +15,7 @@ from padc.codegen.windows import Border, Operand, Window
 from padc.dialects import dma
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Int, Key
+from padc.passes.tiling.pack_constants import EXPONENTS
 from padc.targets.cpu import live_tiles
 
 COPY_BYTES = 256  # the most that one step of a copy moves
@@ -189,16 +190,19 @@ def separate_epilogue(epilogue: Generic, live: live_tiles.Live) -> None:
         for_each_box(extents, box, lambda at: finish(accumulator.load(at, lanes, width), at), live)
 
 
-def any_not_finite(buffer: Buffer, block: Mapping[str, int]) -> ir.Value:
-    """Zero times an element is NaN unless that is finite, and the NaN survives a sum."""
+def all_finite(buffer: Buffer, width: int) -> ir.Value:
+    """An infinity and a NaN have all the bits of their exponent set, so theirs is the largest."""
     count = prod(buffer.shape)
-    flat, lanes = Buffer.dense(buffer.memory, [count]), Lanes(0, gcd(count, block.get("k", 1)))
-    zero = edit.zero(lanes.kind(buffer.element))
+    flat, lanes = Buffer.dense(buffer.memory, [count]), Lanes(0, widest(count, width))
+    bits = ir.IntegerType.get_signless(8 * buffer.itemsize)
+    kind = lanes.kind(bits)
+    mask = index.constant(EXPONENTS[str(buffer.element)], bits)
 
-    def add(element: Int, total: list[ir.Value]) -> list[ir.Value]:
-        return [math.fma(flat.load([element], lanes), zero, total[0])]
+    def raise_largest(first: Int, largest: list[ir.Value]) -> list[ir.Value]:
+        elements = arith.bitcast(kind, flat.load([index.least(first, count - lanes.width)], lanes))
+        return [arith.maxui(arith.andi(elements, edit.splat(mask, lanes.width)), largest[0])]
 
-    (total,) = index.loop(0, count, lanes.width, [zero], add)
+    (largest,) = index.loop(0, count, lanes.width, [edit.zero(kind)], raise_largest)
     if lanes.width > 1:
-        total = blocks.add_lanes(total, edit.zero(buffer.element))
-    return arith.cmpf(arith.CmpFPredicate.UNO, total, total)
+        largest = vector.reduction(bits, vector.CombiningKind.MAXUI, largest)
+    return arith.cmpi(arith.CmpIPredicate.ult, largest, mask)

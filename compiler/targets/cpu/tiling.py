@@ -48,6 +48,7 @@ class Block:
     sizes: Sizes
     cycles: float  # for the whole kernel
     product: str = "fma"
+    checks_filter: bool = False  # whether it skips taps in each tile whose weights are finite
 
     def size(self, loop: str) -> int:
         return self.sizes.get(loop, 1)
@@ -99,7 +100,8 @@ def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
             if prod(sizes.values()) // width < machine.registers:
                 sizes |= short
                 if cycles := block_cycles(kernel, lanes, width, sizes, machine, live_share, splits):
-                    yield Block(lanes, width, sizes, cycles + transposing)
+                    checks = not kernel.constant_filter and live_share(sizes) < 1
+                    yield Block(lanes, width, sizes, cycles + transposing, checks_filter=checks)
 
 
 def is_map(kernel: Kernel) -> bool:
@@ -309,7 +311,9 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         step += size / LINE * (FAR_LINE_CYCLES if far else 1) + (
             0 if packed else runs(operand, tile) * RUN_CYCLES
         )
-        if packed or reads_in_place(kernel, operand, lanes, tile):
+        is_checked = name == Name.FILTER and block.checks_filter  # in its copy
+        step += is_checked * size / LINE
+        if packed or (not is_checked and reads_in_place(kernel, operand, lanes, tile)):
             in_place.append(name)
         elif is_transposed(operand, lanes):
             step += operand.elements(tile) * ELEMENT_CYCLES
@@ -345,6 +349,7 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         panel=panel,
         filters_outer=filters_outer,
         in_place=in_place,
+        skips_padding=block.checks_filter,
     )
     return cycles, tiling
 

@@ -40,9 +40,8 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     shapes = [s for s in shapes if patches(s) >= min(max(map(patches, shapes)), 24)]
     taps = dict.fromkeys(kernel.taps[-2:], winograd.TAPS)
     # A tile takes one of any further taps, and is skipped where that meets only zero padding.
-    live_share = (
-        live_taps.share(kernel) if not any(kernel.image.padding.interior) else lambda _: 1.0
-    )
+    skips = kernel.constant_filter and not any(kernel.image.padding.interior)
+    live_share = live_taps.share(kernel) if skips else lambda _: 1.0
     for vectors in range(1, min(ceil_div(kernel.extent("k"), width), 4) + 1):
         columns, rows = vectors * width, (machine.registers - vectors - 1) // vectors
         sizes = {

@@ -76,7 +76,7 @@ class AmxLowering(CpuLowering):
         return replace(allocate(ring.slot.element_type, [*outer, row + EDGE]), shape=[*outer, row])
 
     def product(self, op: linalg.GenericOp) -> None:
-        product = self.pending[op.outputs[0]] = self.generic(op)
+        product = self.begin_product(op)
         if self.fused:
             return
 
