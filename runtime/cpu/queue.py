@@ -21,6 +21,7 @@ import numpy as np
 from padc.runtime import files
 from padc.runtime.commands import Addresses, Command, Copy, Fill, Launch
 from padc.runtime.cpu import teams
+from padc.runtime.cpu.scratch import LEAST_SHARED, SharedScratch
 from padc.runtime.cpu.spares import Spares
 
 WALK = "padc_walk"
@@ -206,7 +207,7 @@ class Steps:
 
 
 class CpuQueue:
-    """The commands of a model of static sizes. Each call has scratch memory of its own."""
+    """The commands of a model of static sizes. Calls that overlap share no scratch memory."""
 
     def __init__(
         self,
@@ -217,8 +218,11 @@ class CpuQueue:
         threads: int | None,
     ) -> None:
         loaded = Code(*code)
+        self.shared = SharedScratch(scratch_bytes) if scratch_bytes >= LEAST_SHARED else None
 
         def new_steps() -> Steps:
+            if self.shared:
+                return Steps(loaded, commands, constants, threads)
             scratch = np.empty(scratch_bytes + LINE, np.uint8)
             steps = Steps(loaded, commands, [aligned(scratch), *constants], threads)
             steps.kept.append(scratch)
@@ -228,8 +232,12 @@ class CpuQueue:
 
     def __call__(self, arguments: list[int]) -> None:
         steps = self.spares.take()
-        steps.addresses.update(arguments)
-        steps.run()
+        if self.shared:
+            with self.shared.borrowed() as scratch:
+                steps([*arguments, scratch])
+        else:
+            steps.addresses.update(arguments)
+            steps.run()
         self.spares.give_back(steps)
 
 

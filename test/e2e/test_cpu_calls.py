@@ -12,7 +12,7 @@ import torch
 from layers import Call
 
 import padc
-from padc.runtime.cpu import queue, teams
+from padc.runtime.cpu import queue, scratch, teams
 
 
 def forward(x, z):
@@ -118,3 +118,27 @@ def test_a_dropped_model_leaves_no_code_or_file_open(saved):
     assert held()[0] > before[0]
     del model
     assert held() == before
+
+
+def test_models_share_one_scratch_buffer_but_never_at_once(monkeypatch):
+    monkeypatch.setattr(scratch.SharedScratch, "largest", lambda: None)
+    small, large = scratch.SharedScratch(100), scratch.SharedScratch(1000)
+    with small.borrowed() as first, large.borrowed() as lent:
+        assert first != lent
+    with small.borrowed() as one, large.borrowed() as other, small.borrowed() as third:
+        assert one == lent and len({one, other, third}) == 3
+    del large
+    assert scratch.shared_bytes() == 0
+    with small.borrowed():
+        assert scratch.shared_bytes() == 100
+
+
+def test_calls_on_shared_scratch_from_several_threads(saved, monkeypatch):
+    monkeypatch.setattr(queue, "LEAST_SHARED", 0)
+    path, (x, z) = saved
+    models = [padc.load(path, 1) for _ in range(2)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: models[n % 2](x * n / 40, z), range(40)))
+    for n, y in enumerate(results):
+        torch.testing.assert_close(y, forward(x * n / 40, z), rtol=2e-4, atol=2e-4)
+    assert all(model._sessions[0].cpu_queue.shared.size for model in models)
