@@ -38,7 +38,7 @@ class Timing:
     wall_us: float
     kernels_us: dict[str, float] = field(default_factory=dict)  # on a GPU, by kernel name
     first_s: float | None = None  # of a training step: the first one, with its compiles
-    peak_bytes: int | None = None  # of a training step on a GPU
+    peak_bytes: int | None = None  # of a training step
 
     @property
     def beyond_us(self) -> float:

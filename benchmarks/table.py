@@ -111,7 +111,7 @@ def columns_of(report: Report) -> dict[str, Column]:
     if report.suite == TRAINING:
         for runtime in runtimes:
             columns[f"{runtime} first s"] = partial(time, runtime, "first_s")
-        for runtime in runtimes if report.target == "cuda" else ():
+        for runtime in runtimes:
             columns[f"{runtime} MB"] = partial(time, runtime, "peak_bytes", unit=1e6)
         return columns
     if report.target == "cuda":

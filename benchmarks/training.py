@@ -1,6 +1,7 @@
 """Measuring a training step's forward and backward, under `torch.compile` and in eager torch."""
 
 import copy
+import gc
 import os
 import tempfile
 import time
@@ -8,11 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from statistics import geometric_mean, median
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from padc.benchmarks import wall_time, workloads
@@ -21,9 +24,11 @@ from padc.benchmarks.reference import EAGER_ERRORS
 from padc.benchmarks.report import COMPILE, PADC, TORCH, Report, Row, Timing
 from padc.benchmarks.suites import SUITES
 from padc.errors import Error
+from padc.runtime.cpu import scratch
 from padc.support.check import TOLERANCES
 
 ROUNDS, STEPS = 5, 6  # on a GPU: the bursts of each runtime, and the steps of one
+SILENT = "6"  # a level of the profiler's log, above that of all its messages
 
 PEERS: dict[str, Callable[[nn.Module], Callable[..., Tensor]]] = {
     TORCH: lambda module: module,
@@ -70,6 +75,7 @@ def rows(report: Report, names: Sequence[str]) -> Iterator[Row]:
 def prepare(row: Row, report: Report) -> dict[str, Step]:
     """The step of each runtime that is right. Its first has been timed, with empty caches."""
     torch.compiler.reset()
+    gc.collect()  # The last case's models hold their scratch memory until then.
     module, (x,) = workloads.build(SUITES[report.suite].cases[row.name], report.target)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         weights = torch.randn_like(module.train()(x))
@@ -115,7 +121,8 @@ def require_match(mine: list[Tensor], eager: list[Tensor], exact: list[Tensor]) 
 def measure(row: Row, steps: Mapping[str, Step]) -> None:
     on_gpu = all(step.x.is_cuda for step in steps.values())
     for name, us in (medians_on_gpu_us if on_gpu else wall_time.medians_us)(steps).items():
-        peak = peak_bytes(steps[name]) if on_gpu else None
+        peak = (peak_on_gpu if on_gpu else peak_on_cpu)(steps[name])
+        peak += scratch.shared_bytes() if name == PADC and not on_gpu else 0
         row.timings[name] = Timing(us, us, first_s=steps[name].first_s, peak_bytes=peak)
 
 
@@ -134,10 +141,21 @@ def medians_on_gpu_us(steps: Mapping[str, Callable[[], object]]) -> dict[str, fl
     return {name: median(times[name] for times in rounds[1:]) for name in steps}
 
 
-def peak_bytes(step: Step) -> int:
+def peak_on_gpu(step: Step) -> int:
     """How far torch's allocator, which padc's scratch comes from too, grows during one step."""
     step.forget_gradients()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
     return torch.cuda.max_memory_allocated() - before
+
+
+def peak_on_cpu(step: Step) -> int:
+    """Likewise, from what that allocator tells torch's profiler. padc's scratch is not in it."""
+    step.forget_gradients()
+    with mock.patch.dict(os.environ, KINETO_LOG_LEVEL=SILENT), profile(profile_memory=True) as run:
+        step()
+    assert run.kineto_results
+    changes = [event for event in run.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in changes))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._decomp import get_decompositions
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
@@ -94,7 +95,8 @@ def split(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     take_signs_from_results(joint.graph)
     recompute_in_backward(joint.graph)
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    with config.patch(ban_recompute_materialized_backward=not recomputes_activations(joint.graph)):
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     results: Any = forward.graph.output_node().args[0]
     results = list(results)
     visible = results[: options["num_fwd_outputs"]]
@@ -109,6 +111,15 @@ def split(
     forward.recompile()
     backward.recompile()
     return forward, backward
+
+
+def recomputes_activations(joint: fx.Graph) -> bool:
+    """Whether the backward may compute a layer's input again, which takes a pass over memory.
+
+    That saves a quarter of a CNN's memory or more. On cpu, the products take far longer than it.
+    """
+    inputs = map(value, joint.find_nodes(op="placeholder"))
+    return all(x.is_cpu for x in inputs if isinstance(x, Tensor))
 
 
 def recompute_in_backward(joint: fx.Graph) -> None:

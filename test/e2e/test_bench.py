@@ -685,6 +685,7 @@ def test_a_training_step_is_checked_and_timed(run, monkeypatch):
     (row,) = report["rows"]
     assert (status, row["errors"], list(row["timings"])) == (0, {}, ["padc", "torch"])
     assert row["timings"]["padc"]["first_s"] > 0 and "padc first s" in text
+    assert row["timings"]["torch"]["peak_bytes"] >= 4 * (2 * 3 * 6) and "padc MB" in text
 
 
 def test_a_wrong_gradient_is_named():

@@ -103,6 +103,18 @@ def test_a_step_is_two_graphs_with_eager_torchs_results(network, target, calls):
     assert all(map(same_bits, results, ours()))
 
 
+@pytest.mark.slow
+def test_the_cpu_saves_one_image_for_each_layer():
+    """Eager torch saves two: the convolution's result and the activation's."""
+    module = nn.Sequential(*normed(16, 16, 3), *normed(16, 16, 3), nn.Conv2d(16, 4, 1))
+    x, sizes = torch.randn(2, 16, 20, 20), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda y: sizes.append(y.nbytes) or y, lambda y: y
+    ):
+        torch.compile(module, backend="padc")(x)
+    assert sizes.count(x.nbytes) == 3  # with the input
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("last", [True, False])
 @pytest.mark.parametrize("network", [classifier, *OTHER_NETWORKS])
