@@ -14,7 +14,7 @@ from padc.codegen.windows import Window
 from padc.dialects import dma
 from padc.dialects.kernel import Role
 from padc.passes.graph import words
-from padc.passes.support import edit, index, maps
+from padc.passes.support import edit, index, maps, shapes
 from padc.passes.support.index import Condition, Int, Span
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div
 from padc.passes.tiling.pack_constants import EXPONENTS
@@ -70,6 +70,8 @@ def share(kernel: Kernel) -> Callable[[Sizes], float]:
     def along(axis: int, pixel: str, tap: str, pixels: int) -> float:
         terms = image.axes[axis]
         low, end = padding.low[axis], padding.spread(axis, image.shape[axis])
+        if pixel in kernel.open_extents:  # The kernel may stand for another size than its image's.
+            end += (kernel.extent(pixel) - shapes.likely(kernel.open_extents[pixel])) * terms[pixel]
         step, width = terms.get(pixel, 1) * pixels, maps.span(terms, {pixel: pixels})
         total, live = ceil_div(kernel.extent(pixel), pixels), 0
         for offset in range(-low, kernel.extent(tap) * terms[tap] - low, terms[tap]):

@@ -1,20 +1,29 @@
 """The CPU's cost model: first a block for the registers, then a tile for the cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations_with_replacement
 from math import gcd, prod
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from padc.dialects import dma
 from padc.dialects.kernel import Role
 from padc.passes.graph import words
 from padc.passes.support import edit
-from padc.passes.support.kernel import ROWS, Kernel, Name, Operand, Sizes, ceil_div, footprint
+from padc.passes.support.kernel import (
+    REDUCE,
+    ROWS,
+    Kernel,
+    Name,
+    Operand,
+    Sizes,
+    ceil_div,
+    footprint,
+)
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import cell_tiling, live_taps, rows, threads, winograd_tiling
+from padc.targets.cpu import cell_tiling, live_taps, other_sizes, rows, threads, winograd_tiling
 from padc.targets.cpu.amx import blocks as amx_blocks
 from padc.targets.cpu.costs import (
     ELEMENT_CYCLES,
@@ -37,6 +46,7 @@ EPILOGUE_REGISTERS = 8  # for the constants and the values of a requantisation
 SHORT_SUM = 32  # steps, beside which a requantisation is long
 MAP_VECTORS = 8  # of a map's block, if it takes several rows
 BLOCKS = 12  # that the tuner is offered
+CONTENDERS = 48  # blocks that are judged at other sizes than the example's
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ def choose(kernel: Kernel, machine: Machine) -> Tiling:
         return cell_tiling.choose(kernel, machine)
     if kernel.kind == ROWS:
         return rows.choose(kernel, machine)
-    best, *others = sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)
+    best, *others = ranked_blocks(kernel, machine)
     # Lanes along the channels are added up after each tile of those, which a block cannot know.
     rivals = [block for block in others if block.lanes != "c"][:1] if best.lanes == "c" else []
     found = [best_tiling(kernel, block, machine) for block in [best, *rivals]]
@@ -70,9 +80,20 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     """The best tile for each of the most promising register blocks, with its estimate."""
     if kernel.is_recurrent or kernel.kind == ROWS:
         return
-    for block in sorted(register_blocks(kernel, machine), key=lambda block: block.cycles)[:BLOCKS]:
+    for block in ranked_blocks(kernel, machine)[:BLOCKS]:
         yield best_tiling(kernel, block, machine)
     yield from winograd_tiling.scored(kernel, machine)
+
+
+def ranked_blocks(kernel: Kernel, machine: Machine) -> list[Block]:
+    """The best first. With open pixels, the leading ones are judged at other sizes too."""
+    blocks = sorted(register_blocks(kernel, machine), key=attrgetter("cycles"))
+    factor = other_sizes.factor(kernel)
+    near = [
+        replace(block, cycles=block.cycles * factor(block.lanes, block.width, block.sizes))
+        for block in blocks[:CONTENDERS]
+    ]
+    return sorted(near, key=attrgetter("cycles")) + blocks[CONTENDERS:]
 
 
 def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
@@ -90,7 +111,8 @@ def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
         choices = {loop: range(1, min(kernel.extent(loop), 30) + 1) for loop in others}
         most = 1 if lanes == "c" else min(ceil_div(kernel.extent(lanes), width), 8)
         choices[lanes] = range(width, width * most + 1, width)
-        if is_map(kernel):  # It has nothing to reuse, and memory serves one run best.
+        # These have nothing to reuse, and memory serves one run best.
+        if is_map(kernel) or (kernel.kind == REDUCE and kernel.open_extents):
             most_rows = max(MAP_VECTORS // ceil_div(kernel.extent(lanes), width), 1)
             choices |= {loop: range(1, 2) for loop in others}
             for loop in [loop for loop in kernel.pixels[-2:] if loop != lanes][-1:]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, reduce
-from math import ceil, gcd, inf, prod
+from math import gcd, inf, prod
 from statistics import geometric_mean
 
 import numpy as np
@@ -16,12 +16,11 @@ from padc.passes.support.tiling import Tiling
 from padc.targets.gpu import gather
 from padc.targets.gpu.candidates import Candidate
 from padc.targets.gpu.machine import Gpu
-from padc.targets.search import round_up, trips
+from padc.targets.search import at_usual_sizes, round_up, trips
 
 Copies = dict[Name, tuple[Operand, Sizes]]
 WORTH_SKIPPING = 0.97  # With a greater share of live tiles, the test costs as much as it saves.
 LEAST_OPEN_BORDER = 2  # Skipping a thinner one pays only at the smallest sizes.
-OTHER_SIZES = 0.25, 4  # as a share of the example's pixels
 
 
 def best(gpu: Gpu, kernel: Kernel, candidates: Iterable[Candidate]) -> Tiling:
@@ -63,18 +62,6 @@ def scored(
             if fitted := with_rings(gpu, kernel, tiling):
                 whole = replace(candidate, tiling=fitted)
                 yield mean([cycles(gpu, sized, whole) for sized in sizes]), fitted
-
-
-def at_usual_sizes(kernel: Kernel) -> list[Kernel]:
-    """`kernel` at the example's size. With open pixels, one tiling serves `OTHER_SIZES` too."""
-    loops = list(kernel.open_extents) if kernel.has_static_filter else []
-
-    def resized(scale: float) -> Kernel:
-        factor = scale ** (1 / len(loops))
-        extents = {loop: ceil(kernel.extent(loop) * factor) for loop in loops}
-        return replace(kernel, extents={**kernel.extents, **extents})
-
-    return [kernel, *map(resized, OTHER_SIZES if loops else ())]
 
 
 def mean(estimates: Sequence[float]) -> float:
