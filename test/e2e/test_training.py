@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from batches import TARGETS, layout, same_bits
+from batches import TARGETS, Program, check, layout, same_bits
 from layers import Call, channels_last
 from test_torch_compile import calls, close  # noqa: F401 (a fixture)
 from torch import distributed, nn
@@ -144,6 +145,38 @@ def test_the_gradient_of_a_max_pooling_goes_to_torchs_places(target):
         return image.grad
 
     close(gradient(torch.compile(pools, backend="padc")), gradient(pools))
+
+
+def average_gradient(shape, taps, stride, padding=(0, 0), ceil_mode=False, with_padding=True):
+    options, x = (taps, stride, padding, ceil_mode, with_padding, None), torch.randn(shape)
+    gradient = torch.randn_like(F.avg_pool2d(x, *options)) * 100
+    return Program(lambda *x: torch.ops.aten.avg_pool2d_backward(*x, *options), [gradient, x])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_gradient_of_a_long_average_adds_up_no_zeros(target):
+    """Adding up each element's whole window would take the first case hours."""
+    programs = {
+        "past_the_end": average_gradient((4, 300, 7, 7), [10**5] * 2, [10**5] * 2, ceil_mode=True),
+        "whole_image": average_gradient((2, 3, 20, 21), [20, 21], [1, 1]),
+        "overlapping": average_gradient((2, 3, 40, 41), [13, 5], [5, 7], [4, 2], True, False),
+    }
+    assert "pool" not in check(programs, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_gradients_of_drawn_averages(seed):
+    draw = random.Random(seed)
+
+    def drawn():
+        taps, strides = ([draw.randint(1, most) for _ in "hw"] for most in (14, 9))
+        padding = [draw.randint(0, n // 2) for n in taps]
+        sizes = [max(n - 2 * low, 1) + draw.choice([0, 1, 3, 20]) for n, low in zip(taps, padding)]
+        flags = draw.random() < 0.5, draw.random() < 0.5
+        return average_gradient((2, draw.choice([3, 200]), *sizes), taps, strides, padding, *flags)
+
+    check({number: drawn() for number in range(12)}, "cpu")
 
 
 @pytest.mark.slow

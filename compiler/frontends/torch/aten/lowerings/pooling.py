@@ -6,6 +6,7 @@ from typing import Any
 
 from padc.frontends.primitives import arithmetic, convolutions, pool_places, reductions, views
 from padc.frontends.primitives.convolutions import SlidingWindow, per_axis
+from padc.frontends.primitives.pool_gradients import sum_pool_gradient
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import Shape, Size, Tensor, is_static, tabulate
 from padc.frontends.torch.aten.lowerings.resampling import resampled, unit_matrix
@@ -83,8 +84,7 @@ def register_fixed(rank: int) -> None:
             window, extents, gradient.shape[-rank:], count_include_pad
         )
         shares = batched(divided(reductions.widened(gradient), divisors), rank)
-        padded, dense = convolutions.spread_out(shares, window, extents)
-        return views.reshape(convolutions.sum_pool(padded, dense, extents), x.shape)
+        return views.reshape(sum_pool_gradient(shares, window, extents), x.shape)
 
     @lowers(getattr(aten, f"max_pool{rank}d_with_indices"))
     def maximum(
