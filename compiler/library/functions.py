@@ -14,10 +14,11 @@ from padc.library.native import DATA, INT, WORD, Unit, count, each, equal, selec
 from padc.library.pool import Pool, add
 from padc.library.processor import Probe
 from padc.passes.support import index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.runtime.cpu.features import Needs
 from padc.runtime.cpu.queue import LIBRARY_VERSION, LINE, Job, Library
-from padc.targets.cpu.walk import int_type, load, pointer
+from padc.targets.cpu.walk import load, pointer
 
 READ_WRITE, PRIVATE_ANONYMOUS, HUGE_PAGES = 0x3, 0x22, 14  # for `mmap` and `madvise`
 MOVE_TO = 0x3  # for `mremap`

@@ -6,8 +6,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, llvm
 
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
-from padc.targets.cpu.walk import int_type, pointer, pointer_type
+from padc.targets.cpu.walk import pointer, pointer_type
 
 DATA = "_binary_data_start"  # the linker's name for the contents of the file `data`
 WORD, INT = 64, 32  # the bits of a pointer, and of a C `int`

@@ -13,9 +13,10 @@ from iree.compiler.dialects import llvm
 from padc.library.layout import Control
 from padc.library.native import WORD, Unit, each, equal, select, stack, store, unequal
 from padc.passes.support import index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.runtime.cpu.queue import Job
-from padc.targets.cpu.walk import SPINS, Walk, int_type, load, pointer, repeat, times
+from padc.targets.cpu.walk import SPINS, Walk, load, pointer, repeat, times
 
 YIELDS = 2048  # after its spins and before it sleeps, which is about a millisecond on an idle core
 FUTEX = {"x86_64": 202, "aarch64": 98}  # Linux's number for the system call

@@ -5,9 +5,9 @@ from iree.compiler.dialects import arith, llvm
 
 from padc.library.native import Unit, equal, select
 from padc.passes.support import index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.targets.cpu.amx import registers
-from padc.targets.cpu.walk import int_type
 
 EAX, EBX, ECX, EDX = range(4)
 EXTENDED = 0x8000_0000

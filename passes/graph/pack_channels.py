@@ -15,9 +15,10 @@ from padc.dialects.kernel import ComputeOp
 from padc.passes.graph import words
 from padc.passes.graph.quantisation import parameters
 from padc.passes.graph.quantisation.integer_products import integer_casts
-from padc.passes.graph.quantisation.parameters import build_map, integer
+from padc.passes.graph.quantisation.parameters import build_map
 from padc.passes.graph.words import BYTES, WORD_BITS, Element
 from padc.passes.support import constants, dispatch, edit, maps, pads, shapes, views
+from padc.passes.support.edit import int_type
 from padc.passes.support.kernel import (
     FINITE,
     TILING,
@@ -77,7 +78,7 @@ def element_of(kernel: Kernel) -> Element | None:
     image, weights = kernel.image, kernel.filter
     if not weights or image.element != weights.element or len(kernel.products) > 1:
         return None
-    if image.element == integer(8):
+    if image.element == int_type(8):
         casts = integer_casts(kernel.reduction)
         return next((kind for kind in BYTES if casts == [kind.cast, kind.of_filter.cast]), None)
     is_whole = list(image.axes[-1:]) == [CHANNEL] and kernel.extent("c") % 2 == 0
@@ -121,7 +122,7 @@ def pack(
                 call.operands[number] = build(call.operands[number], axis)
             if (fill := fill_argument(kernel.image.padding.fill)) is not None:
                 number = len(call.workload) + fill.arg_number
-                call.operands[number] = build_map([call.operands[number]], integer(32), repeated)
+                call.operands[number] = build_map([call.operands[number]], int_type(32), repeated)
     old = kernel.reduction
     with ir.InsertionPoint(old.op), old.op.location:
         inputs = [in_words(operand, count) for operand in (kernel.image, kernel.filter)]
@@ -141,7 +142,7 @@ def in_words(operand: Operand, count: int) -> maps.Access:
     others = [axis for axis, terms in enumerate(operand.axes) if terms != CHANNEL]
     order = others + [list(operand.axes).index(CHANNEL)] * (count > 1)
     shape = [operand.source.type.shape[axis] for axis in others] + [count] * (count > 1)
-    operand.source.set_type(ir.RankedTensorType.get(shape, integer(32)))
+    operand.source.set_type(ir.RankedTensorType.get(shape, int_type(32)))
     padding = operand.padding.transposed(order)
     if padding.fill is not None:
         padding = replace(padding, fill=build_fill(padding.fill))
@@ -160,13 +161,13 @@ def build_fill(fill: ir.Value) -> ir.Value:
     if (argument := fill_argument(fill)) is None:
         number = 0 if edit.is_zero(fill) else parameters.number_of(fill)
         return parameters.literal(np.full(WORD_BITS // 8, number, np.int8).view(np.int32))
-    argument.set_type(ir.RankedTensorType.get([], integer(32)))
-    fill.set_type(integer(32))
+    argument.set_type(ir.RankedTensorType.get([], int_type(32)))
+    fill.set_type(int_type(32))
     return fill
 
 
 def repeated(byte: ir.Value) -> ir.Value:
-    return arith.muli(arith.extui(integer(32), byte), arith.constant(integer(32), EACH_BYTE))
+    return arith.muli(arith.extui(int_type(32), byte), arith.constant(int_type(32), EACH_BYTE))
 
 
 def per_word(value: ir.Value) -> int:
@@ -195,7 +196,7 @@ def build_image(image: ir.Value, axis: int) -> ir.Value:
     image = views.build_transpose(image, [*range(axis), *range(axis + 1, rank), axis])
     high, zero = [0] * (rank - 1) + [-channels % elements], edit.zero(image.type.element_type)
     image = pads.build_pad(image, dma.Padding([0] * rank, high, dma.Mode.CONSTANT, zero))
-    kind = shapes.tensor_type(word_shape(shape_of(image), elements), integer(32))
+    kind = shapes.tensor_type(word_shape(shape_of(image), elements), int_type(32))
     sizes = shapes.dynamic(shape_of(image))
     return flow.TensorBitCastOp(kind, image, sizes, sizes).result
 
@@ -211,12 +212,12 @@ def interleave(image: ir.Value, axis: int) -> ir.Value:
         return pads.build_slice(image, window).result
 
     def shifted(number: int, element: ir.Value) -> ir.Value:
-        i32, bits = integer(32), integer(element.type.width)
+        i32, bits = int_type(32), int_type(element.type.width)
         element = element if element.type == bits else arith.bitcast(bits, element)
         return arith.shli(arith.extui(i32, element), arith.constant(i32, bits.width * number))
 
     def join(*elements: ir.Value) -> ir.Value:
         return reduce(arith.ori, starmap(shifted, enumerate(elements)))
 
-    joined = build_map(list(map(plane, range(shape[axis]))), integer(32), join)
+    joined = build_map(list(map(plane, range(shape[axis]))), int_type(32), join)
     return views.build_reshape(joined, [*shape[:axis], *shape[axis + 1 :]])

@@ -5,8 +5,9 @@ from enum import Enum
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from padc.passes.graph.quantisation.parameters import integer, number_of
+from padc.passes.graph.quantisation.parameters import number_of
 from padc.passes.support import edit
+from padc.passes.support.edit import int_type
 
 WORD_BITS = 32
 
@@ -38,7 +39,7 @@ class Element(Enum):
 
     def extract(self, word: ir.Value, shift: int, to: ir.Type) -> ir.Value:
         shifted = arith.shrui(word, arith.constant(word.type, shift)) if shift else word
-        bits = arith.trunci(integer(self.bits), shifted)
+        bits = arith.trunci(int_type(self.bits), shifted)
         element = arith.bitcast(ir.BF16Type.get(), bits) if self is Element.BF16 else bits
         return self.cast(to, element).result
 
@@ -85,7 +86,7 @@ def read_element(value: ir.Value) -> tuple[ir.Value, float | None, Element] | No
     bits = value.owner.in_
     if bits.type == ir.BF16Type.get() and isinstance(bits.owner, arith.BitcastOp):
         bits = bits.owner.in_
-    if bits.type != integer(kind.bits) or not isinstance(bits.owner, arith.TruncIOp):
+    if bits.type != int_type(kind.bits) or not isinstance(bits.owner, arith.TruncIOp):
         return None
     if isinstance(shift := bits.owner.in_.owner, arith.ShRUIOp):
         return shift.lhs, number_of(shift.rhs), kind

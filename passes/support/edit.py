@@ -121,6 +121,10 @@ def precedes(value: ir.Value, op: ir.OpView) -> bool:
     return is_outside or source.is_before_in_block(op)
 
 
+def int_type(bits: int) -> ir.IntegerType:
+    return ir.IntegerType.get_signless(bits)
+
+
 def f32(number: float) -> ir.Value:
     return arith.constant(ir.F32Type.get(), float(number))
 

@@ -39,7 +39,9 @@ def repeated(shares: Tensor, axis: int, length: int, step: int, low: int, extent
 
     def padded(x: Tensor, along: int, before: int, after: int) -> Tensor:
         zeros = [0] * x.ndim
-        return views.pad(x, *(views.replaced(zeros, along, n) for n in (before, after)))
+        return views.pad(
+            x, views.replaced(zeros, along, before), views.replaced(zeros, along, after)
+        )
 
     def pieces(start: int) -> Tensor:
         size, each = min(step, length - start), views.unsqueeze(shares, axis + 1)

@@ -14,9 +14,10 @@ from padc.codegen.windows import Operand
 from padc.dialects.kernel import LookupOp
 from padc.passes.graph.quantisation import rounding
 from padc.passes.graph.quantisation.dequantised import build_code
-from padc.passes.graph.quantisation.parameters import integer, number_of
+from padc.passes.graph.quantisation.parameters import number_of
 from padc.passes.graph.quantisation.rounding import ANCHOR, CODES, Rounding
 from padc.passes.support import edit
+from padc.passes.support.edit import int_type
 from padc.targets.cpu import machine, tables
 from padc.targets.cpu.dots import call
 
@@ -98,7 +99,7 @@ class Packer:
         words += words[-1:] * (VECTORS - len(words))
         pairs = [call(to_halves, lanes_of(16, 2 * width), *words[n : n + 2]) for n in (0, 2)]
         if self.zero:
-            zero = edit.splat(arith.constant(integer(16), self.zero), 2 * width)
+            zero = edit.splat(arith.constant(int_type(16), self.zero), 2 * width)
             pairs = [call("llvm.sadd.sat", pair.type, pair, zero) for pair in pairs]
         # The packs work within each 128 bits, so they leave groups of four codes transposed.
         groups = vector.bitcast(lanes_of(32, width), call(to_bytes, lanes_of(8, 4 * width), *pairs))
@@ -125,12 +126,12 @@ class Packer:
         kind = lanes_of(32, width)
         if width == 8:
             return call("llvm.x86.avx.cvt.ps2dq.256", kind, real)
-        options = arith.constant(integer(16), -1), arith.constant(integer(32), NEAREST)
+        options = arith.constant(int_type(16), -1), arith.constant(int_type(32), NEAREST)
         return call("llvm.x86.avx512.mask.cvtps2dq.512", kind, real, edit.zero(kind), *options)
 
 
 def lanes_of(bits: int, count: int) -> ir.VectorType:
-    return ir.VectorType.get([count], integer(bits))
+    return ir.VectorType.get([count], int_type(bits))
 
 
 def is_run(places: Sequence[At], count: int, loop: str, width: int) -> bool:

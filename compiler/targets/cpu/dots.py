@@ -7,9 +7,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
 
 from padc.passes.graph import words
-from padc.passes.graph.quantisation.parameters import integer
 from padc.passes.graph.words import WORD_BITS, Element
 from padc.passes.support import edit
+from padc.passes.support.edit import int_type
 from padc.targets.cpu import machine
 from padc.targets.target import DotProducts
 
@@ -71,13 +71,13 @@ def in_lanes(value: ir.Value, element: ir.Type) -> ir.Value:
 
 
 def dot(name: str, image: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
-    element = integer(8) if total.type.element_type == integer(32) else ir.BF16Type.get()
+    element = int_type(8) if total.type.element_type == int_type(32) else ir.BF16Type.get()
     return call(name, total.type, total, in_lanes(image, element), in_lanes(weights, element))
 
 
 def dot_by_pairs(name: str, image: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
     """The even bytes and the odd ones, each widened to 16 bits. `pmaddubsw` would saturate."""
-    image, weights = in_lanes(image, integer(16)), in_lanes(weights, integer(16))
+    image, weights = in_lanes(image, int_type(16)), in_lanes(weights, int_type(16))
 
     def each(number: int) -> ir.Value:
         return edit.splat(arith.constant(image.type.element_type, number), image.type.shape[0])

@@ -11,8 +11,8 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
-from padc.passes.graph.quantisation.parameters import integer
 from padc.passes.support import edit
+from padc.passes.support.edit import int_type
 from padc.targets.cpu import machine
 from padc.targets.cpu.dots import call
 from padc.targets.cpu.evaluate import evaluate
@@ -39,7 +39,7 @@ def find_tables(body: ir.Block) -> dict[ir.Value, Table]:
         if value not in found and edit.is_constant(value):
             number = evaluate(value.owner, [])
             return None if number is None else Table(None, number)
-        if value not in found and value.type == integer(8):
+        if value not in found and value.type == int_type(8):
             return Table(value, np.arange(256).astype(np.int8))
         return found.get(value)
 
@@ -56,7 +56,7 @@ def find_tables(body: ir.Block) -> dict[ir.Value, Table]:
 
 def form_lookups(body: ir.Block, cpu: str) -> None:
     for value, table in find_tables(body).items():
-        if value.type == integer(8) and len(table.ops) >= FEWEST_OPS:
+        if value.type == int_type(8) and len(table.ops) >= FEWEST_OPS:
             if "avx512vbmi" not in machine.processor(cpu).features:
                 return
             attributes = {"table": ir.DenseElementsAttr.get(table.values)}
@@ -81,7 +81,7 @@ def build_lookup(codes: ir.Value, table: np.ndarray) -> ir.Value:
     """A permute of two vectors takes seven bits of each code, and the eighth picks the pair."""
     if not isinstance(codes.type, ir.VectorType):
         return vector.extract(build_lookup(edit.splat(codes, LANES), table), [], [0])
-    width, kind = codes.type.shape[0], ir.VectorType.get([LANES], integer(8))
+    width, kind = codes.type.shape[0], ir.VectorType.get([LANES], int_type(8))
     if width > LANES:
         halves = (range(width // 2), range(width // 2, width))
         parts = (build_lookup(vector.shuffle(codes, codes, list(half)), table) for half in halves)

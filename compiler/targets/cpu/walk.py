@@ -17,6 +17,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, llvm, scf
 
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.runtime.cpu.queue import LINE, PIECE, WALK, Job, Step, WorkgroupState
 
@@ -136,10 +137,6 @@ def repeat(body: Callable[[Int], tuple[Condition, Int]]) -> Int:
     with ir.InsertionPoint(block := loop.after.blocks.append(kind)):
         scf.yield_(list(block.arguments))
     return Int.of(loop.result)
-
-
-def int_type(bits: int) -> ir.IntegerType:
-    return ir.IntegerType.get_signless(bits)
 
 
 def pointer_type() -> ir.Type:

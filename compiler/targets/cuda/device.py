@@ -6,19 +6,11 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, nvvm
 
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int
 from padc.targets.cuda.hopper import HOPPER, QUAD, WARP
 from padc.targets.gpu.rewrites import by_lanes
-from padc.targets.gpu.values import (
-    GLOBAL,
-    SHARED,
-    advanced,
-    base_address,
-    i32,
-    i64,
-    int_type,
-    pointer,
-)
+from padc.targets.gpu.values import GLOBAL, SHARED, advanced, base_address, i32, i64, pointer
 
 CLUSTER_SHARED = 7  # an address space
 DYNAMIC_SHARED = "__dynamic_shared_memory__"  # IREE's name for a kernel's shared memory

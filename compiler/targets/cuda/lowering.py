@@ -16,6 +16,7 @@ from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, Name, name_of
 from padc.runtime.commands import EARLY_BYTES
@@ -32,7 +33,7 @@ from padc.targets.gpu.rewrites import by_lanes
 from padc.targets.gpu.rows import Rows
 from padc.targets.gpu.swizzle import Swizzle
 from padc.targets.gpu.teams import Team
-from padc.targets.gpu.values import SHARED, int_type, pointer, shared_memory
+from padc.targets.gpu.values import SHARED, pointer, shared_memory
 
 TEAM_WORKGROUPS = 2  # that a multiprocessor must have the registers for
 

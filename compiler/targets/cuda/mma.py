@@ -17,6 +17,7 @@ from padc.codegen.blocks import Generic
 from padc.codegen.memory import Buffer, Lanes
 from padc.codegen.windows import Operand
 from padc.passes.support import index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import Name, ceil_div, is_reduction
 from padc.passes.support.tiling import Tiling
@@ -25,7 +26,6 @@ from padc.targets.cuda.hopper import HOPPER, QUAD, WARP
 from padc.targets.cuda.swizzle import ROW_BYTES
 from padc.targets.gpu.products import Fragment, Product, offset_of
 from padc.targets.gpu.swizzle import Swizzle
-from padc.targets.gpu.values import int_type
 
 ROWS, COLUMNS, DEPTH = 16, 8, 16  # the pixels, output channels and terms of one instruction
 WARPS = HOPPER.computing_threads // WARP

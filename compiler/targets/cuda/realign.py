@@ -13,9 +13,10 @@ from iree.compiler.dialects import arith, llvm, memref, nvvm, vector
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand, Window
 from padc.passes.support import index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.targets.cuda.hopper import QUAD, WARP
-from padc.targets.gpu.values import i32, int_type
+from padc.targets.gpu.values import i32
 
 WIDTH, WORDS = 8, 4  # of a fragment of 16-bit elements
 QUAD_COLUMNS = QUAD * WIDTH

@@ -10,6 +10,7 @@ from iree.compiler.dialects import llvm, nvvm
 
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Window
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int
 from padc.passes.support.symbolic import is_open
 from padc.targets.cuda import device
@@ -17,7 +18,7 @@ from padc.targets.cuda.device import Barrier
 from padc.targets.cuda.hopper import HOPPER
 from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, ROW_BYTES, Chunked, Interleaved
 from padc.targets.gpu.swizzle import Swizzle
-from padc.targets.gpu.values import GENERIC, GLOBAL, advanced, i32, int_type, pointer
+from padc.targets.gpu.values import GENERIC, GLOBAL, advanced, i32, pointer
 from padc.targets.search import divisors
 
 DESCRIPTOR_BYTES = 128

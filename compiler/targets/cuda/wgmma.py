@@ -14,6 +14,7 @@ from padc.codegen.windows import Operand
 from padc.dialects.diagnostics import IRError
 from padc.passes.graph.quantisation.integer_products import integer_casts
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import Name, ceil_div
 from padc.passes.support.maps import Structured, loops_in
@@ -24,7 +25,7 @@ from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Interleaved
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.products import Fragment, Product, offset_of
 from padc.targets.gpu.swizzle import Swizzle
-from padc.targets.gpu.values import base_address, i32, i64, int_type
+from padc.targets.gpu.values import base_address, i32, i64
 
 ROWS, DEPTH_BYTES = 64, 32  # the pixels of one instruction, and the bytes of its channels
 TYPES = {"f8E4M3FN": "e4m3", "f16": "f16", "bf16": "bf16", "f32": "tf32"}

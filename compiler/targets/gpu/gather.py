@@ -11,11 +11,11 @@ from iree.compiler.dialects import arith, vector
 from padc.codegen.memory import Buffer, Lanes
 from padc.codegen.windows import Window
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import ceil_div
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.swizzle import Swizzle
-from padc.targets.gpu.values import int_type
 from padc.targets.search import even_split
 
 LOADS_IN_FLIGHT = 40  # for each thread, when elements pass through its registers

@@ -5,14 +5,11 @@ from iree.compiler.dialects import arith, llvm, memref
 
 from padc.codegen import fp8
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int
 
 GENERIC, GLOBAL, SHARED = 0, 1, 3  # address spaces, which NVPTX and AMDGPU number alike
 DYNAMIC_INDEX = -(2**31)  # marks an index of `llvm.getelementptr` that is an operand
-
-
-def int_type(bits: int) -> ir.IntegerType:
-    return ir.IntegerType.get_signless(bits)
 
 
 def i32(number: int) -> ir.Value:

@@ -6,8 +6,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import amdgpu, arith, llvm, rocdl
 
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
-from padc.targets.gpu.values import GLOBAL, i32, i64, int_type, pointer
+from padc.targets.gpu.values import GLOBAL, i32, i64, pointer
 from padc.targets.rocm.cdna import CHUNK, THREADS, WAVE
 
 PRIVATE, BUFFER_RESOURCE = 5, 8  # address spaces

@@ -20,6 +20,7 @@ from padc.codegen.blocks import Generic
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import Name, ceil_div, is_reduction
 from padc.passes.support.maps import Structured
@@ -27,7 +28,7 @@ from padc.passes.support.tiling import Tiling
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.products import Fragment, Product, offset_of
 from padc.targets.gpu.swizzle import BANKS_BYTES, Swizzle
-from padc.targets.gpu.values import SHARED, int_type, pointer
+from padc.targets.gpu.values import SHARED, pointer
 from padc.targets.rocm import device
 from padc.targets.rocm.cdna import CHUNK, WAVE, WAVES, Cdna
 

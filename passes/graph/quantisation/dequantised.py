@@ -14,10 +14,10 @@ from padc.passes.graph.quantisation.parameters import (
     UNSIGNED_CASTS,
     Parameter,
     build_map,
-    integer,
     uniform,
 )
 from padc.passes.support import edit, maps, pads, shapes, views
+from padc.passes.support.edit import int_type
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
 
@@ -88,7 +88,7 @@ class Dequantised:
         elif zero.type.element_type.width == 8:
             zero = flip(zero)
         else:
-            zero = build_map([zero, np.array(shift, np.int32)], integer(32), arith.addi)
+            zero = build_map([zero, np.array(shift, np.int32)], int_type(32), arith.addi)
         return replace(self, codes=codes, is_signed=not self.is_signed, zero=zero)
 
     def build_zero_code(self) -> ir.Value | None:
@@ -107,12 +107,12 @@ def build_code(number: int) -> ir.Value:
 
 def flip(codes: ir.Value) -> ir.Value:
     """Signed codes as unsigned ones that are 128 more, or the reverse."""
-    return build_map([codes, np.array(-SIGN_BIT, np.int8)], integer(8), arith.xori)
+    return build_map([codes, np.array(-SIGN_BIT, np.int8)], int_type(8), arith.xori)
 
 
 def flip_source(op: ir.OpView | ir.Block) -> ir.Value | None:
     """The codes that `op` is the `flip` of."""
-    if (structured := elementwise(op)) is None or op.results[0].type.element_type != integer(8):
+    if (structured := elementwise(op)) is None or op.results[0].type.element_type != int_type(8):
         return None
     last = edit.yielded(structured.body).owner
     flips = isinstance(last, arith.XOrIOp) and parameters.number_of(last.rhs) == -SIGN_BIT
@@ -154,7 +154,7 @@ def read_zero(op: Structured, offset: ir.Value | None, cast: ir.OpView) -> Param
     if zero is None:
         return None
     is_code = isinstance(offset.owner, type(cast)) and offset.owner.in_.type == cast.in_.type
-    is_wide = isinstance(offset.owner, arith.SIToFPOp) and offset.owner.in_.type == integer(32)
+    is_wide = isinstance(offset.owner, arith.SIToFPOp) and offset.owner.in_.type == int_type(32)
     return (
         zero if (is_code or is_wide) and zero.type.element_type == offset.owner.in_.type else None
     )

@@ -78,7 +78,7 @@ def unify_signs(module: ir.Operation, signed: bool) -> None:
         x = dequantised.read(op.op.result)
         if x is None or not x.is_narrow or x.is_signed == signed:
             return None
-        is_mere_cast = x.scale is None and x.element != parameters.integer(16)
+        is_mere_cast = x.scale is None and x.element != edit.int_type(16)
         if is_mere_cast or parameters.elements_of(x.codes) is not None:
             return None
         if x.codes not in flips:

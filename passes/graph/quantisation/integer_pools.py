@@ -16,8 +16,9 @@ from padc.dialects import dma
 from padc.passes.fusion.kernel_body import unread_window
 from padc.passes.graph.quantisation import dequantised, parameters
 from padc.passes.graph.quantisation.dequantised import Dequantised, build_code
-from padc.passes.graph.quantisation.parameters import integer, uniform
+from padc.passes.graph.quantisation.parameters import uniform
 from padc.passes.support import edit, maps, pads, shapes
+from padc.passes.support.edit import int_type
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.symbolic import is_open
@@ -46,7 +47,7 @@ def is_plain(x: Dequantised) -> bool:
 
 
 def fold_sum(op: Structured) -> ir.Value | None:
-    kept, i32 = maps.loops_in(op.output[1]), integer(32)
+    kept, i32 = maps.loops_in(op.output[1]), int_type(32)
     count = prod(extent for loop, extent in op.extents.items() if loop not in kept)
     x = dequantised.trace(op.inputs[0][0], padded=True)
     if x is None or not is_plain(x) or is_open(count) or count > LONGEST_SUM:

@@ -13,8 +13,9 @@ from iree.compiler.dialects import arith, linalg
 
 from padc.passes.graph.quantisation import dequantised, parameters
 from padc.passes.graph.quantisation.dequantised import Dequantised
-from padc.passes.graph.quantisation.parameters import build_map, integer, uniform
+from padc.passes.graph.quantisation.parameters import build_map, uniform
 from padc.passes.support import edit, maps, shapes
+from padc.passes.support.edit import int_type
 from padc.passes.support.kernel import fused_factors, is_contraction, is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
@@ -40,7 +41,7 @@ def fold_product(op: Structured, is_signed: bool) -> ir.Value | None:
         return None
     x = dequantised.trace(image, padded=True)
     if casts and image.type.element_type.width == 8:
-        x = Dequantised(image, casts[0] is arith.ExtSIOp, np.array(0), None, integer(32))
+        x = Dequantised(image, casts[0] is arith.ExtSIOp, np.array(0), None, int_type(32))
     elif casts and casts[0] is not arith.ExtSIOp:
         return None
     if x is None or not x.is_narrow:
@@ -75,7 +76,7 @@ def fold_product(op: Structured, is_signed: bool) -> ir.Value | None:
 def integer_casts(op: Structured) -> list[type] | None:
     """The ops that widen the image and the filter, if `op` adds up their products in 32 bits."""
     total, (*factors, accumulator) = edit.yielded(op.body).owner, op.body.arguments
-    if not isinstance(total, arith.AddIOp) or total.result.type != integer(32):
+    if not isinstance(total, arith.AddIOp) or total.result.type != int_type(32):
         return None
     if total.lhs != accumulator or not isinstance(term := total.rhs.owner, arith.MulIOp):
         return None
@@ -137,7 +138,7 @@ def build_sums(
     Dot products take signed weights of 8 bits. A channel whose weights lie outside that range is
     shifted into it, and the shift times the sum of the image's window is taken off again.
     """
-    i32, filter_axes, axes = integer(32), op.inputs[1][1], op.output[1]
+    i32, filter_axes, axes = int_type(32), op.inputs[1][1], op.output[1]
     has_dot_products = "k" in op.loops and op.extents.get("c", 1) > 1
     least, most = weights.min(reduced, keepdims=True), weights.max(reduced, keepdims=True)
     shifts = (np.maximum(-128 - least, 0) - np.maximum(most - 127, 0)) * has_dot_products
@@ -174,7 +175,7 @@ def build_contraction(
     axes: Sequence[maps.Terms],
 ) -> ir.Value:
     """`op` on the codes of `x` and `weights`, without any loop that `axes` lack."""
-    i32, image_axes = integer(32), op.inputs[0][1]
+    i32, image_axes = int_type(32), op.inputs[0][1]
     shape = [size if terms else 1 for size, terms in zip(shape_of(op.op.result), axes)]
     start = linalg.fill(edit.zero(i32), outs=[shapes.empty(shape, i32)])
     loops = [loop for loop in op.loops if is_reduction(loop) or loop in maps.loops_in(axes)]

@@ -11,6 +11,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from padc.passes.support import constants, edit, maps, shapes, views
+from padc.passes.support.edit import int_type
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
 
@@ -19,10 +20,6 @@ Parameter: TypeAlias = np.ndarray | ir.Value
 
 DTYPES = {"f32": np.float32, "i8": np.int8, "i16": np.int16, "i32": np.int32}
 SIGNED_CASTS, UNSIGNED_CASTS = (arith.SIToFPOp, arith.ExtSIOp), (arith.UIToFPOp, arith.ExtUIOp)
-
-
-def integer(bits: int) -> ir.IntegerType:
-    return ir.IntegerType.get_signless(bits)
 
 
 def number_of(scalar: ir.Value) -> float | None:
@@ -96,7 +93,7 @@ def whole_input(op: Structured, scalar: ir.Value) -> ir.Value | None:
 
 
 def build_constant(array: np.ndarray) -> ir.Value:
-    element = ir.F32Type.get() if array.dtype == np.float32 else integer(8 * array.itemsize)
+    element = ir.F32Type.get() if array.dtype == np.float32 else int_type(8 * array.itemsize)
     return constants.build_constant(array.view(f"i{array.itemsize}"), element)
 
 
@@ -124,5 +121,5 @@ def build_map(
 
 
 def literal(array: np.ndarray) -> ir.Value:
-    element = ir.F32Type.get() if array.dtype == np.float32 else integer(8 * array.itemsize)
+    element = ir.F32Type.get() if array.dtype == np.float32 else int_type(8 * array.itemsize)
     return arith.constant(element, array.flat[0].item())

@@ -14,9 +14,10 @@ from padc.passes.fusion.fusible import elementwise
 from padc.passes.graph.quantisation import dequantised, linear, parameters
 from padc.passes.graph.quantisation.dequantised import SIGN_BIT
 from padc.passes.graph.quantisation.linear import Linear, Term
-from padc.passes.graph.quantisation.parameters import build_map, integer, number_of, uniform
+from padc.passes.graph.quantisation.parameters import build_map, number_of, uniform
 from padc.passes.graph.quantisation.rounding import ANCHOR, CODES, Rounding, read_bounds
 from padc.passes.support import edit, shapes
+from padc.passes.support.edit import int_type
 
 # The most steps that a constant of the sum may be. Its rounding to f32 is then far below one step.
 LARGEST_OFFSET = 1 << 15
@@ -30,7 +31,7 @@ def read(value: ir.Value) -> Rounding | None:
     if (source := dequantised.flip_source(value.owner)) is not None:
         inner = read(source) if len(edit.users(source)) == 1 else None
         return inner and replace(inner, zero=inner.zero + SIGN_BIT)
-    if (op := elementwise(value.owner)) is None or value.type.element_type != integer(8):
+    if (op := elementwise(value.owner)) is None or value.type.element_type != int_type(8):
         return None
     last = edit.yielded(op.body)
     for kind in (arith.TruncIOp, arith.FPToSIOp):
@@ -62,7 +63,7 @@ def requantise(q: Rounding) -> ir.Value:
     if isinstance(joined := source.owner, tensor.ConcatOp) and all(
         map(shapes.is_known, joined.inputs)
     ):
-        kind = ir.RankedTensorType.get(source.type.shape, integer(8))
+        kind = ir.RankedTensorType.get(source.type.shape, int_type(8))
         return tensor.concat(kind, joined.dim, [build_scaled(q, x, factor) for x in joined.inputs])
     return build_scaled(q, source, factor)
 
@@ -120,13 +121,13 @@ def build(q: Rounding, form: Linear) -> ir.Value:
 
     arrays = [*(term.factor for term in form.terms), form.offset]
     operands = [*(term.source for term in form.terms), *(x.astype(np.float32) for x in arrays)]
-    return build_map(operands, integer(8), body)
+    return build_map(operands, int_type(8), body)
 
 
 def keeps_codes(q: Rounding, form: Linear) -> bool:
     """Whether `form` undoes a dequantisation with the parameters of `q`."""
     (term, *others), offset = form.terms, uniform(form.offset)
-    if others or term.source.type.element_type != integer(8) or offset is None:
+    if others or term.source.type.element_type != int_type(8) or offset is None:
         return False
     shift, least = round(offset), -SIGN_BIT * term.is_signed
     error = abs(offset - shift) + abs((uniform(term.factor) or inf) - 1) * CODES

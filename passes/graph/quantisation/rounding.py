@@ -6,7 +6,8 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from padc.passes.graph.quantisation.dequantised import build_code
-from padc.passes.graph.quantisation.parameters import integer, number_of
+from padc.passes.graph.quantisation.parameters import number_of
+from padc.passes.support.edit import int_type
 
 # A float near this has a last place of 1. Adding it rounds, and leaves the integer in the low bits.
 ANCHOR = 1.5 * 2**23
@@ -37,7 +38,7 @@ class Rounding:
             is_inside.owner.attributes[FITS_I32] = ir.UnitAttr.get()
         is_odd = self.zero % 2
         anchored = arith.addf(x, arith.constant(x.type, ANCHOR + (0 if is_odd else self.zero)))
-        code = arith.trunci(integer(8), arith.bitcast(integer(32), anchored))
+        code = arith.trunci(int_type(8), arith.bitcast(int_type(32), anchored))
         return arith.addi(code, build_code(self.zero)) if is_odd else code
 
     def zero_as(self, is_signed: bool) -> int | None:
@@ -52,7 +53,7 @@ def anchored_of(code: ir.Value) -> tuple[arith.AddFOp, int] | None:
     later: float | None = 0
     if isinstance(code.owner, arith.AddIOp):
         code, later = code.owner.lhs, number_of(code.owner.rhs)
-    if code.type != integer(8) or later is None:
+    if code.type != int_type(8) or later is None:
         return None
     for kind in (arith.TruncIOp, arith.BitcastOp):
         if not isinstance(code.owner, kind):

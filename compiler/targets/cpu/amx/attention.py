@@ -19,6 +19,7 @@ from padc.dialects.diagnostics import IRError
 from padc.passes.graph.words import Element
 from padc.passes.memory.expand_attention import QUERIES, VALUES, AttentionTile
 from padc.passes.support import edit, index, maps
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import name_of
 from padc.targets.cpu import moves
@@ -34,7 +35,6 @@ from padc.targets.cpu.attention import (
 )
 from padc.targets.cpu.dots import call
 from padc.targets.cpu.lowering import allocate
-from padc.targets.cpu.walk import int_type
 
 PAIR = 2  # the bf16 of a word
 BLOCK = Block(Element.BF16, *([{loop: Int()}, {loop: Int.of(EDGE)}] for loop in ("k", LANES)))

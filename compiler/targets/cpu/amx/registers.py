@@ -19,10 +19,11 @@ from padc.codegen.memory import Buffer, Lanes
 from padc.codegen.windows import Operand
 from padc.passes.graph.words import Element
 from padc.passes.support import index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int, Span
 from padc.runtime.cpu.features import AMX_REQUEST
 from padc.targets.cpu.lowering import allocate
-from padc.targets.cpu.walk import int_type, pointer, pointer_type
+from padc.targets.cpu.walk import pointer, pointer_type
 
 EDGE, WORD_BYTES = 16, 4  # the most rows of a register and the most words of a row
 TOTALS, IMAGES, FILTERS = (0, 1, 2, 3), (4, 5), (6, 7)  # the registers' numbers

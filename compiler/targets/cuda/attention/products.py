@@ -7,9 +7,9 @@ from iree.compiler.dialects import arith, llvm, nvvm, vector
 
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int
 from padc.targets.cuda import wgmma
-from padc.targets.gpu.values import int_type
 
 STEP_KEYS = 16  # of one instruction
 STEP_WEIGHTS = 8  # those of them that a thread holds: the accumulators of as many keys

@@ -20,9 +20,10 @@ from padc.codegen.atomics import Ordering
 from padc.codegen.memory import Buffer, Coordinates
 from padc.codegen.windows import Window
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import ceil_div
-from padc.targets.gpu.values import GLOBAL, i64, int_type, pointer
+from padc.targets.gpu.values import GLOBAL, i64, pointer
 
 SETS = 2
 SCOPE = "device"

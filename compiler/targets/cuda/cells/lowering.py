@@ -19,6 +19,7 @@ from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
 from padc.dialects.kernel import PreviousOp
 from padc.passes.support import edit, index, stages
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import L1_BYTES, OFFSET, WORKERS
 from padc.passes.support.maps import Structured
@@ -31,7 +32,7 @@ from padc.targets.cuda.cells.products import FEATURE, PRODUCTS, ROW, load_now
 from padc.targets.cuda.cells.requirements import check, multiplied_state
 from padc.targets.cuda.hopper import HOPPER, WARP
 from padc.targets.gpu.rewrites import replace_in_f32
-from padc.targets.gpu.values import i32, int_type, shared_memory, view_as
+from padc.targets.gpu.values import i32, shared_memory, view_as
 
 
 class CellLowering(Lowering):

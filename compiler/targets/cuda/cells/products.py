@@ -16,13 +16,14 @@ from padc.codegen.memory import SCALAR, Coordinates, Lanes
 from padc.codegen.windows import Operand, Window
 from padc.dialects.kernel import Role
 from padc.passes.support import edit, index
+from padc.passes.support.edit import int_type
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import Name, ceil_div
 from padc.passes.support.maps import Structured
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import device, mma
 from padc.targets.cuda.hopper import QUAD, WARP
-from padc.targets.gpu.values import Variable, i32, i64, int_type
+from padc.targets.gpu.values import Variable, i32, i64
 
 ROW, FEATURE = "p0", "k"
 WEIGHT_REGISTERS = 136  # of a thread
