@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from padc.benchmarks import wall_time, workloads
+from padc.benchmarks import kinks, wall_time, workloads
 from padc.benchmarks.compile_costs import caches_in
 from padc.benchmarks.reference import EAGER_ERRORS
 from padc.benchmarks.report import COMPILE, PADC, TORCH, Report, Row, Timing
@@ -82,7 +82,8 @@ def prepare(row: Row, report: Report) -> dict[str, Step]:
     row.flops, row.bytes = 3 * counter.get_total_flops(), 2 * x.nbytes
     wide = torch.float32 if x.is_cuda else torch.float64
     exact_module = copy.deepcopy(module).to(wide)
-    exact = Step(exact_module, exact_module, x.to(wide), weights)()
+    exact_step = Step(exact_module, exact_module, x.to(wide), weights)
+    exact = exact_step()
     torch.backends.cudnn.benchmark = True
     eager = Step(module, module, x, weights, x.is_cuda)()
     steps = {}
@@ -92,7 +93,14 @@ def prepare(row: Row, report: Report) -> dict[str, Step]:
             step, start = Step(own, RUNTIMES[runtime](own), x, weights, x.is_cuda), time.time()
             results = [y.cpu() for y in step()]
             step.first_s = time.time() - start
-            require_match(results, eager, exact)
+            try:
+                require_match(results, eager, exact)
+            except Error:
+                if x.is_cuda:
+                    raise
+                _, *sides = RUNTIMES[runtime](kinks.Sides(own))(x)
+                with kinks.Taking(sides):
+                    require_match(results, eager, exact, exact_step())
             steps[runtime] = step
     return steps
 
@@ -106,13 +114,18 @@ def empty_caches() -> Iterator[None]:
         yield
 
 
-def require_match(mine: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> None:
-    """The norm of each error may be `EAGER_ERRORS` times eager's, and a little of a usual norm."""
+def require_match(
+    mine: list[Tensor], eager: list[Tensor], exact: list[Tensor], own: list[Tensor] | None = None
+) -> None:
+    """The norm of each error may be `EAGER_ERRORS` times eager's, and a little of a usual norm.
+
+    The errors are against `exact`, unless `mine` has its `own` reference.
+    """
     if [y.shape for y in mine] != [y.shape for y in exact]:
         raise Error("its gradients are not those of eager torch's parameters")
     slack = TOLERANCES["float32"] * geometric_mean(float(y.norm()) or 1.0 for y in exact)
-    for number, (*given, right) in enumerate(zip(mine, eager, exact)):
-        error, eagers = (float((y.to(right) - right).norm()) for y in given)
+    for number, (y, reference, peer, right) in enumerate(zip(mine, own or exact, eager, exact)):
+        error, eagers = (float((a.to(b) - b).norm()) for a, b in ((y, reference), (peer, right)))
         if not error <= EAGER_ERRORS * eagers + slack + TOLERANCES["float32"] * right.norm():
             name = f"gradient {number - 1}" if number else "its result"
             raise Error(f"{name} has an error of {error:.3g}, and eager torch's {eagers:.3g}")

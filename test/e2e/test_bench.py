@@ -25,6 +25,7 @@ from padc.benchmarks import (
     cuda_artifacts,
     int8,
     kernel_time,
+    kinks,
     markdown,
     onnx_peers,
     open_sizes,
@@ -686,6 +687,14 @@ def test_a_training_step_is_checked_and_timed(run, monkeypatch):
     assert (status, row["errors"], list(row["timings"])) == (0, {}, ["padc", "torch"])
     assert row["timings"]["padc"]["first_s"] > 0 and "padc first s" in text
     assert row["timings"]["torch"]["peak_bytes"] >= 4 * (2 * 3 * 6) and "padc MB" in text
+
+
+def test_a_reference_takes_a_runtimes_side_of_a_relu_only_near_zero():
+    x = torch.tensor([1e-9, -1e-9, 1e-9, 1.0, -1.0], dtype=torch.float64, requires_grad=True)
+    _, *sides = kinks.Sides(torch.nn.ReLU())(torch.tensor([-1.0, 1.0, 1.0, -1.0, 1.0]))
+    with kinks.Taking(sides):
+        torch.nn.functional.leaky_relu(x, 0.5).sum().backward()
+    assert x.grad.tolist() == [0.5, 1, 1, 1, 0.5]
 
 
 def test_a_wrong_gradient_is_named():
