@@ -76,8 +76,8 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
         for product in kernel.products
         if not (product.sums_products or words.read_dot(product.op.body))
     ]
-    # A weight gradient's taps are a whole image, which tensor cores may take in larger tiles.
-    taps = [] if kernel.is_weight_gradient and tiling.product != "fma" else kernel.taps
+    # A weight gradient's taps are a whole image, and zeros in both factors may round them up.
+    taps = [] if kernel.is_weight_gradient else kernel.taps
     exact = [*taps, *(loop for loops in others for loop in Role.CHANNEL.among(loops))]
     for loop in Role.GATE.among(kernel.extents):
         if tiling.size(loop) != kernel.extent(loop):

@@ -9,6 +9,7 @@ from layers import BF16, F16, F32, channels_last
 from torch.utils._pytree import tree_leaves
 
 import padc
+from padc.targets.cpu import tiling
 
 aten = torch.ops.aten
 
@@ -141,3 +142,18 @@ def test_gradients_that_skip_wide_padding_on_the_cpu(seed):
         **{"padding": dilation + draw.randint(0, 2), "dilation": dilation},
     )
     check({seed: program}, "cpu")
+
+
+@pytest.mark.parametrize("length", [6397, pytest.param(6400, marks=pytest.mark.slow)])
+def test_a_long_row_is_summed_in_pieces_on_the_cpu(length, monkeypatch):
+    """A whole row would not fit the cache, and a single term at a time is eight times slower."""
+    pieces, choose = [], tiling.choose
+
+    def record(kernel, machine):
+        chosen = choose(kernel, machine)
+        pieces.extend([chosen.size("r0")] * kernel.is_weight_gradient)
+        return chosen
+
+    monkeypatch.setattr(tiling, "choose", record)
+    check({length: gradients((1, 64, length), 64, 11, F32, padding=15, dilation=3)}, "cpu")
+    assert max(pieces) >= 64

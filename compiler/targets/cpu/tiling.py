@@ -46,6 +46,7 @@ EPILOGUE_REGISTERS = 8  # for the constants and the values of a requantisation
 SHORT_SUM = 32  # steps, beside which a requantisation is long
 MAP_VECTORS = 8  # of a map's block, if it takes several rows
 BLOCKS = 12  # that the tuner is offered
+LONG_ROW = 256  # terms of a weight gradient's sum, beyond which a tile may take a part of a row
 CONTENDERS = 48  # blocks that are judged at other sizes than the example's
 
 
@@ -256,7 +257,17 @@ def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
         choices["c"] = sorted({*even} if takes_tail else {*exact[:1], *exact[-8:]})
     for tap in kernel.taps:  # Taps that are far apart share few elements, so a tile may take one.
         choices[tap] = sorted({block.size(tap), kernel.extent(tap)})
+        if kernel.is_weight_gradient and kernel.extent(tap) > LONG_ROW:
+            choices[tap] = row_pieces(kernel.extent(tap))
     return choices
+
+
+def row_pieces(length: int) -> list[int]:
+    """Tiles along a row that a weight gradient sums over. With no good divisor, zeros end it."""
+    exact = [n for n in divisors(length) if n >= LONG_ROW // 4]
+    if exact and exact[0] <= 2 * LONG_ROW:
+        return exact
+    return sorted({*exact, *(even_split(length, LONG_ROW << n) for n in range(3))})
 
 
 def best_tiling(kernel: Kernel, block: Block, machine: Machine) -> tuple[float, Tiling]:
