@@ -289,21 +289,21 @@ func.func @unknown_loop(%x: tensor<8x6xf32>, %w: tensor<6xf32>)
 // -----
 
 // expected-error @+1 {{needs a tile of r0 that divides 6, not 4}}
-func.func @tail_of_taps(%x: tensor<8x6xf32>, %w: tensor<6xf32>)
+func.func @tail_of_taps(%x: tensor<13xf32>, %w: tensor<6xf32>)
     -> tensor<8xf32> attributes {
-  padc.kernel = "matmul",
+  padc.kernel = "conv",
   padc.tiling = {tile = {r0 = 4}, lanes = "p0"}
 } {
   %zero = arith.constant 0.0 : f32
   %empty = tensor.empty() : tensor<8xf32>
   %start = linalg.fill ins(%zero : f32) outs(%empty : tensor<8xf32>) -> tensor<8xf32>
   %sums = linalg.generic {
-    indexing_maps = [affine_map<(p, r) -> (p, r)>,
+    indexing_maps = [affine_map<(p, r) -> (p + r)>,
                      affine_map<(p, r) -> (r)>,
                      affine_map<(p, r) -> (p)>],
     iterator_types = ["parallel", "reduction"],
     padc.loops = ["p0", "r0"]
-  } ins(%x, %w : tensor<8x6xf32>, tensor<6xf32>) outs(%start : tensor<8xf32>) {
+  } ins(%x, %w : tensor<13xf32>, tensor<6xf32>) outs(%start : tensor<8xf32>) {
   ^bb0(%a: f32, %b: f32, %o: f32):
     %t = arith.mulf %a, %b : f32
     %u = arith.addf %o, %t : f32
