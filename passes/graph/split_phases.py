@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects import dma
 from padc.passes.support import constants, edit, maps, pads, shapes, views
-from padc.passes.support.kernel import ceil_div, is_contraction, is_reduction
+from padc.passes.support.kernel import is_contraction, is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.symbolic import fixed, is_open
@@ -28,6 +28,17 @@ class Spread:
     tap: str
     step: int  # from one element to the next
     low: int
+    dilation: int
+
+    @property
+    def tap_step(self) -> int:
+        """From one tap that meets an element to the next."""
+        return self.step // gcd(self.step, self.dilation)
+
+    @property
+    def phase_dilation(self) -> int:
+        """From one element that an output reads to the next."""
+        return self.dilation // gcd(self.step, self.dilation)
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,7 @@ class Phases:
     """The outputs `q * step + phase`, for successive phases that read the same elements.
 
     Those are `taps` elements from `q + shift` on. The first phase meets them from the tap `first`.
-    A filter that is shorter than the step leaves phases with no tap, whose outputs are zeros.
+    A short or dilated filter may leave phases with no tap, whose outputs are zeros.
     """
 
     count: int
@@ -87,13 +98,13 @@ def spreads_of(op: Structured, image: View) -> list[Spread]:
     found = []
     for number, (axis, terms) in enumerate(zip(image.axes, op.inputs[0][1])):
         pixel, tap, step = min(terms, default=""), max(terms, default=""), axis.interior + 1
-        slides = terms == {pixel: 1, tap: 1} and (pixel[0], tap[0]) == ("p", "r")
+        slides = len(terms) == 2 and terms[pixel] == 1 and (pixel[0], tap[0]) == ("p", "r")
         if axis.interior and not slides:
             return []
         if axis.interior and is_open(op.extents[pixel] - axis.size):  # The pads would be dynamic.
             return []
         if axis.interior:
-            found.append(Spread(number, pixel, tap, step, axis.low))
+            found.append(Spread(number, pixel, tap, step, axis.low, terms[tap]))
     is_broadcast = any(axis.extent > 1 and not axis.stride for axis in image.axes)
     return [] if is_broadcast else found
 
@@ -137,10 +148,12 @@ class Splitter:
 
     def runs(self, spread: Spread) -> list[Phases]:
         def alone(phase: int) -> Phases:
-            first = (spread.low - phase) % spread.step
-            taps = ceil_div(self.extents[spread.tap] - first, spread.step)
-            shift = (phase + first - spread.low) // spread.step
-            return Phases(1, taps, shift if taps else 0, first)
+            taps = range(self.extents[spread.tap])
+            for tap in taps:
+                shift, beyond = divmod(phase + tap * spread.dilation - spread.low, spread.step)
+                if not beyond:
+                    return Phases(1, len(taps[tap :: spread.tap_step]), shift, tap)
+            return Phases(1, 0, 0, 0)
 
         alike = groupby(map(alone, range(spread.step)), lambda one: (one.taps, one.shift))
         return [replace(run[0], count=len(run)) for run in (list(run) for _, run in alike)]
@@ -157,11 +170,13 @@ class Splitter:
         extents = {**self.extents, **self.places, "k": prod(counts) * self.extents["k"]}
         extents |= {spread.tap: run.taps for spread, run in zip(self.spreads, chosen)}
         shape = [maps.span(terms, extents) for terms in op.output[1]]
-        element = op.op.result.type.element_type
+        element, read = op.op.result.type.element_type, list(op.inputs[0][1])
+        for spread in self.spreads:
+            read[spread.axis] = {spread.pixel: 1, spread.tap: spread.phase_dilation}
         result = maps.generic(
             op.loops,
             [
-                (self.padded_image(chosen), op.inputs[0][1]),
+                (self.padded_image(chosen), read),
                 (self.filter(chosen, extents), op.inputs[1][1]),
             ],
             (linalg.fill(edit.zero(element), outs=[shapes.empty(shape, element)]), op.output[1]),
@@ -177,7 +192,7 @@ class Splitter:
         axes = self.image.axes
         low, high = [axis.low for axis in axes], [axis.high for axis in axes]
         for spread, run in zip(self.spreads, chosen):
-            end = self.places[spread.pixel] + run.shift + run.taps - 1
+            end = self.places[spread.pixel] + run.shift + (run.taps - 1) * spread.phase_dilation
             beyond = fixed(end - axes[spread.axis].extent)
             low[spread.axis], high[spread.axis] = -run.shift, max(beyond, 0)
         bare = views.build_view(View(self.image.base, [Axis(a.extent, a.stride) for a in axes]))
@@ -194,7 +209,7 @@ class Splitter:
             at = {loop: i for terms, i in zip(axes, position) for loop in terms}
             phases, at["k"] = at["k"] // self.extents["k"], at["k"] % self.extents["k"]
             for spread, run in reversed(list(zip(self.spreads, chosen))):
-                at[spread.tap] = at[spread.tap] * spread.step + run.first - phases % run.count
+                at[spread.tap] = at[spread.tap] * spread.tap_step + run.first - phases % run.count
                 phases //= run.count
             return [next((at[loop] for loop in terms), i) for terms, i in zip(axes, position)]
 

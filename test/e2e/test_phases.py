@@ -63,8 +63,10 @@ def test_weights_that_are_an_input(target):
     assert check(Call(forward), inputs, target).count("conv") == 3
 
 
-def test_a_dilated_filter_stays_whole(target):
-    assert check(*transposed((1, 8, 5, 6), 4, 3, stride=2, dilation=2), target) == ["conv"]
+def test_a_dilated_filter_has_a_kernel_for_each_phase_that_it_meets(target):
+    """Those are both phases of the rows, and every other one of the columns."""
+    layer = transposed((1, 8, 5, 6), 4, 3, stride=(2, 4), dilation=(3, 6))
+    assert check(*layer, target).count("conv") == 4
 
 
 @pytest.mark.parametrize(("taps", "stride"), [(1, 2), (2, (5, 3))])
@@ -102,5 +104,6 @@ def test_random_layers(seed, target):
         padding=[pick(0, n + 1) for n in taps],
         output_padding=[pick(0, stride - 1) for stride in strides],
         groups=groups,
+        dilation=[pick(1, 4) if seed % 2 else 1 for _ in taps],
     )
     assert {"conv", "matmul"} & set(check(*layer, target))
