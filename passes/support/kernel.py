@@ -273,7 +273,9 @@ class Kernel:
     @cached_property
     def is_weight_gradient(self) -> bool:
         is_variable = self.is_product and not self.constant_filter
-        return is_variable and is_weight_gradient(self.image.axes, self.extents)
+        terms, weights = (prod(map(self.extent, loops)) for loops in (self.taps, self.pixels))
+        is_depthwise = "k" not in self.extents and terms > weights  # Its channels are its groups.
+        return is_variable and (is_depthwise or is_weight_gradient(self.image.axes, self.extents))
 
     @property
     def steps(self) -> int:

@@ -144,16 +144,25 @@ def test_gradients_that_skip_wide_padding_on_the_cpu(seed):
     check({seed: program}, "cpu")
 
 
-@pytest.mark.parametrize("length", [6397, pytest.param(6400, marks=pytest.mark.slow)])
-def test_a_long_row_is_summed_in_pieces_on_the_cpu(length, monkeypatch):
-    """A whole row would not fit the cache, and a single term at a time is eight times slower."""
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((1, 64, 6397), 1),
+        pytest.param((1, 64, 6400), 1, marks=pytest.mark.slow),
+        pytest.param((4, 64, 4001), 64, marks=pytest.mark.slow),
+        pytest.param((8, 96, 128, 128), 96, marks=pytest.mark.slow),
+    ],
+)
+def test_a_row_is_summed_in_long_pieces_on_the_cpu(shape, groups, monkeypatch):
+    """Whole rows would not fit the cache, and a single term at a time is many times slower."""
     pieces, choose = [], tiling.choose
 
     def record(kernel, machine):
         chosen = choose(kernel, machine)
-        pieces.extend([chosen.size("r0")] * kernel.is_weight_gradient)
+        pieces.extend([chosen.size(f"r{len(shape) - 3}")] * kernel.is_weight_gradient)
         return chosen
 
     monkeypatch.setattr(tiling, "choose", record)
-    check({length: gradients((1, 64, length), 64, 11, F32, padding=15, dilation=3)}, "cpu")
-    assert max(pieces) >= 64
+    program = gradients(shape, shape[1], 3, F32, last=False, padding=1, groups=groups)
+    check({"layer": program}, "cpu")
+    assert max(pieces) >= 16

@@ -257,13 +257,17 @@ def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
         choices["c"] = sorted({*even} if takes_tail else {*exact[:1], *exact[-8:]})
     for tap in kernel.taps:  # Taps that are far apart share few elements, so a tile may take one.
         choices[tap] = sorted({block.size(tap), kernel.extent(tap)})
-        if kernel.is_weight_gradient and kernel.extent(tap) > LONG_ROW:
-            choices[tap] = row_pieces(kernel.extent(tap))
+    if kernel.is_weight_gradient:
+        for loop in kernel.reduced:
+            if loop not in block.sizes and loop not in kernel.open_extents:
+                choices[loop] = pieces_of_sum(kernel.extent(loop))
     return choices
 
 
-def row_pieces(length: int) -> list[int]:
-    """Tiles along a row that a weight gradient sums over. With no good divisor, zeros end it."""
+def pieces_of_sum(length: int) -> list[int]:
+    """Tiles along an axis of a weight gradient's sum. Zeros end a long one with no divisor."""
+    if length <= LONG_ROW:
+        return divisors(length)
     exact = [n for n in divisors(length) if n >= LONG_ROW // 4]
     if exact and exact[0] <= 2 * LONG_ROW:
         return exact
