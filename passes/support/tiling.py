@@ -53,6 +53,8 @@ class Tiling:
     skips_padding: bool = False
     # The threads that share a reduced loop of a tile.
     team: Sizes = field(default_factory=dict)
+    # The factors without the lanes whose axes have the same order in L1 as in main memory.
+    unpermuted: Sequence[str] = ()
 
     def size(self, loop: str) -> int:
         return self.tile.get(loop, 1)

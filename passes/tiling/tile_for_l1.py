@@ -169,7 +169,7 @@ class Tiler:
         operand = self.in_this_step(operand)
         order = (
             list(range(len(operand.axes)))
-            if name == Name.EPILOGUE_INPUT
+            if name == Name.EPILOGUE_INPUT or name in self.tiling.unpermuted
             else l1_order(operand.axes, self.tiling.lanes)
         )
         axes = [operand.axes[axis] for axis in order]

@@ -200,6 +200,8 @@ def block_cycles(
         step = (4 * updates + 2 * image_loads + 3 * filter_loads) / 3
     # The filter comes from the second-level cache, at less than a vector a cycle.
     step = max(step, filter_loads * 1.8 * (lanes in ("k", "c"))) + filter_loads * 0.05
+    if lanes[0] == "p" and kernel.is_weight_gradient:  # So does its image.
+        step = max(step, image_loads)
     blocks = trips(kernel, sizes, kernel.parallel)
     cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_share(sizes)
     is_short = "k" in kernel.extents and volume(kernel.extents, kernel.reduced) <= SHORT_SUM
@@ -214,11 +216,11 @@ def block_cycles(
 def transposing_cycles(kernel: Kernel, lanes: str) -> float:
     """The cost of the operands that are not contiguous along the lanes, and so move by elements."""
     image, weights, output, cycles = kernel.image, kernel.filter, kernel.output, 0.0
-    if is_transposed(image, lanes):
+    if is_transposed(kernel, image, lanes):
         cycles += (
             ELEMENT_CYCLES * image.elements(kernel.extents) * ceil_div(kernel.extent("k"), 256)
         )
-    if weights and is_transposed(weights, lanes) and not kernel.constant_filter:
+    if weights and is_transposed(kernel, weights, lanes) and not kernel.constant_filter:
         copies = ceil_div(volume(kernel.extents, kernel.pixels), 256)
         cycles += ELEMENT_CYCLES * weights.elements(kernel.extents) * copies
     if lanes != "c" and innermost(output) != lanes:
@@ -244,7 +246,10 @@ def panel_of(kernel: Kernel, block: Block) -> int:
 
 def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
     choices: dict[str, Sequence[int]] = {loop: [block.size(loop)] for loop in kernel.extents}
-    for loop in [*kernel.pixels[-3:], *{"g", "k"} & set(kernel.extents)]:
+    # A map may read along a loop that is an outer one of its result, as an interleaving does.
+    operands = [kernel.image, *kernel.epilogue_inputs] if is_map(kernel) else []
+    read = [loop for loop in kernel.pixels if any(x.stride(loop) == 1 for x in operands)]
+    for loop in [*read, *kernel.pixels[-3:], *{"g", "k"} & set(kernel.extents)]:
         most = 512 if kernel.filter else 16384
         choices[loop] = tile_sizes(kernel.extent(loop), block.size(loop), most)
     if panel := panel_of(kernel, block):
@@ -328,7 +333,7 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
     filters_outer = threads.takes_filters_first(kernel, tile, filters_outer)
     # What is read before the same elements come round again.
     lap = {**kernel.extents, **{n: tile[n] for n in tile if n in ("g", "k") and filters_outer}}
-    in_place = [Name.EPILOGUE_INPUT, Name.OUTPUT]
+    in_place, unpermuted = [Name.EPILOGUE_INPUT, Name.OUTPUT], []
     accumulators = volume(tile, kernel.parallel)
     used: float = accumulators * edit.element_bytes(kernel.accumulator)
     step = STEP_CYCLES + (3 * used / LINE + LANE_SUM_CYCLES * accumulators * (lanes == "c")) * (
@@ -348,11 +353,12 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         step += size / LINE * (FAR_LINE_CYCLES if far else 1) + (
             0 if packed else runs(operand, tile) * RUN_CYCLES
         )
+        unpermuted += [name] * is_unpermuted(kernel, operand, lanes)
         is_checked = name == Name.FILTER and block.checks_filter  # in its copy
         step += is_checked * size / LINE
         if packed or (not is_checked and reads_in_place(kernel, operand, lanes, tile)):
             in_place.append(name)
-        elif is_transposed(operand, lanes):
+        elif is_transposed(kernel, operand, lanes):
             step += operand.elements(tile) * ELEMENT_CYCLES
         else:
             step += size / LINE * (1.5 + (size > FIRST_LEVEL_BYTES))
@@ -386,6 +392,7 @@ def score(kernel: Kernel, block: Block, tile: Sizes, machine: Machine) -> tuple[
         panel=panel,
         filters_outer=filters_outer,
         in_place=in_place,
+        unpermuted=unpermuted,
         skips_padding=block.checks_filter,
     )
     return cycles, tiling
@@ -402,10 +409,15 @@ def lines_in_one_set(kernel: Kernel, block: Block, tile: Sizes, in_place: bool) 
     return 0
 
 
-def is_transposed(operand: Operand, lanes: str) -> bool:
+def is_unpermuted(kernel: Kernel, operand: Operand, lanes: str) -> bool:
+    """A weight gradient's `c` is the batch, whose few elements would make slow rows in L1."""
+    return kernel.is_weight_gradient and not operand.has(lanes)
+
+
+def is_transposed(kernel: Kernel, operand: Operand, lanes: str) -> bool:
     """Whether its order in L1, which has the lanes or else the channels last, is not its own."""
     last = next((loop for loop in (lanes, "k", "c") if operand.has(loop)), None)
-    return last is not None and innermost(operand) != last
+    return last not in (None, innermost(operand)) and not is_unpermuted(kernel, operand, lanes)
 
 
 def transposes_inputs(kernel: Kernel, lanes: str) -> bool:
