@@ -47,6 +47,7 @@ class PhaseOptions:
     least_cells: int
     least_saved: int
     open_sizes: bool = False
+    ample_saved: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,17 @@
 """A strided transposed convolution becomes plain ones, which multiply no zeros between elements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from math import gcd, prod
-from typing import Any
 
 import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects import dma
-from padc.passes.support import constants, edit, maps, pads, shapes, views
+from padc.passes.graph import phase_filters
+from padc.passes.support import edit, maps, pads, shapes, views
 from padc.passes.support.kernel import is_contraction, is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
@@ -49,6 +49,7 @@ class Phases:
     A short or dilated filter may leave phases with no tap, whose outputs are zeros.
     """
 
+    phase: int  # the first
     count: int
     taps: int
     shift: int
@@ -56,7 +57,12 @@ class Phases:
 
 
 def split_phases(
-    module: ir.Operation, *, least_cells: int = 0, least_saved: int = 0, open_sizes: bool = False
+    module: ir.Operation,
+    *,
+    least_cells: int = 0,
+    least_saved: int = 0,
+    open_sizes: bool = False,
+    ample_saved: int = 0,
 ) -> None:
     """Rewrite a convolution of an image with interior zeros as one for each run of phases.
 
@@ -65,7 +71,8 @@ def split_phases(
                                                    y = interleave(y0, y1)
 
     Interleaving is a pass over the result. So this is done only if that has `least-cells`
-    elements, and each of them is spared `least-saved` products.
+    elements, and each of them is spared `least-saved` products. Unless `ample-saved` is 0, a
+    smaller result will do if it is spared so many products in all.
     """
     for found in edit.find(module, linalg.GenericOp, host_only=True):
         if maps.LOOPS not in found.attributes or not is_contraction(op := Structured.read(found)):
@@ -81,7 +88,8 @@ def split_phases(
         spreads = spreads_of(op, image)
         products = prod(extent for loop, extent in op.extents.items() if is_reduction(loop))
         saved = products - products / prod(spread.step for spread in spreads)
-        is_large = shapes.likely(views.num_elements(found.result)) >= least_cells
+        cells = shapes.likely(views.num_elements(found.result))
+        is_large = cells >= least_cells or 0 < ample_saved <= cells * saved
         if spreads and saved >= least_saved and is_large:
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, Splitter(op, image, spreads).build())
@@ -117,6 +125,11 @@ class Splitter:
         self.k_axis = list(op.output[1]).index({"k": 1})
 
     def build(self) -> ir.Value:
+        runs = list(map(self.runs, self.spreads))
+        live = [[run for run in each if run.taps] for each in runs]
+        is_sparse = all([run.count for run in each] == [1] for each in live)
+        if is_sparse and views.is_static(self.op.op.result):
+            return self.spread_out([run for (run,) in live])
         parts, spreads, axes = self.joined([]), self.spreads, self.op.output[1]
         phase_axes = {spread.pixel: self.k_axis + n for n, spread in enumerate(spreads)}
         groups = [
@@ -132,12 +145,28 @@ class Splitter:
         )
         return pads.build_crop(whole, shape_of(self.op.op.result))
 
+    def spread_out(self, chosen: Sequence[Phases]) -> ir.Value:
+        """The result, if only one phase has taps. The others are a pad's zeros."""
+        shape, axes = self.op.op.result.type.shape, self.op.output[1]
+        low, high, interior = ([0] * len(shape) for _ in range(3))
+        for spread, run in zip(self.spreads, chosen):
+            axis = list(axes).index({spread.pixel: 1})
+            last = run.phase + (self.places[spread.pixel] - 1) * spread.step
+            low[axis], high[axis], interior[axis] = (
+                run.phase,
+                shape[axis] - 1 - last,
+                spread.step - 1,
+            )
+        zero = edit.zero(self.op.op.result.type.element_type)
+        padding = dma.Padding(low, high, dma.Mode.CONSTANT, zero, interior=interior)
+        return pads.build_pad(self.convolve(chosen), padding)
+
     def joined(self, chosen: list[Phases]) -> ir.Value:
         """The part with the `chosen` phases of the first spreads, and all those of the rest."""
         if chosen and not chosen[-1].taps:
             return self.zeros(chosen)
         if len(chosen) == len(self.spreads):
-            return self.convolve(chosen)
+            return self.with_phase_axes(self.convolve(chosen), chosen)
         parts = [self.joined([*chosen, run]) for run in self.runs(self.spreads[len(chosen)])]
         if len(parts) == 1:
             return parts[0]
@@ -152,8 +181,8 @@ class Splitter:
             for tap in taps:
                 shift, beyond = divmod(phase + tap * spread.dilation - spread.low, spread.step)
                 if not beyond:
-                    return Phases(1, len(taps[tap :: spread.tap_step]), shift, tap)
-            return Phases(1, 0, 0, 0)
+                    return Phases(phase, 1, len(taps[tap :: spread.tap_step]), shift, tap)
+            return Phases(phase, 1, 0, 0, 0)
 
         alike = groupby(map(alone, range(spread.step)), lambda one: (one.taps, one.shift))
         return [replace(run[0], count=len(run)) for run in (list(run) for _, run in alike)]
@@ -166,22 +195,25 @@ class Splitter:
         return linalg.fill(edit.zero(element), outs=[shapes.empty(shape, element)])
 
     def convolve(self, chosen: Sequence[Phases]) -> ir.Value:
-        op, counts = self.op, [run.count for run in chosen]
-        extents = {**self.extents, **self.places, "k": prod(counts) * self.extents["k"]}
+        op, count = self.op, prod(run.count for run in chosen)
+        extents = {**self.extents, **self.places, "k": count * self.extents["k"]}
         extents |= {spread.tap: run.taps for spread, run in zip(self.spreads, chosen)}
         shape = [maps.span(terms, extents) for terms in op.output[1]]
         element, read = op.op.result.type.element_type, list(op.inputs[0][1])
         for spread in self.spreads:
             read[spread.axis] = {spread.pixel: 1, spread.tap: spread.phase_dilation}
-        result = maps.generic(
+        return maps.generic(
             op.loops,
             [
                 (self.padded_image(chosen), read),
-                (self.filter(chosen, extents), op.inputs[1][1]),
+                (self.filter(chosen), op.inputs[1][1]),
             ],
             (linalg.fill(edit.zero(element), outs=[shapes.empty(shape, element)]), op.output[1]),
             lambda *terms: edit.inline(op.body, terms),
         ).result
+
+    def with_phase_axes(self, result: ir.Value, chosen: Sequence[Phases]) -> ir.Value:
+        counts, shape = [run.count for run in chosen], shape_of(result)
         at, more = self.k_axis, len(counts)
         groups = [[n + more * (n > at)] for n in range(len(shape))]
         groups[at] = list(range(at, at + more + 1))
@@ -198,29 +230,13 @@ class Splitter:
         bare = views.build_view(View(self.image.base, [Axis(a.extent, a.stride) for a in axes]))
         return pads.build_pad(bare, dma.Padding(low, high, dma.Mode.CONSTANT, self.image.fill))
 
-    def filter(self, chosen: Sequence[Phases], extents: Mapping[str, int]) -> ir.Value:
+    def filter(self, chosen: Sequence[Phases]) -> ir.Value:
         """The taps of each phase, with the phases as the outer part of the output channel."""
         weights, axes = self.op.inputs[1]
-        shape, element = [maps.span(terms, extents) for terms in axes], weights.type.element_type
         if all(self.extents[spread.tap] == 1 for spread in self.spreads):
             return weights
-
-        def source(position: Sequence[Any]) -> list[Any]:
-            at = {loop: i for terms, i in zip(axes, position) for loop in terms}
-            phases, at["k"] = at["k"] // self.extents["k"], at["k"] % self.extents["k"]
-            for spread, run in reversed(list(zip(self.spreads, chosen))):
-                at[spread.tap] = at[spread.tap] * spread.tap_step + run.first - phases % run.count
-                phases //= run.count
-            return [next((at[loop] for loop in terms), i) for terms, i in zip(axes, position)]
-
-        view = views.views_of(weights)[0]
-        if constants.is_constant(view.base):
-            position = source(np.indices(shape, sparse=True))
-            flat = sum(i * axis.stride for i, axis in zip(position, view.axes))
-            return constants.build_constant(constants.read_bits(view.base).ravel()[flat], element)
-
-        return maps.tabulate(
-            shape,
-            element,
-            lambda position: tensor.extract(weights, [i.value for i in source(position)]),
-        )
+        tables = {}
+        for spread, run in zip(self.spreads, chosen):
+            phase, tap = np.indices([run.count, run.taps])
+            tables[list(axes).index({spread.tap: 1})] = tap * spread.tap_step + run.first - phase
+        return phase_filters.build(weights, tables, list(axes).index({"k": 1}))

@@ -57,9 +57,8 @@ func.func @other_fill(%x: tensor<1x5x1xf32>, %w: tensor<3x1x2xf32>, %zero: f32) 
 // CHECK-LABEL: func.func @one_tap(
 // CHECK-SAME:    %[[X:.+]]: tensor<1x5x3xf32>, %[[W:.+]]: tensor<1x3x2xf32>
 // CHECK:         %[[EVEN:.+]] = linalg.generic {{.*}} ins(%[[X]], %[[W]] :
-// CHECK:         %[[FIRST:.+]] = tensor.expand_shape %[[EVEN]]
-// CHECK:         %[[ZEROS:.+]] = linalg.fill
-// CHECK:         tensor.concat dim(2) %[[FIRST]], %[[ZEROS]]
+// CHECK:         %[[Y:.+]] = "dma.pad"(%[[EVEN]], {{.*}}high = array<i64: 0, 1, 0>, interior = array<i64: 0, 1, 0>
+// CHECK:         return %[[Y]]
 func.func @one_tap(%x: tensor<1x5x3xf32>, %w: tensor<1x3x2xf32>) -> tensor<1x10x2xf32> {
   %zero = arith.constant 0.0 : f32
   %spread = "dma.pad"(%x, %zero) {low = array<i64: 0, 0, 0>, high = array<i64: 0, 1, 0>,

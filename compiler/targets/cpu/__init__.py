@@ -39,7 +39,9 @@ def for_processor(cpu: str) -> Target:
             open_rows=True,
             shortest_row=8,
         ),
-        phases=PhaseOptions(least_cells=1 << 16, least_saved=64, open_sizes=True),
+        phases=PhaseOptions(
+            least_cells=1 << 16, least_saved=64, open_sizes=True, ample_saved=1 << 25
+        ),
         attention_tiling=lambda op: attention.choose(op, machine.machine(cpu)),
         dot_products=lambda: dots.offered(cpu),
         packs_channels=True,
