@@ -37,9 +37,11 @@ from padc.targets.cpu.costs import (
     panel_tiles,
 )
 from padc.targets.cpu.machine import Machine
+from padc.targets.cpu.moves import SQUARE
 from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 
 LANE_SUM_CYCLES = 10  # to add up the lanes of a vector
+SQUARE_CYCLES = 1.2  # to transpose an element as part of a square
 SET_BYTES = 4096  # Lines so far apart share a set of the first-level cache.
 WAYS = 6  # of a set, that the image may take
 EPILOGUE_REGISTERS = 8  # for the constants and the values of a requantisation
@@ -214,17 +216,22 @@ def block_cycles(
 
 
 def transposing_cycles(kernel: Kernel, lanes: str) -> float:
-    """The cost of the operands that are not contiguous along the lanes, and so move by elements."""
+    """The cost of the operands that are not contiguous along the lanes."""
     image, weights, output, cycles = kernel.image, kernel.filter, kernel.output, 0.0
+
+    def once(operand: Operand) -> float:
+        """Squares turn in registers. Short or strided rows move by elements."""
+        length, step = footprint(operand.axes[-1], kernel.extents) if operand.axes else (1, 1)
+        across = kernel.extent(last_in_l1(operand, lanes) or lanes)
+        has_squares = weights is not None and step == 1 and min(length, across) >= SQUARE
+        return operand.elements(kernel.extents) * (SQUARE_CYCLES if has_squares else ELEMENT_CYCLES)
+
     if is_transposed(kernel, image, lanes):
-        cycles += (
-            ELEMENT_CYCLES * image.elements(kernel.extents) * ceil_div(kernel.extent("k"), 256)
-        )
+        cycles += once(image) * ceil_div(kernel.extent("k"), 256)
     if weights and is_transposed(kernel, weights, lanes) and not kernel.constant_filter:
-        copies = ceil_div(volume(kernel.extents, kernel.pixels), 256)
-        cycles += ELEMENT_CYCLES * weights.elements(kernel.extents) * copies
+        cycles += once(weights) * ceil_div(volume(kernel.extents, kernel.pixels), 256)
     if lanes != "c" and innermost(output) != lanes:
-        cycles += ELEMENT_CYCLES * output.elements(kernel.extents)
+        cycles += once(output)
     return cycles
 
 
@@ -414,9 +421,13 @@ def is_unpermuted(kernel: Kernel, operand: Operand, lanes: str) -> bool:
     return kernel.is_weight_gradient and not operand.has(lanes)
 
 
+def last_in_l1(operand: Operand, lanes: str) -> str | None:
+    return next((loop for loop in (lanes, "k", "c") if operand.has(loop)), None)
+
+
 def is_transposed(kernel: Kernel, operand: Operand, lanes: str) -> bool:
     """Whether its order in L1, which has the lanes or else the channels last, is not its own."""
-    last = next((loop for loop in (lanes, "k", "c") if operand.has(loop)), None)
+    last = last_in_l1(operand, lanes)
     return last not in (None, innermost(operand)) and not is_unpermuted(kernel, operand, lanes)
 
 
