@@ -95,7 +95,10 @@ def split(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     take_signs_from_results(joint.graph)
     recompute_in_backward(joint.graph)
-    with config.patch(ban_recompute_materialized_backward=not recomputes_activations(joint.graph)):
+    saves = not recomputes_activations(joint.graph)
+    with config.patch(
+        ban_recompute_materialized_backward=saves, ban_recompute_used_far_apart=saves
+    ):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     results: Any = forward.graph.output_node().args[0]
     results = list(results)

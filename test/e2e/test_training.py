@@ -104,16 +104,33 @@ def test_a_step_is_two_graphs_with_eager_torchs_results(network, target, calls):
     assert all(map(same_bits, results, ours()))
 
 
-@pytest.mark.slow
-def test_the_cpu_saves_one_image_for_each_layer():
-    """Eager torch saves two: the convolution's result and the activation's."""
-    module = nn.Sequential(*normed(16, 16, 3), *normed(16, 16, 3), nn.Conv2d(16, 4, 1))
+def saved_images(module):
     x, sizes = torch.randn(2, 16, 20, 20), []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda y: sizes.append(y.nbytes) or y, lambda y: y
     ):
         torch.compile(module, backend="padc")(x)
-    assert sizes.count(x.nbytes) == 3  # with the input
+    return sizes.count(x.nbytes)
+
+
+@pytest.mark.slow
+def test_the_cpu_saves_one_image_for_each_layer():
+    """Eager torch saves two: the convolution's result and the activation's."""
+    module = nn.Sequential(*normed(16, 16, 3), *normed(16, 16, 3), nn.Conv2d(16, 4, 1))
+    assert saved_images(module) == 3  # with the input
+
+
+@pytest.mark.slow
+def test_the_cpu_saves_no_gated_image():
+    """A squeeze and excitation reads its image twice, and far apart."""
+
+    class Gate(nn.Sequential):
+        def forward(self, x):
+            return x * super().forward(x.mean((2, 3), keepdim=True))
+
+    gate = Gate(nn.Conv2d(16, 4, 1), nn.ReLU(), nn.Conv2d(4, 16, 1), nn.Sigmoid())
+    module = nn.Sequential(*normed(16, 16, 3), gate, nn.Conv2d(16, 4, 1))
+    assert saved_images(module) == 2  # the input, and the first convolution's result
 
 
 @pytest.mark.gpu
