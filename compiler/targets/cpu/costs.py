@@ -4,6 +4,7 @@ from padc.passes.support.kernel import Kernel, ceil_div
 from padc.targets.search import divisors
 
 FMA_LATENCY = 8  # the accumulators that must be in flight to keep two units with four stages busy
+LANE_SUM_CYCLES = 10  # to add up the lanes of a vector
 FIRST_LEVEL_BYTES = 24 * 1024  # what a tile may count on in the processor's first-level cache
 LINE = 64  # the bytes of a cache line
 FAR_LINE_CYCLES = 2.5  # to fetch one from beyond the core's own cache

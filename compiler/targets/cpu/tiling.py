@@ -1,19 +1,15 @@
-"""The CPU's cost model: first a block for the registers, then a tile for the cache."""
+"""The CPU's cost model: a tile for the cache, around one of the best register blocks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import combinations_with_replacement
 from math import gcd, prod
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any
 
 from padc.dialects import dma
-from padc.dialects.kernel import Role
-from padc.passes.graph import words
 from padc.passes.support import edit
 from padc.passes.support.kernel import (
-    REDUCE,
     ROWS,
     Kernel,
     Name,
@@ -23,13 +19,13 @@ from padc.passes.support.kernel import (
     footprint,
 )
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import cell_tiling, live_taps, other_sizes, rows, threads, winograd_tiling
+from padc.targets.cpu import cell_tiling, rows, threads, winograd_tiling
 from padc.targets.cpu.amx import blocks as amx_blocks
 from padc.targets.cpu.costs import (
     ELEMENT_CYCLES,
     FAR_LINE_CYCLES,
     FIRST_LEVEL_BYTES,
-    FMA_LATENCY,
+    LANE_SUM_CYCLES,
     LINE,
     RUN_CYCLES,
     STEP_CYCLES,
@@ -37,34 +33,14 @@ from padc.targets.cpu.costs import (
     panel_tiles,
 )
 from padc.targets.cpu.machine import Machine
-from padc.targets.cpu.moves import SQUARE
+from padc.targets.cpu.register_blocks import Block, is_map, is_quantised, ranked_blocks
+from padc.targets.cpu.transpositions import is_transposed, is_unpermuted
 from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 
-LANE_SUM_CYCLES = 10  # to add up the lanes of a vector
-SQUARE_CYCLES = 1.2  # to transpose an element as part of a square
 SET_BYTES = 4096  # Lines so far apart share a set of the first-level cache.
 WAYS = 6  # of a set, that the image may take
-EPILOGUE_REGISTERS = 8  # for the constants and the values of a requantisation
-SHORT_SUM = 32  # steps, beside which a requantisation is long
-MAP_VECTORS = 8  # of a map's block, if it takes several rows
 BLOCKS = 12  # that the tuner is offered
 LONG_ROW = 256  # terms of a weight gradient's sum, beyond which a tile may take a part of a row
-CONTENDERS = 48  # blocks that are judged at other sizes than the example's
-
-
-@dataclass(frozen=True)
-class Block:
-    """Accumulators in registers, of `width` lanes along the loop `lanes`, and unrolled trips."""
-
-    lanes: str
-    width: int
-    sizes: Sizes
-    cycles: float  # for the whole kernel
-    product: str = "fma"
-    checks_filter: bool = False  # whether it skips taps in each tile whose weights are finite
-
-    def size(self, loop: str) -> int:
-        return self.sizes.get(loop, 1)
 
 
 def choose(kernel: Kernel, machine: Machine) -> Tiling:
@@ -86,158 +62,6 @@ def scored(kernel: Kernel, machine: Machine) -> Iterator[tuple[float, Tiling]]:
     for block in ranked_blocks(kernel, machine)[:BLOCKS]:
         yield best_tiling(kernel, block, machine)
     yield from winograd_tiling.scored(kernel, machine)
-
-
-def ranked_blocks(kernel: Kernel, machine: Machine) -> list[Block]:
-    """The best first. With open pixels, the leading ones are judged at other sizes too."""
-    blocks = sorted(register_blocks(kernel, machine), key=attrgetter("cycles"))
-    factor = other_sizes.factor(kernel)
-    near = [
-        replace(block, cycles=block.cycles * factor(block.lanes, block.width, block.sizes))
-        for block in blocks[:CONTENDERS]
-    ]
-    return sorted(near, key=attrgetter("cycles")) + blocks[CONTENDERS:]
-
-
-def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
-    full = machine.vector_bytes // lane_bytes(kernel)
-    for estimate, block in amx_blocks.scored(kernel) if machine.has_amx else ():
-        yield Block(
-            "k", full, block, estimate + transposing_cycles(kernel, "k"), amx_blocks.PRODUCT
-        )
-    live_share = live_taps.share(kernel)
-    splits = words.read_dot(kernel.reduction.body) in words.BYTES and not machine.has_dot_product
-    kept_loops = [loop for loop in ("k", "g") if loop in kernel.extents] + kernel.pixels[-1:]
-    for lanes in kept_loops + ["c"] * (kernel.is_product and "c" in kernel.extents) or ["p0"]:
-        width = min(full, 1 << (kernel.extent(lanes) - 1).bit_length())
-        others = [loop for loop in [*kernel.pixels[-2:], "k"] if loop != lanes]
-        choices = {loop: range(1, min(kernel.extent(loop), 30) + 1) for loop in others}
-        most = 1 if lanes == "c" else min(ceil_div(kernel.extent(lanes), width), 8)
-        choices[lanes] = range(width, width * most + 1, width)
-        # These have nothing to reuse, and memory serves one run best.
-        if is_map(kernel) or (kernel.kind == REDUCE and kernel.open_extents):
-            most_rows = max(MAP_VECTORS // ceil_div(kernel.extent(lanes), width), 1)
-            choices |= {loop: range(1, 2) for loop in others}
-            for loop in [loop for loop in kernel.pixels[-2:] if loop != lanes][-1:]:
-                choices[loop] = range(1, min(kernel.extent(loop), most_rows) + 1)
-        short, transposing = unrolled(kernel, lanes), transposing_cycles(kernel, lanes)
-        for sizes in combinations(choices):
-            if prod(sizes.values()) // width < machine.registers:
-                sizes |= short
-                if cycles := block_cycles(kernel, lanes, width, sizes, machine, live_share, splits):
-                    checks = not kernel.constant_filter and live_share(sizes) < 1
-                    yield Block(lanes, width, sizes, cycles + transposing, checks_filter=checks)
-
-
-def is_map(kernel: Kernel) -> bool:
-    return not kernel.reduced and not kernel.filter
-
-
-def lane_bytes(kernel: Kernel) -> int:
-    """A map of codes mostly computes on floats, and has no use for a vector of bytes."""
-    size = edit.element_bytes(kernel.accumulator)
-    kinds = (str(op.results[0].type) for op in list(kernel.epilogue.body.operations)[:-1])
-    return 4 if is_map(kernel) and size == 1 and "f32" in kinds else size
-
-
-def is_quantised(kernel: Kernel) -> bool:
-    """Whether it is a product that gives codes, whose epilogue is a large share of its time."""
-    return kernel.filter is not None and str(kernel.output.element) == "i8"
-
-
-def unrolled(kernel: Kernel, lanes: str) -> dict[str, int]:
-    """The innermost loop of the reduction, if it is too short to be worth a branch."""
-    loop = "c" if "c" in kernel.extents else next(reversed(kernel.taps), lanes)
-    # LLVM would keep a long row's elements in registers from tap to tap, and spill.
-    most = 3 if loop != "c" and "k" in kernel.extents and is_quantised(kernel) else 7
-    return {loop: kernel.extent(loop)} if loop != lanes and kernel.extent(loop) <= most else {}
-
-
-def vectors(operand: Operand | None, lanes: str, width: int, sizes: Sizes) -> int:
-    """The loads from `operand` in one step of a block."""
-    if operand is None:
-        return 0
-    steps = {**sizes, lanes: ceil_div(sizes[lanes], width)}
-    apart = prod(n for loop, n in steps.items() if operand.has(loop))
-    if "c" in sizes or not Role.TAP.among(sizes):
-        return apart
-    # Unrolled taps meet the same elements, unless the lanes slide over those.
-    slides = any(lanes in terms and len(terms) > 1 for terms in operand.axes)
-    return apart if slides else min(apart, operand.elements(steps))
-
-
-def block_cycles(
-    kernel: Kernel,
-    lanes: str,
-    width: int,
-    sizes: Sizes,
-    machine: Machine,
-    live_share: Callable[[Sizes], float],
-    splits_words: bool = False,
-) -> float | None:
-    """An estimate for all the kernel's products, or None if the block overfills the registers."""
-    image, weights = kernel.image, kernel.filter
-    held = {loop: n for loop, n in sizes.items() if loop in kernel.parallel or loop == lanes}
-    held.setdefault(lanes, width)
-    accumulators = prod(held.values()) // width
-    operands = [vectors(operand, lanes, width, held) for operand in (image, weights)]
-    shares_elements = "k" not in kernel.extents and "c" not in kernel.extents
-    kept = vectors(weights, lanes, width, sizes) if shares_elements else min(operands)
-    if splits_words:  # Each factor is then two vectors, and there are a mask and a product.
-        kept = 2 * kept + 3
-    if lanes != "c" and sizes.get("c", 1) > 1:
-        # LLVM's scheduler mixes the unrolled channels, and spills unless it has room to.
-        kept += machine.registers // 6
-    if accumulators + kept + 1 > machine.registers:
-        return None
-    updates = prod(sizes.values()) // width
-    if sizes != held:
-        operands = [vectors(operand, lanes, width, sizes) for operand in (image, weights)]
-    image_loads, filter_loads = operands
-    if lanes[0] == "p":  # Unaligned, and element by element if the window has a stride.
-        image_loads *= 2 if all(terms.get(lanes, 1) == 1 for terms in image.axes) else 2 * width
-    loads = image_loads + filter_loads
-    step = max(updates, loads * 1.25, FMA_LATENCY * updates / accumulators) / 2 + loads * 0.08 + 0.3
-    if splits_words:  # Four instructions for each update, and two or three for each load.
-        step = (4 * updates + 2 * image_loads + 3 * filter_loads) / 3
-    # The filter comes from the second-level cache, at less than a vector a cycle.
-    step = max(step, filter_loads * 1.8 * (lanes in ("k", "c"))) + filter_loads * 0.05
-    if lanes[0] == "p" and kernel.is_weight_gradient:  # So does its image.
-        step = max(step, image_loads)
-    blocks = trips(kernel, sizes, kernel.parallel)
-    cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_share(sizes)
-    is_short = "k" in kernel.extents and volume(kernel.extents, kernel.reduced) <= SHORT_SUM
-    if is_short and is_quantised(kernel):
-        # The epilogue's constants need registers, and it stores runs of four vectors or two.
-        crowded = accumulators > machine.registers - EPILOGUE_REGISTERS
-        stores = 1 / gcd(held[lanes] // width, 4)
-        cycles += blocks * accumulators * (stores + 0.5 * crowded)
-    return cycles + blocks * (accumulators * (LANE_SUM_CYCLES if lanes == "c" else 1) + 15)
-
-
-def transposing_cycles(kernel: Kernel, lanes: str) -> float:
-    """The cost of the operands that are not contiguous along the lanes."""
-    image, weights, output, cycles = kernel.image, kernel.filter, kernel.output, 0.0
-
-    def once(operand: Operand) -> float:
-        """Squares turn in registers. Short or strided rows move by elements."""
-        length, step = footprint(operand.axes[-1], kernel.extents) if operand.axes else (1, 1)
-        across = kernel.extent(last_in_l1(operand, lanes) or lanes)
-        has_squares = weights is not None and step == 1 and min(length, across) >= SQUARE
-        return operand.elements(kernel.extents) * (SQUARE_CYCLES if has_squares else ELEMENT_CYCLES)
-
-    if is_transposed(kernel, image, lanes):
-        cycles += once(image) * ceil_div(kernel.extent("k"), 256)
-    if weights and is_transposed(kernel, weights, lanes) and not kernel.constant_filter:
-        cycles += once(weights) * ceil_div(volume(kernel.extents, kernel.pixels), 256)
-    if lanes != "c" and innermost(output) != lanes:
-        cycles += once(output)
-    return cycles
-
-
-def innermost(operand: Operand) -> str | None:
-    """The loop, other than a tap, that runs along the last axis."""
-    return next((loop for terms in operand.axes[-1:] for loop in terms if loop[0] != "r"), None)
 
 
 def tile_sizes(extent: int, block: int, most: int) -> list[int]:
@@ -414,21 +238,6 @@ def lines_in_one_set(kernel: Kernel, block: Block, tile: Sizes, in_place: bool) 
         pitch = (image.stride(pixel) if in_place else copied) * image.itemsize
         return block.size(pixel) * gcd(pitch, SET_BYTES) / SET_BYTES
     return 0
-
-
-def is_unpermuted(kernel: Kernel, operand: Operand, lanes: str) -> bool:
-    """A weight gradient's `c` is the batch, whose few elements would make slow rows in L1."""
-    return kernel.is_weight_gradient and not operand.has(lanes)
-
-
-def last_in_l1(operand: Operand, lanes: str) -> str | None:
-    return next((loop for loop in (lanes, "k", "c") if operand.has(loop)), None)
-
-
-def is_transposed(kernel: Kernel, operand: Operand, lanes: str) -> bool:
-    """Whether its order in L1, which has the lanes or else the channels last, is not its own."""
-    last = last_in_l1(operand, lanes)
-    return last not in (None, innermost(operand)) and not is_unpermuted(kernel, operand, lanes)
 
 
 def transposes_inputs(kernel: Kernel, lanes: str) -> bool:
