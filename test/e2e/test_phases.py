@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def test_weights_that_are_an_input(target):
         return F.conv_transpose1d(x, w, stride=4, padding=5) / 8
 
     inputs = [torch.randn(2, 6, 23), torch.randn(6, 5, 10)]
-    assert check(Call(forward), inputs, target).count("conv") == 3
+    assert check(Call(forward), inputs, target) == ["map", "conv"] * 3 + ["map"]
 
 
 def test_a_dilated_filter_has_a_kernel_for_each_phase_that_it_meets(target):
@@ -85,25 +86,24 @@ def test_only_a_large_layer_is_split():
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 40))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 80))]
 )
 def test_random_layers(seed, target):
     pick = random.Random(seed).randint
     rank, groups = pick(1, 3), pick(1, 3)
     strides = [pick(1, 5 - rank) for _ in range(rank)]
     taps = [pick(1, 2 * stride + 2) for stride in strides]
-    layer = transposed(
-        (
-            pick(1, 2),
-            groups * pick(1, 5),
-            *(pick(1, 2) + 2 * n // s + 2 for n, s in zip(taps, strides)),
-        ),
-        groups * pick(1, 4),
-        taps,
-        stride=strides,
-        padding=[pick(0, n + 1) for n in taps],
-        output_padding=[pick(0, stride - 1) for stride in strides],
-        groups=groups,
-        dilation=[pick(1, 4) if seed % 2 else 1 for _ in taps],
-    )
-    assert {"conv", "matmul"} & set(check(*layer, target))
+    sizes = [pick(1, 2) + 2 * n // s + 2 for n, s in zip(taps, strides)]
+    options = {
+        "stride": strides,
+        "padding": [pick(0, n + 1) for n in taps],
+        "output_padding": [pick(0, stride - 1) for stride in strides],
+        "groups": groups,
+        "dilation": [pick(1, 4) if seed % 2 else 1 for _ in taps],
+    }
+    shape, features = (pick(1, 2), groups * pick(1, 5), *sizes), groups * pick(1, 4)
+    module, inputs = transposed(shape, features, taps, **options)
+    if seed % 3:  # The weights are an input.
+        inputs = [*inputs, module[0].weight.detach()]
+        module = Call(partial(getattr(F, f"conv_transpose{rank}d"), **options))
+    assert {"conv", "matmul"} & set(check(module, inputs, target))
