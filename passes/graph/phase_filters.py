@@ -7,6 +7,7 @@ That of a constant is a constant. Any other is one lookup, which a map kernel ca
 
 from collections.abc import Mapping
 from math import prod
+from typing import Any
 
 import numpy as np
 from iree.compiler import ir
@@ -35,7 +36,7 @@ def build(weights: ir.Value, tables: Tables, k_axis: int) -> ir.Value:
     view = views.views_of(weights)[0]
     if constants.is_constant(view.base):
         at = np.indices(shape, sparse=True)
-        position = [
+        position: list[Any] = [
             tables[axis][at[phases[axis]], at[loop]] if axis in tables else at[loop]
             for axis, loop in enumerate(loops)
         ]
@@ -78,10 +79,8 @@ def before_reversal(weights: ir.Value, tables: Tables) -> tuple[ir.Value, Tables
         return weights, tables
     inputs = dict(zip(lookup.op.body.arguments, lookup.op.inputs))
     for axis, index in lookup.computed.items():
-        order, along = inputs.get(index, (None, []))
-        if not (order and axis in tables and constants.is_constant(order)):
-            return weights, tables
-        if maps.loops_in(along) != [axis]:
+        order, along = inputs.get(index, (index, []))
+        if axis not in tables or maps.loops_in(along) != [axis] or not constants.is_constant(order):
             return weights, tables
         composed[axis] = constants.read_bits(order).ravel()[tables[axis]]
     return source, composed
