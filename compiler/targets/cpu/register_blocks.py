@@ -26,6 +26,7 @@ from padc.targets.cpu.transpositions import transposing_cycles
 from padc.targets.search import combinations, trips, volume
 
 EPILOGUE_REGISTERS = 8  # for the constants and the values of a requantisation
+FEW_REGISTERS = 16  # as AVX2 has
 SHORT_LOOP = 7  # the most trips that are unrolled
 SHORT_SUM = 32  # steps, beside which a requantisation is long
 MAP_VECTORS = 8  # of a map's block, if it takes several rows
@@ -79,7 +80,7 @@ def register_blocks(kernel: Kernel, machine: Machine) -> Iterator[Block]:
             choices |= {loop: range(1, 2) for loop in others}
             for loop in [loop for loop in kernel.pixels[-2:] if loop != lanes][-1:]:
                 choices[loop] = range(1, min(kernel.extent(loop), most_rows) + 1)
-        short, transposing = unrolled(kernel, lanes), transposing_cycles(kernel, lanes)
+        short, transposing = unrolled(kernel, lanes, machine), transposing_cycles(kernel, lanes)
         for sizes in combinations(choices):
             if prod(sizes.values()) // width < machine.registers:
                 sizes |= short
@@ -104,11 +105,13 @@ def is_quantised(kernel: Kernel) -> bool:
     return kernel.filter is not None and str(kernel.output.element) == "i8"
 
 
-def unrolled(kernel: Kernel, lanes: str) -> dict[str, int]:
+def unrolled(kernel: Kernel, lanes: str, machine: Machine) -> dict[str, int]:
     """The innermost loop of the reduction, if it is too short to be worth a branch."""
     loop = "c" if "c" in kernel.extents else next(reversed(kernel.taps), lanes)
     if kernel.is_weight_gradient and kernel.extent(kernel.taps[-1]) > SHORT_LOOP:
         return {}  # Each tile would hold the whole batch, and so only short runs of its rows.
+    if loop == "c" and kernel.open_extents and machine.registers <= FEW_REGISTERS:
+        return {}  # With open sizes, three unrolled channels take 1.4 times as long as a loop.
     # LLVM would keep a long row's elements in registers from tap to tap, and spill.
     most = 3 if loop != "c" and "k" in kernel.extents and is_quantised(kernel) else SHORT_LOOP
     return {loop: kernel.extent(loop)} if loop != lanes and kernel.extent(loop) <= most else {}
