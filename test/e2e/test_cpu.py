@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 import small_conv
+import torch
 from iree.compiler.tools.binaries import find_tool
-from layers import F32, LAYERS, assert_matches, build, conv
+from layers import F32, LAYERS, assert_matches, build, channels_last, conv
 
 import padc
 from padc.driver.build import Build
@@ -38,6 +39,15 @@ def test_avx2(name, tmp_path):
     model, assembly, module, inputs = compile_for("haswell", name, tmp_path)
     assert "vfmadd" in assembly and "ymm" in assembly and "zmm" not in assembly
     assert_matches(model(*inputs), module, inputs)
+
+
+@on_x86
+@pytest.mark.parametrize("sizes", [None, {0: {2: "height", 3: "width"}}])
+def test_avx2_unrolls_a_stems_channels_only_at_static_sizes(tmp_path, sizes):
+    stem, x = torch.nn.Conv2d(3, 32, 3, 2).eval(), channels_last(torch.randn(1, 3, 33, 33))
+    padc.compile(stem, [x], cpu="haswell", dynamic_shapes=sizes, dump_to=tmp_path)
+    chosen = next(tmp_path.glob("*choose-tiles.mlir")).read_text()
+    assert ("block = {c = 3 " in chosen) == (sizes is None)
 
 
 @pytest.mark.parametrize("name", NAMES[:3])

@@ -1,7 +1,6 @@
 """On cpu, a tile of a result with open sizes computes only what lies inside that result."""
 
 import math
-import platform
 
 import pytest
 import torch
@@ -58,12 +57,3 @@ def test_winograd_skips_the_frames_that_are_only_padding(tmp_path, sizes):
     assert "skips_padding = true" in next(tmp_path.glob("*choose-tiles.mlir")).read_text()
     for case in map(program, (1, 2, 5) if sizes else [2]):
         assert_near(*call(model, case.inputs)[0], *case.eager(widen))
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
-@pytest.mark.parametrize("sizes", [None, {0: {2: "height", 3: "width"}}])
-def test_avx2_unrolls_a_stems_channels_only_at_static_sizes(tmp_path, sizes):
-    stem, x = torch.nn.Conv2d(3, 32, 3, 2).eval(), channels_last(torch.randn(1, 3, 33, 33))
-    padc.compile(stem, [x], cpu="haswell", dynamic_shapes=sizes, dump_to=tmp_path)
-    chosen = next(tmp_path.glob("*choose-tiles.mlir")).read_text()
-    assert ("block = {c = 3 " in chosen) == (sizes is None)

@@ -8,19 +8,10 @@ from operator import attrgetter
 from padc.dialects.kernel import Role
 from padc.passes.graph import words
 from padc.passes.support import edit
-from padc.passes.support.kernel import (
-    REDUCE,
-    Kernel,
-    Operand,
-    Sizes,
-    ceil_div,
-)
+from padc.passes.support.kernel import REDUCE, Kernel, Operand, Sizes, ceil_div
 from padc.targets.cpu import live_taps, other_sizes
 from padc.targets.cpu.amx import blocks as amx_blocks
-from padc.targets.cpu.costs import (
-    FMA_LATENCY,
-    LANE_SUM_CYCLES,
-)
+from padc.targets.cpu.costs import FMA_LATENCY, LANE_SUM_CYCLES
 from padc.targets.cpu.machine import Machine
 from padc.targets.cpu.transpositions import transposing_cycles
 from padc.targets.search import combinations, trips, volume

@@ -1,14 +1,7 @@
 """Which operands of a kernel are transposed on their way to or from L1, and what that costs."""
 
-from padc.passes.support.kernel import (
-    Kernel,
-    Operand,
-    ceil_div,
-    footprint,
-)
-from padc.targets.cpu.costs import (
-    ELEMENT_CYCLES,
-)
+from padc.passes.support.kernel import Kernel, Operand, ceil_div, footprint
+from padc.targets.cpu.costs import ELEMENT_CYCLES
 from padc.targets.cpu.moves import SQUARE
 from padc.targets.search import volume
 
