@@ -2,7 +2,7 @@
 
 AOTAutograd makes each of dynamo's graphs functional, and derives its backward. `specialise`
 chooses whether such a graph keeps its symbolic sizes, `partition` cuts it around the ops that stay
-in torch, and `parts` compiles the rest. With the option "freeze", `freeze` first turns the weights
+in torch, `stages` cuts a backward further, and `parts` compiles the pieces. With the option "freeze", `freeze` first turns the weights
 of an inference graph into constants.
 """
 
@@ -65,11 +65,15 @@ def compile_graph(
             )
         return mutations.batched(graph, kind)
 
+    def for_backward(graph: fx.GraphModule, _: Any) -> Boxed:
+        return mutations.batched(graph, partial(kind, is_backward=True))
+
     def for_inference(graph: fx.GraphModule, _: Any) -> Boxed:
         return Freezer(graph, kind, to_freeze) if freeze else mutations.batched(graph, kind)
 
     trace = aot_autograd(
         fw_compiler=for_training,
+        bw_compiler=for_backward,
         inference_compiler=for_inference,
         partition_fn=training.split,
         keep_inference_input_mutations=decompose and not freeze,

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from padc.dynamo import constants, partition, placement, refusals
+from padc.dynamo import constants, partition, placement, refusals, stages
+from padc.dynamo.mutations import Boxed
 from padc.dynamo.open_parts import OpenPart
 from padc.dynamo.partition import Copies, Extract, Part, value
 from padc.errors import Error
@@ -25,17 +26,17 @@ Models = dict[tuple[fx.Node, ...], Model | OpenPart]
 class Program:
     """Does what a graph does, by calls to padc's models and to torch."""
 
-    function: Callable[..., Any]
+    function: Boxed  # It empties the list, so that each argument is freed after its last use.
     is_all_padc: bool  # Then a call has no effect, and fails for no value of its inputs.
 
 
-def compile(module: fx.GraphModule, frozen: bool) -> Program:
+def compile(module: fx.GraphModule, frozen: bool, is_backward: bool = False) -> Program:
     """The tensors that a `frozen` module holds become constants of the models."""
     ops = partition.ops_of(module)
     in_torch = {op: reason for op in ops if (reason := placement.objection(op, frozen))}
     models: Models = {}
     while True:
-        parts, views = split(module, in_torch, frozen)
+        parts, views = split(module, in_torch, frozen, is_backward)
         refusal = compile_each(parts, views, models)
         if refusal is None:
             break
@@ -45,10 +46,8 @@ def compile(module: fx.GraphModule, frozen: bool) -> Program:
 
 
 def compile_open(
-    module: fx.GraphModule,
-    frozen: bool,
-    specialising: Callable[[fx.GraphModule, bool], Callable[[list[Any]], Any]],
-) -> Callable[..., Any]:
+    module: fx.GraphModule, frozen: bool, specialising: Callable[[fx.GraphModule, bool], Boxed]
+) -> Boxed:
     """Likewise for all sizes of a symbolic graph. Any refusal is an `Error`."""
     ops = partition.ops_of(module)
     in_torch = {op: reason for op in ops if (reason := placement.objection(op, frozen))}
@@ -64,15 +63,18 @@ def compile_open(
 
 
 def split(
-    module: fx.GraphModule, in_torch: Collection[fx.Node], frozen: bool
+    module: fx.GraphModule, in_torch: Collection[fx.Node], frozen: bool, is_backward: bool = False
 ) -> tuple[list[Part], set[fx.Node]]:
     """The parts, and the nodes that belong to none."""
     ops = partition.ops_of(module)
     taken = [op for op in ops if op not in in_torch]
     views = partition.views_among(taken) | (constants.held_by(module) if frozen else set())
-    views |= partition.recomputed_among(taken, views) if in_torch else set()
+    views |= partition.recomputed_among(taken, views) if in_torch or is_backward else set()
     places = {op: placement.device_of(op) for op in taken if op not in views}
-    return partition.split(ops, views, places), views
+    parts = partition.split(ops, views, places)
+    if is_backward:
+        parts = [stage for part in parts for stage in stages.in_stages(part, views)]
+    return parts, views
 
 
 def warn_of(in_torch: Mapping[fx.Node, str]) -> None:
@@ -107,8 +109,12 @@ def join(
     module: fx.GraphModule, parts: Sequence[Part], views: Collection[fx.Node], models: Models
 ) -> fx.GraphModule:
     copies = Copies(views)
+    arguments = copies.graph.placeholder("arguments")
+    for number, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        copies[node] = copies.graph.call_function(operator.getitem, (arguments, number))
+    copies.graph.call_method("clear", (arguments,))
     for node in module.graph.nodes:
-        if node.op in ("placeholder", "get_attr") and node not in views:
+        if node.op == "get_attr" and node not in views:
             copies.add(node)
     for part in parts:
         if tuple(part.ops) in models:

@@ -28,8 +28,8 @@ class Specialisations:
     Dynamo guards all else that a program depends on, so only what is symbolic is looked at.
     """
 
-    def __init__(self, module: fx.GraphModule, frozen: bool = False) -> None:
-        self.module, self.frozen = module, frozen
+    def __init__(self, module: fx.GraphModule, frozen: bool = False, is_backward: bool = False) -> None:
+        self.module, self.frozen, self.is_backward = module, frozen, is_backward
         self._boxed_call = True  # AOTAutograd then passes the arguments as one list
         values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self.numbers = [n for n, x in enumerate(values) if isinstance(x, torch.types.py_sym_types)]
@@ -53,8 +53,8 @@ class Specialisations:
             # AOTAutograd makes its first call under a dispatch mode, which would upset export.
             with _disable_current_modes():
                 static = specialise(self.module, arguments)
-                program = self.programs[key] = parts.compile(static, self.frozen)
-        return program.function(*arguments)
+                program = self.programs[key] = parts.compile(static, self.frozen, self.is_backward)
+        return program.function(arguments)
 
 
 class AnySize(Specialisations):
@@ -72,11 +72,10 @@ class AnySize(Specialisations):
         if not (self.numbers or self.tensors) or not suits_open_sizes(self.module.graph):
             return None
         try:
-            function = parts.compile_open(tidied(self.module), self.frozen, Specialisations)
+            return parts.compile_open(tidied(self.module), self.frozen, Specialisations)
         except Error as error:
             logger.info("compiling for each set of sizes, since %s", error)
             return None
-        return lambda arguments: function(*arguments)
 
 
 def suits_open_sizes(graph: fx.Graph) -> bool:

@@ -13,22 +13,28 @@ from torch import Tensor, fx
 from torch._decomp import get_decompositions
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from padc.dynamo.partition import value
-from padc.frontends.torch.decompositions import GRADIENTS, batch_norms, norms
+from padc.frontends.torch.decompositions import GRADIENTS, batch_norms, norms, trained_norms
 from padc.frontends.torch.export import layouts
 
 aten = torch.ops.aten
 
 NORMS = (
-    *(aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit),
-    *(aten.native_group_norm, aten.native_layer_norm),
+    aten._native_batch_norm_legit_no_training,
+    aten._native_batch_norm_legit,
+    aten.native_layer_norm,
 )
 PADS = {getattr(aten, name).default for name in ["constant_pad_nd", *layouts.PADS]}
+MAX_POOL_GRADIENTS = {
+    2: aten.max_pool2d_with_indices_backward.default,
+    3: aten.max_pool3d_with_indices_backward.default,
+}
+PLACE_TYPES = torch.int8, torch.int16, torch.int32, torch.int64
 
 
 def is_row_major(sizes: Sequence[Any], strides: Sequence[Any]) -> bool:
@@ -64,6 +70,7 @@ DECOMPOSITIONS = {
     **GRADIENTS,
     **get_decompositions(NORMS),
     **batch_norms.DECOMPOSITIONS,
+    **trained_norms.DECOMPOSITIONS,
     aten.as_strided.default: as_strided,
     aten.as_strided_scatter.default: as_strided_scatter,
 }
@@ -94,6 +101,7 @@ def split(
     joint: fx.GraphModule, inputs: Any, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     take_signs_from_results(joint.graph)
+    save_only_narrow_places(joint.graph)
     recompute_in_backward(joint.graph)
     saves = not recomputes_activations(joint.graph)
     with config.patch(
@@ -126,7 +134,7 @@ def recomputes_activations(joint: fx.Graph) -> bool:
 
 
 def recompute_in_backward(joint: fx.Graph) -> None:
-    """Save no padded image and no cast weight. The backward's own copies make those for free."""
+    """Save no padded or centred image and no cast weight. The backward makes those for free."""
     images, weights = image_shapes(joint), set[fx.Node]()
     for node in joint.nodes:
         source = next(iter(node.all_input_nodes), None)
@@ -135,11 +143,17 @@ def recompute_in_backward(joint: fx.Graph) -> None:
         elif source in weights and getattr(node.target, "is_view", False):
             weights.add(node)
         is_forward = node.meta.get("partitioner_tag") != "is_backward"
-        if is_forward and (node in weights or node.target in PADS):
+        if is_forward and (node in weights or node.target in PADS or is_centring(node)):
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
         if is_forward and node.target in PADS and source and source.op == "call_function":
             # It is in memory anyway.
             source.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def is_centring(node: fx.Node) -> bool:
+    """Whether `node` takes a norm's mean from its input."""
+    readers = node.all_input_nodes[0].users if node.target is aten.sub.Tensor else ()
+    return any(reader.target is aten.var_mean.correction for reader in readers)
 
 
 def take_signs_from_results(joint: fx.Graph) -> None:
@@ -151,6 +165,25 @@ def take_signs_from_results(joint: fx.Graph) -> None:
             is_sign = test.target is aten.gt.Scalar and test.args[1] == 0 and activation < test
             if is_sign and all(isinstance(n, float) and n >= 0 for n in slope):
                 test.update_arg(0, activation)
+
+
+def save_only_narrow_places(joint: fx.Graph) -> None:
+    """A max pooling's backward needs only the shape of its image, and few bits of each place."""
+    for rank, target in MAX_POOL_GRADIENTS.items():
+        for gradient in joint.find_nodes(op="call_function", target=target):
+            image, places = value(gradient.all_input_nodes[1]), gradient.all_input_nodes[-1]
+            if has_free_symbols(image):
+                continue
+            count = prod(image.shape[-rank:])
+            dtype = next(x for x in PLACE_TYPES if count <= torch.iinfo(x).max)
+            with joint.inserting_after(places):
+                narrow = traced_call(joint, aten._to_copy.default, places, dtype=dtype)
+            with joint.inserting_before(gradient):
+                wide = traced_call(joint, aten._to_copy.default, narrow, dtype=torch.int64)
+                layout = list(image.shape), list(image.stride())
+                blank = traced_call(joint, aten.new_empty_strided.default, gradient.args[0], *layout)
+            gradient.update_arg(1, blank)
+            gradient.replace_input_with(places, wide)
 
 
 def is_widening(node: fx.Node) -> bool:
@@ -195,10 +228,13 @@ def load_channels_last(placeholder: fx.Node, stored: Tensor) -> None:
 
 
 def permuted_copy(node: fx.Node, order: list[int]) -> fx.Node:
-    view = node.graph.call_function(aten.permute.default, (node, order))
-    layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
-    copy = node.graph.call_function(aten.clone.default, (view,), layout)
-    with value(node).fake_mode:
-        view.meta["val"] = value(node).permute(order)
-        copy.meta["val"] = value(view).clone(**layout)
-    return copy
+    view = traced_call(node.graph, aten.permute.default, node, order)
+    return traced_call(node.graph, aten.clone.default, view, memory_format=torch.contiguous_format)
+
+
+def traced_call(graph: fx.Graph, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """A new node with its fake value. The first of `args` is a tensor."""
+    node = graph.call_function(op, args, kwargs)
+    with value(args[0]).fake_mode:
+        node.meta["val"] = op(*fx.map_arg(args, value), **kwargs)
+    return node

@@ -164,13 +164,15 @@ def num_elements(value: ir.Value) -> Size:
     return prod(shape_of(value))
 
 
-def sole_input(op: ir.OpView | ir.Block, *, widened: bool) -> ir.Value | None:
-    """The one input of an elementwise op that yields it as it is, or else cast to a wider float."""
+def sole_input(
+    op: ir.OpView | ir.Block, *, widened: bool, cast: type[ir.OpView] = arith.ExtFOp
+) -> ir.Value | None:
+    """The one input of an elementwise op that yields it as it is, or else widened by a `cast`."""
     if isinstance(op, ir.Block) or linalg.get_indexing_maps(op) is None or len(op.operands) != 2:
         return None
     body = op.regions[0].blocks[0]  # It is quicker to check than the maps, and rejects most ops.
     element = edit.yielded(body)
-    if widened and not isinstance(element.owner, arith.ExtFOp):
+    if widened and not isinstance(element.owner, cast):
         return None
     if (element.owner.in_ if widened else element) != body.arguments[0]:
         return None

@@ -12,10 +12,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from iree.compiler.dialects import arith
 
 from padc.frontends.primitives import arithmetic, indexing, reductions, views
 from padc.frontends.primitives.convolutions import SlidingWindow
-from padc.frontends.primitives.dtypes import INT32, INT64, wide
+from padc.frontends.primitives.dtypes import INT32, INT64, dtype_of, wide
 from padc.frontends.primitives.loops import repeat
 from padc.frontends.primitives.scalar import Scalar
 from padc.frontends.primitives.tensor import (
@@ -30,6 +31,7 @@ from padc.frontends.primitives.tensor import (
     tabulate,
     volume,
 )
+from padc.passes.support.views import sole_input
 
 MOST_LOOKUPS = 9  # of an element
 
@@ -121,11 +123,21 @@ def max_pool_gradient(
         return total + arithmetic.where(is_chosen, share.astype(total.dtype), 0)
 
     total, grid = constant(np.zeros([], wide(gradient.dtype))), coordinates(shape)
+    places = before_extension(places)
     for earlier in product(*map(range, sharing)):
         source = partial(position, earlier)
         terms = (looked_up(x, grid, source) for x in (gradient, places))
         total = map_elements(partial(add, source), total, *terms, *grid)
     return total
+
+
+def before_extension(places: Tensor) -> Tensor:
+    """The narrow integers that `places` were cast from, if any. A lookup reads those in place."""
+    op = places.value.owner
+    source = sole_input(op, widened=True, cast=arith.ExtSIOp)
+    if source is None or source.type.shape != places.value.type.shape:
+        return places
+    return Tensor(source, dtype_of(source.type.element_type), places.shape)
 
 
 def scattered(gradient: Tensor, places: Tensor, shape: Shape) -> Tensor:
