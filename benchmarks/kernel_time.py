@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -100,12 +100,16 @@ def split_at_markers(events: Sequence[Event]) -> list[Span]:
 
 def busy_us(span: Span) -> float:
     """The length of the union of the events: time in which kernels overlap counts once."""
-    total = end = 0.0
+    return sum(own_us(span))
+
+
+def own_us(span: Span) -> Iterator[float]:
+    """How long each event runs past all before it. An early launch only waits until then."""
+    end = 0.0
     for event in span:
         start = event["ts"] - span[0]["ts"]
-        total += max(0.0, event["dur"] - max(0.0, end - start))
+        yield max(0.0, event["dur"] - max(0.0, end - start))
         end = max(end, start + event["dur"])
-    return total
 
 
 def summarize(samples: Sequence[tuple[str, float, Span]]) -> dict[str, Timing]:
@@ -117,8 +121,8 @@ def summarize(samples: Sequence[tuple[str, float, Span]]) -> dict[str, Timing]:
             raise Error(f"the profiler saw no GPU work in a call of {runtime}")
         kernels: dict[str, list[float]] = defaultdict(([0.0] * len(spans)).copy)
         for number, span in enumerate(spans):
-            for event in span:
-                kernels[event["name"]][number] += event["dur"]
+            for event, us in zip(span, own_us(span)):
+                kernels[event["name"]][number] += us
         result[runtime] = Timing(
             statistics.median(map(busy_us, spans)),
             statistics.median(walls),

@@ -18,6 +18,7 @@ from padc.passes.graph.expand_pads import expand_pads
 from padc.passes.graph.fold_crops import fold_crops
 from padc.passes.graph.merge_groups import merge_groups
 from padc.passes.graph.pack_channels import pack_channels
+from padc.passes.graph.pair_bias_gradients import pair_bias_gradients
 from padc.passes.graph.phases_to_loops import LARGE_IMAGE, phases_to_loops
 from padc.passes.graph.quantisation.fold_quantisation import fold_quantisation
 from padc.passes.graph.refine_pads import refine_pads
@@ -85,6 +86,7 @@ PASSES: dict[str, Pass] = {
     "fold-crops": fold_crops,
     "merge-groups": merge_groups,
     "split-reductions": split_reductions,
+    "pair-bias-gradients": pair_bias_gradients,
     "phases-to-loops": phases_to_loops,
     "split-phases": split_phases,
     "select-for-snitch": select_for_snitch,
@@ -147,6 +149,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "fold-crops": {},
         **({"merge-groups": {}} if target.sharing else {}),
         "split-reductions": asdict(target.sharing()) if target.sharing else parts,
+        **({"pair-bias-gradients": {}} if target.sharing else {}),
         **({"phases-to-loops": {"least_cells": LARGE_IMAGE}} if target.has_phase_loops else {}),
         **({"split-phases": asdict(target.phases)} if target.phases else {}),
         **({offload.selection: {}} if offload else {}),

@@ -43,6 +43,7 @@ class Lowering(ABC):
     # What it lowers beyond one product and an epilogue with one result.
     PROLOGUES: ClassVar[bool] = False  # It reads the image only through `load`.
     SEVERAL_RESULTS: ClassVar[bool] = False  # It stores by `blocks.finish`.
+    FACTOR_SUMS: ClassVar[bool] = False  # It adds up a factor's tiles, and stores those sums.
     SEVERAL_STAGES: ClassVar[bool] = False  # It takes transforms, gates and several products.
     OPEN_SIZES: ClassVar[bool] = False  # It takes buffers and borders with `Symbolic` sizes.
 
@@ -69,6 +70,8 @@ class Lowering(ABC):
             raise IRError(self.kernel, "has gates, which this target cannot lower")
         if counts[Stage.PROLOGUE] and not self.PROLOGUES:
             raise IRError(self.kernel, "has a prologue, which this target cannot lower")
+        if counts[Stage.FACTOR_SUMS] and not self.FACTOR_SUMS:
+            raise IRError(self.kernel, "has the sums of a factor, which this target cannot lower")
         if size_count(self.kernel) and not self.OPEN_SIZES:
             raise IRError(self.kernel, "has an open size, which this target cannot lower")
         if result_count(self.kernel) > 1 and not self.SEVERAL_RESULTS:

@@ -151,6 +151,7 @@ def describe_product(tiling: Tiling) -> str:
         tiling.block and f"block {describe_sizes(tiling.block)}",
         tiling.halo and f"halo for {' '.join(tiling.halo)}",
         tiling.packed and "packed filter",
+        tiling.unpermuted and f"unpermuted {' '.join(tiling.unpermuted)}",
         tiling.resident and "resident filter",
         tiling.depth and "rings " + " ".join(f"{k}={n}" for k, n in tiling.depth.items()),
     ]

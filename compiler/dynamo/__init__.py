@@ -2,8 +2,8 @@
 
 AOTAutograd makes each of dynamo's graphs functional, and derives its backward. `specialise`
 chooses whether such a graph keeps its symbolic sizes, `partition` cuts it around the ops that stay
-in torch, `stages` cuts a backward further, and `parts` compiles the pieces. With the option "freeze", `freeze` first turns the weights
-of an inference graph into constants.
+in torch, `stages` cuts a backward further, and `parts` compiles the pieces. With the option
+"freeze", `freeze` first turns the weights of an inference graph into constants.
 """
 
 import contextlib

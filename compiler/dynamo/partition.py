@@ -74,7 +74,8 @@ def recomputed_among(ops: Sequence[fx.Node], views: Collection[fx.Node]) -> set[
     on_inputs: set[fx.Node] = set()
     for op in ops:
         tags = getattr(op.target, "tags", ())
-        is_cheap = op in views or op.target in COPIES or torch.Tag.pointwise in tags
+        is_elementwise = op.target in COPIES or torch.Tag.pointwise in tags
+        is_cheap = op in views or is_elementwise or not op.all_input_nodes
         if is_cheap and all(x.op == "placeholder" or x in on_inputs for x in op.all_input_nodes):
             on_inputs.add(op)
     taken = set(with_items(ops))

@@ -28,7 +28,9 @@ class Specialisations:
     Dynamo guards all else that a program depends on, so only what is symbolic is looked at.
     """
 
-    def __init__(self, module: fx.GraphModule, frozen: bool = False, is_backward: bool = False) -> None:
+    def __init__(
+        self, module: fx.GraphModule, frozen: bool = False, is_backward: bool = False
+    ) -> None:
         self.module, self.frozen, self.is_backward = module, frozen, is_backward
         self._boxed_call = True  # AOTAutograd then passes the arguments as one list
         values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]

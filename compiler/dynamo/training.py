@@ -71,6 +71,7 @@ DECOMPOSITIONS = {
     **get_decompositions(NORMS),
     **batch_norms.DECOMPOSITIONS,
     **trained_norms.DECOMPOSITIONS,
+    aten.detach.default: aten.alias.default,  # The split does not know that it is free.
     aten.as_strided.default: as_strided,
     aten.as_strided_scatter.default: as_strided_scatter,
 }
@@ -134,12 +135,13 @@ def recomputes_activations(joint: fx.Graph) -> bool:
 
 
 def recompute_in_backward(joint: fx.Graph) -> None:
-    """Save no padded or centred image and no cast weight. The backward makes those for free."""
+    """Save no padded or centred image, and no cast weight that the backward lays out anew."""
     images, weights = image_shapes(joint), set[fx.Node]()
     for node in joint.nodes:
         source = next(iter(node.all_input_nodes), None)
         if node.target is aten._to_copy.default and source and source.name.startswith("primals"):
-            weights |= set() if names_of_sizes(value(node)) in images else {node}
+            is_saved = names_of_sizes(value(node)) in images or has_channels_innermost(value(node))
+            weights |= set() if is_saved else {node}
         elif source in weights and getattr(node.target, "is_view", False):
             weights.add(node)
         is_forward = node.meta.get("partitioner_tag") != "is_backward"
@@ -148,6 +150,11 @@ def recompute_in_backward(joint: fx.Graph) -> None:
         if is_forward and node.target in PADS and source and source.op == "call_function":
             # It is in memory anyway.
             source.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def has_channels_innermost(weight: Tensor) -> bool:
+    """Then the forward and the data gradient both read one cast of it, as it lies."""
+    return weight.ndim > 1 and equal(weight.stride(1), 1)
 
 
 def is_centring(node: fx.Node) -> bool:
@@ -181,7 +188,9 @@ def save_only_narrow_places(joint: fx.Graph) -> None:
             with joint.inserting_before(gradient):
                 wide = traced_call(joint, aten._to_copy.default, narrow, dtype=torch.int64)
                 layout = list(image.shape), list(image.stride())
-                blank = traced_call(joint, aten.new_empty_strided.default, gradient.args[0], *layout)
+                blank = traced_call(
+                    joint, aten.new_empty_strided.default, gradient.args[0], *layout
+                )
             gradient.update_arg(1, blank)
             gradient.replace_input_with(places, wide)
 

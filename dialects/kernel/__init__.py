@@ -9,6 +9,7 @@ from padc.dialects.kernel.ops import (
     ComputeOp,
     LookupOp,
     PreviousOp,
+    ReverseOp,
     YieldOp,
 )
 
@@ -23,6 +24,7 @@ __all__ = [
     "LookupOp",
     "Loop",
     "PreviousOp",
+    "ReverseOp",
     "Role",
     "RunningSoftmaxOp",
     "YieldOp",

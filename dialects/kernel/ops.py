@@ -187,6 +187,36 @@ class LookupOp(CheckedOp):
         self.require(indices and are_integers, "needs integers as its indices")
 
 
+@register
+class ReverseOp(CheckedOp):
+    """Before a product, its filter with some of the taps in reverse order, as an adjoint reads it.
+
+        %reversed = "kernel.reverse"(%w) {axes = array<i64: 1, 2>} : (tensor<..>) -> tensor<..>
+
+    Nothing moves: a tiling takes those taps one at a time, and from the far end.
+    """
+
+    OPERATION_NAME = "kernel.reverse"
+    OPERANDS = RESULTS = ("tensor",)
+
+    def __init__(self, source: ir.Value, axes: Sequence[int]) -> None:
+        attributes = {"axes": ir.DenseI64ArrayAttr.get(list(axes))}
+        super().__init__(self.build_generic([source.type], [source], attributes))
+
+    @property
+    def source(self) -> ir.Value:
+        return self.operands[0]
+
+    @property
+    def axes(self) -> list[int]:
+        return list(self.attribute("axes", ir.DenseI64ArrayAttr))
+
+    def check(self) -> None:
+        super().check()
+        self.require(self.result.type == self.source.type, "must keep the type of its source")
+        self.require(set(self.axes) <= set(range(self.source.type.rank)), "names an axis it lacks")
+
+
 class StateOp(CheckedOp):
     """Reads the state that is result number `result` of its kernel, or else its initial value."""
 

@@ -1,6 +1,7 @@
 """Kernels for convolutions, matrix products, poolings and reductions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
@@ -14,11 +15,12 @@ from padc.passes.fusion.group import Root, fuse, is_reducing_generic
 from padc.passes.fusion.kernel_body import stored_type
 from padc.passes.fusion.layout import Argument, argument
 from padc.passes.fusion.materialize import Materializer
-from padc.passes.fusion.operand_layouts import materialize_inputs
+from padc.passes.fusion.operand_layouts import materialize_inputs, take_reversal
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.reductions import fuse_reduction
-from padc.passes.support import dispatch, edit, maps, pads, views
+from padc.passes.support import dispatch, edit, factor_sums, maps, pads, views
 from padc.passes.support.kernel import fused_factors, is_contraction, is_reduction
+from padc.passes.support.kernel_form import FACTOR_SUMS
 from padc.passes.support.maps import Structured
 from padc.passes.support.symbolic import is_open
 
@@ -105,15 +107,20 @@ def fuse_root(op: ir.OpView, materializer: Materializer) -> None:
     elif fuse_reduction(op, materializer) or maps.LOOPS not in op.attributes:
         return
     elif root := contraction_root(Structured.read(op), policy):
-        if materialize_inputs(Structured.read(op), materializer):
+        sums = factor_sums.after(Structured.read(op))  # A copy of the factor would hide them.
+        taps = take_reversal(Structured.read(op), policy)
+        if materialize_inputs(Structured.read(op), materializer) or taps:
             root = contraction_root(Structured.read(op), policy) or root
-        fuse(root, materializer.outliner, policy)
+        weights = root.filter and replace(root.filter, reversed_taps=taps)
+        fuse(replace(root, filter=weights, sums=sums), materializer.outliner, policy)
 
 
 def decides_layout(op: ir.OpView) -> bool:
     """Whether the kernels after `op` need to know how its result lies in memory."""
     if isinstance(op, pads.PAD_OPS):
         return sum(isinstance(user, tensor.ExtractSliceOp) for user in edit.users(op.result)) > 1
+    if FACTOR_SUMS in op.attributes:  # Their product takes them.
+        return False
     is_named = isinstance(op, linalg.GenericOp) and maps.LOOPS in op.attributes
     return is_named or is_reducing_generic(op) or isinstance(op, linalg.ReduceOp)
 

@@ -1,5 +1,7 @@
 """Kernels for the pads that no contraction took."""
 
+from dataclasses import replace
+
 from iree.compiler import ir
 
 from padc.passes.fusion.fusible import erase_with_producers, is_storable
@@ -42,4 +44,9 @@ def pad_root(op: ir.OpView, policy: FusionPolicy) -> Root | None:
     adds_bools = view.mode.is_backward and str(op.result.type.element_type) == "i1"
     if not view.is_padded or adds_bools:
         return None
-    return Root.loading("unpad" if view.mode.is_backward else "pad", op.result, view, innermost="g")
+    root = Root.loading("unpad" if view.mode.is_backward else "pad", op.result, view, innermost="g")
+    # A GPU's threads would each read a line for one element.
+    is_slow_to_transpose = policy.channels_per_copy and policy.is_large(
+        views.num_elements(op.result)
+    )
+    return replace(root, keeps_order=bool(is_slow_to_transpose))

@@ -31,7 +31,7 @@ from padc.passes.fusion.kernel_body import Blueprint, recast
 from padc.passes.fusion.layout import Argument, Problem, argument
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Shift, Trace
-from padc.passes.support import dispatch, edit, maps, shapes, views
+from padc.passes.support import dispatch, edit, factor_sums, maps, shapes, views
 from padc.passes.support.kernel import is_reduction, is_weight_gradient
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
@@ -57,6 +57,8 @@ class Root:
     prologue: ir.Block | None = None  # It maps an element of `image` and of each of its inputs.
     prologue_inputs: Sequence[Argument] = ()
     finish: Expression = Accumulator()  # how an element of `result` comes from the accumulator
+    sums: factor_sums.Found | None = None
+    keeps_order: bool = False  # whether it leaves any transposing of its result to a map kernel
 
     @staticmethod
     def loading(kind: str, result: ir.Value, view: View, innermost: str = "") -> "Root":
@@ -92,11 +94,20 @@ def fuse(root: Root, outliner: dispatch.Outliner, policy: FusionPolicy = PLAIN) 
     layout = results[0][1]
     if layout.axes != results[-1][1].axes:  # One order of stores must suit both results.
         return fuse(root, outliner, replace(policy, second_results=False))
-    with ir.InsertionPoint.after(group.ops[-1]), root.result.owner.location:
-        epilogues = [each.expression for each, _ in results]
+    epilogues, place = [each.expression for each, _ in results], group.ops[-1]
+    if root.sums:  # The call must come before their users too.
+        if not all(edit.precedes(view.base, root.sums.op) for view in operands_of(*epilogues)):
+            return fuse(replace(root, sums=None), outliner, policy)
+        place = root.sums.op
+    with ir.InsertionPoint.after(place), root.result.owner.location:
         stored = build_dispatch(root, epilogues, layout, group.value.type, outliner)
+        if root.sums:
+            old = root.sums.op.result
+            old.replace_all_uses_with(views.build_reshape(stored[-1], shape_of(old)))
         for (each, layout), in_memory in zip(results, stored):
             each.value.replace_all_uses_with(build_value(each, in_memory, layout))
+    if root.sums:
+        erase_with_producers(root.sums.op)
     for op in reversed(group.ops[1:]):
         edit.erase(op)
     erase_with_producers(group.ops[0])
@@ -118,18 +129,15 @@ def build_dispatch(
     outputs = [argument(layout, root.axes)] * len(epilogues)
     problem = Problem(root.extents, root.image, root.filter, inputs, outputs, root.prologue_inputs)
     stages, element = (root.prologue, root.reduction, epilogues), result.element_type
-    kernel = Blueprint(root.kind, problem.simplified(), *stages, element, constant)
+    summed = root.sums.factor if root.sums else None
+    kernel = Blueprint(root.kind, problem.simplified(), *stages, element, constant, summed)
     operands = kernel.build_operands()
     function = kernel.build_function(operands)
     results = function.type.results
     name = outliner.outline(function, f"padc_{root.kind}")
-    call = dispatch.build_call(
-        name,
-        [*shapes.dynamic(kernel.sizes), *operands],
-        [x.shape for x in kernel.problem.outputs],
-        results,
-    )
-    return [recast(value, element) for value in call.results]
+    arguments = [*shapes.dynamic(kernel.sizes), *operands]
+    stored = list(dispatch.build_call(name, arguments, kernel.result_shapes, results).results)
+    return [*(recast(value, element) for value in stored[: len(outputs)]), *stored[len(outputs) :]]
 
 
 def choose_layout(root: Root, group: Group) -> View:
@@ -140,7 +148,7 @@ def choose_layout(root: Root, group: Group) -> View:
         and not isinstance(op, tensor.CastOp)
         for op in edit.users(group.value)
     )
-    if users_can_fold_layout or row_major is None:
+    if users_can_fold_layout or row_major is None or root.keeps_order:
         has_channels_last = root.filter and is_weight_gradient(root.image.axes, root.extents)
         return View.whole(root.result) if has_channels_last else in_loop_order(root)
     innermost = root.axes[row_major.storage_order()[-1]] if root.axes else {}

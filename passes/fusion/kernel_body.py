@@ -7,10 +7,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, func, linalg, tensor
 
 from padc.dialects import dma
-from padc.dialects.kernel import ComputeOp, Loop, Role, YieldOp
+from padc.dialects.kernel import ComputeOp, Loop, ReverseOp, Role, YieldOp
 from padc.passes.fusion.expression import Accumulator, Expression, evaluate, operands_of
 from padc.passes.fusion.layout import Argument, Problem
-from padc.passes.support import constants, edit, maps, pads, shapes, views
+from padc.passes.support import constants, edit, factor_sums, maps, pads, shapes, views
 from padc.passes.support.kernel import CONSTANT, KERNEL, is_reduction
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
@@ -28,6 +28,7 @@ class Blueprint:
     epilogues: Sequence[Expression]  # one for each output
     element: ir.Type  # of every output
     constant: ir.Value | None = None  # The accumulator equals this, so the image is not read.
+    summed: int | None = None  # the number of the factor whose sums are a last result
 
     @property
     def takes_fill(self) -> bool:
@@ -45,6 +46,14 @@ class Blueprint:
         """The open sizes, which are the kernel's first arguments."""
         return list(dict.fromkeys([*open_among(self.problem.extents.values()), *self.open_axes]))
 
+    @property
+    def result_shapes(self) -> list[list[Size]]:
+        problem, sizes = self.problem, [output.shape for output in self.problem.outputs]
+        if self.summed is None:
+            return sizes
+        factor = problem.inputs[self.summed]
+        return [*sizes, [problem.extents[n] for n in factor_sums.kept_loops(factor.axes)]]
+
     def build_operands(self) -> list[ir.Value]:
         """The kernel's tensors, in host code."""
         operands = [(argument.base, argument.shape) for argument in self.problem.inputs]
@@ -53,7 +62,8 @@ class Blueprint:
 
     def build_function(self, operands: Sequence[ir.Value]) -> func.FuncOp:
         problem, element = self.problem, stored_type(self.element)
-        results = [shapes.tensor_type(output.shape, element) for output in problem.outputs]
+        elements = [*[element] * len(problem.outputs), ir.F32Type.get()]
+        results = list(map(shapes.tensor_type, self.result_shapes, elements))
         sizes, kinds = self.sizes, [value.type for value in operands]
         function = new_kernel(self.kind, sizes, self.open_axes, kinds, results)
         if problem.filter and constants.is_constant(problem.filter.base):
@@ -73,9 +83,12 @@ class Blueprint:
             image = self.build_prologue(image, [rest.pop(0) for _ in problem.prologue_inputs])
             fill = tensor.extract(rest.pop(), []) if self.takes_fill else self.constant_fill(image)
             image = pads.build_pad(image, replace(problem.image.padding, fill=fill))
-            weights = rest.pop(0) if problem.filter else None
+            weights = in_tap_order(rest.pop(0), problem.filter) if problem.filter else None
             accumulator = self.build_reduction(image, weights, extents)
-            YieldOp(self.build_epilogue(accumulator, rest, extents))
+            factors = Structured.read(accumulator[0].owner).inputs
+            summed = [] if self.summed is None else [factors[self.summed]]
+            sums = [factor_sums.build(factor, extents, is_named=True) for factor in summed]
+            YieldOp([*self.build_epilogue(accumulator, rest, extents), *sums])
         return function
 
     def build_prologue(self, image: ir.Value, inputs: Sequence[ir.Value]) -> ir.Value:
@@ -180,6 +193,11 @@ def build_map(
     loops = range(len(first_axes))
     output = shapes.empty(shape_of(first), element), maps.identity(loops)
     return maps.generic(loops, reads, output, body).result
+
+
+def in_tap_order(weights: ir.Value, argument: Argument) -> ir.Value:
+    axes = [list(argument.axes).index({tap: 1}) for tap in argument.reversed_taps]
+    return ReverseOp(weights, axes).result if axes else weights
 
 
 def unread_window(taps: Mapping[str, Size]) -> maps.Access:

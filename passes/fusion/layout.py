@@ -26,6 +26,7 @@ class Argument:
     axes: Sequence[Terms]
     mode: dma.Mode
     fill: ir.Value | None
+    reversed_taps: Sequence[str] = ()
 
     @property
     def shape(self) -> list[Size]:
@@ -40,7 +41,8 @@ class Argument:
     def renamed(self, names: dict[str, str]) -> "Argument":
         """This operand with its loops renamed. One that has no new name is dropped."""
         axes = [{names[loop]: n for loop, n in t.items() if loop in names} for t in self.axes]
-        return replace(self, axes=axes)
+        taps = [names[tap] for tap in self.reversed_taps if tap in names]
+        return replace(self, axes=axes, reversed_taps=taps)
 
     def with_units(self, loops: Iterable[str]) -> "Argument":
         """This operand with a leading axis of one element for each of `loops` that it lacks."""

@@ -9,13 +9,14 @@ The axes that a loop indexes directly keep their indexing maps, so vectors along
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from padc.dialects.kernel import LookupOp
 from padc.passes.fusion.dims import Dim, flat, volume
 from padc.passes.fusion.policy import FusionPolicy
-from padc.passes.support import edit, maps, shapes, views
+from padc.passes.support import constants, edit, maps, shapes, views
 from padc.passes.support.views import Axis, View
 
 
@@ -112,6 +113,24 @@ def taken(op: ir.OpView | ir.Block, policy: FusionPolicy) -> Lookup | None:
     """`op`, if it is a lookup that `policy` lets a map kernel compute."""
     lookup = read(op) if policy.lookups else None
     return lookup if lookup and (policy.open_lookups or lookup.is_static) else None
+
+
+def reordered(value: ir.Value) -> tuple[ir.Value, dict[int, np.ndarray]] | None:
+    """The tensor of which `value` only reorders some axes, and the constant indices along each."""
+    lookup = read(value.owner)
+    if not lookup or edit.yielded(lookup.op.body) != lookup.extract.result:
+        return None
+    op, source, orders = lookup.op, lookup.extract.tensor, {}
+    keeps_axes = all(axis == loop for axis, loop in lookup.direct.items())
+    if source.type != value.type or not keeps_axes or list(op.output[1]) != maps.identity(op.loops):
+        return None
+    inputs = dict(zip(op.body.arguments, op.inputs))
+    for axis, index in lookup.computed.items():
+        order, along = inputs.get(index, (index, []))
+        if maps.loops_in(along) != [axis] or not constants.is_constant(order):
+            return None
+        orders[axis] = constants.read_bits(order).ravel()
+    return source, orders
 
 
 def is_arithmetic(value: ir.Value, known: set[ir.Value]) -> bool:

@@ -4,21 +4,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
+from iree.compiler import ir
+from iree.compiler.dialects import linalg
+
 from padc.dialects.kernel import Role
 from padc.passes.fusion import lookups
 from padc.passes.fusion.dims import Dim
 from padc.passes.fusion.expression import operands_of
+from padc.passes.fusion.fusible import erase_with_producers, is_fusible
 from padc.passes.fusion.group import grow
 from padc.passes.fusion.layout import FEW_CHANNELS
 from padc.passes.fusion.materialize import Layout, Materializer
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.support import constants, edit, maps, shapes, views, weight_gradients
-from padc.passes.support.kernel import ceil_div
+from padc.passes.support.kernel import ceil_div, fused_factors
 from padc.passes.support.maps import Structured
 from padc.passes.support.views import View
 
 IMAGE, FILTER = range(2)
 CHANNELS_LAST = "g", "c", "k"
+ROW_ELEMENTS, VECTOR_ELEMENTS = 64, 8  # of 16 bits, in a cache line and in an aligned load
 PIXELS_PER_COPY = 256  # about the most that share one copy of a filter
 PIXELS_PER_CORE = 1024  # For fewer, a core takes longer over a further kernel than over its copies.
 
@@ -33,7 +38,7 @@ def materialize_inputs(op: Structured, materializer: Materializer) -> bool:
             for number, loop in ((IMAGE, channels), (FILTER, "k"))
         ]
         return any(stored)
-    may_copy = is_transposed_repeatedly(op, policy)
+    may_copy = is_better_transposed(op, policy)
     changed = store(op, IMAGE, CHANNELS_LAST, materializer, may_copy=may_copy)
     changed |= store_filter(Structured.read(op.op), materializer)
     while policy.is_large(views.num_elements(op.op.result)) and any(
@@ -48,6 +53,8 @@ def store_filter(op: Structured, materializer: Materializer) -> bool:
     """A filter that is no constant is not packed, so a kernel of any size may lay it out first."""
     policy = materializer.policy
     if not (policy.min_elements and has_variable_filter(op, policy)):
+        return False
+    if is_read_as_it_lies(op, policy):
         return False
     pixels = prod(shapes.likely(op.extents[loop]) for loop in Role.PIXEL.among(op.loops))
     most = PIXELS_PER_COPY if policy.channels_per_copy else PIXELS_PER_CORE
@@ -67,6 +74,44 @@ def store_filter(op: Structured, materializer: Materializer) -> bool:
     # In the shape of the operand, a layout that parts the groups from the features is a transpose.
     copy = views.copy_operand(op.op, value)
     return of_any_size.materialize(copy, with_last(View.whole(copy), axes, innermost))
+
+
+def has_wide_filter(op: Structured, policy: FusionPolicy) -> bool:
+    """Whether its tiles are long rows whichever way it lies, and it is too large to be resident."""
+    if not (policy.filters_as_they_lie and fused_factors(op) and Role.PIXEL.among(op.loops)):
+        return False
+    kinds = {str(view_of(op, number, policy).base.type.element_type) for number in (IMAGE, FILTER)}
+    is_static = views.is_static(op.inputs[FILTER][0])
+    if not (kinds in ({"f16"}, {"bf16"}) and is_static and has_variable_filter(op, policy)):
+        return False
+    channels, features = (op.extents.get(loop, 1) for loop in "ck")
+    return channels > ROW_ELEMENTS and features >= ROW_ELEMENTS and features % VECTOR_ELEMENTS == 0
+
+
+def is_read_as_it_lies(op: Structured, policy: FusionPolicy) -> bool:
+    """Whether the filter is wide, and in memory already with its features innermost."""
+    view, axes = view_of(op, FILTER, policy), list(op.inputs[FILTER][1])
+    is_computed = is_fusible(view.base.owner) or lookups.taken(view.base.owner, policy)
+    is_wide = has_wide_filter(op, policy)
+    return is_wide and not is_computed and view.axes[axes.index({"k": 1})].stride == 1
+
+
+def take_reversal(op: Structured, policy: FusionPolicy) -> list[str]:
+    """Make `op` read a wide filter from before its reversal. Its kernel must reverse these taps."""
+    weights, axes = op.inputs[FILTER]
+    source, orders = lookups.reordered(weights) or (weights, {})
+    taps = maps.loops_in([axes[axis] for axis in orders])
+    are_reversed = all(list(order) == list(range(len(order)))[::-1] for order in orders.values())
+    if not (orders and are_reversed and all(map(Role.TAP.has, taps))):
+        return []
+    if not has_wide_filter(op, policy) or weight_gradients.match(op.op):
+        return []
+    if constants.is_constant(views.views_of(source, widened=True)[0].base):
+        return []
+    op.op.operands[FILTER] = source
+    if not edit.is_used(weights.owner):
+        erase_with_producers(weights.owner)
+    return taps
 
 
 def has_taps(op: Structured) -> bool:
@@ -127,14 +172,26 @@ def has_narrow_tiles(op: Structured, policy: FusionPolicy) -> bool:
     return policy.channels_per_copy > 0 and itemsize <= 2
 
 
-def is_transposed_repeatedly(op: Structured, policy: FusionPolicy) -> bool:
+def feeds_weight_gradient(value: ir.Value) -> bool:
+    return any(
+        feeds_weight_gradient(op.results[0])
+        if edit.same(views.viewed(op, padded=True), value)
+        else isinstance(op, linalg.GenericOp) and weight_gradients.match(op) is not None
+        for op in edit.users(value)
+    )
+
+
+def is_better_transposed(op: Structured, policy: FusionPolicy) -> bool:
     """Whether tile copies would transpose each element twice or more, for few multiplications.
 
-    With more taps that share a copy, the multiplications hide the transposing.
+    With more taps that share a copy, the multiplications hide the transposing. But a weight
+    gradient has the image transposed anyway, and one kernel then does that for both.
     """
     axes, extents = op.inputs[0][1], {n: shapes.likely(size) for n, size in op.extents.items()}
     if not (has_narrow_tiles(op, policy) and extents.get("c", 1) >= FEW_CHANNELS):
         return False
+    if feeds_weight_gradient(view_of(op, IMAGE, policy).base):
+        return True
     taps = prod(extents[loop] for loop in Role.TAP.among(extents))
     strides = prod(n for terms in axes for loop, n in terms.items() if Role.PIXEL.has(loop))
     copies = ceil_div(extents.get("k", 1), policy.channels_per_copy) * (

@@ -40,6 +40,9 @@ class FusionPolicy:
     prologue_inputs: int = 0
     # Whether it reads a second tensor of another layout as its filter, whose copy transposes it.
     transposed_factors: bool = False
+    # Whether a wide filter of 16 bits that is no constant is read as it lies: with its features
+    # innermost, or with its taps in reverse order.
+    filters_as_they_lie: bool = False
     # Whether a contraction may store a second result, where that saves a map kernel.
     second_results: bool = False
     # Whether a map kernel may read a tensor at computed indices.

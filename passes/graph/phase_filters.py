@@ -66,21 +66,7 @@ def build(weights: ir.Value, tables: Tables, k_axis: int) -> ir.Value:
 
 def before_reversal(weights: ir.Value, tables: Tables) -> tuple[ir.Value, Tables]:
     """The same in terms of a filter whose taps `weights` only reorders, as an adjoint's does."""
-    lookup = lookups.read(weights.owner)
-    if not lookup or edit.yielded(lookup.op.body) != lookup.extract.result:
+    source, orders = lookups.reordered(weights) or (weights, {})
+    if not orders.keys() <= tables.keys():
         return weights, tables
-    source, composed = lookup.extract.tensor, dict(tables)
-    keeps_axes = all(axis == loop for axis, loop in lookup.direct.items())
-    if (
-        source.type != weights.type
-        or not keeps_axes
-        or list(lookup.op.output[1]) != maps.identity(lookup.op.loops)
-    ):
-        return weights, tables
-    inputs = dict(zip(lookup.op.body.arguments, lookup.op.inputs))
-    for axis, index in lookup.computed.items():
-        order, along = inputs.get(index, (index, []))
-        if axis not in tables or maps.loops_in(along) != [axis] or not constants.is_constant(order):
-            return weights, tables
-        composed[axis] = constants.read_bits(order).ravel()[tables[axis]]
-    return source, composed
+    return source, {**tables, **{axis: order[tables[axis]] for axis, order in orders.items()}}

@@ -59,6 +59,9 @@ def lower_to_bridges(function: func.FuncOp, tiling: Tiling) -> None:
             edit.replace(op, as_tensor(transposed(as_buffer(op.input, op), list(op.permutation))))
     for op in edit.find(function, dma.WaitForTensorCopyOp):
         copy_in(op, tiling)
+    for op in edit.find(function, tensor.InsertSliceOp):
+        if name_of(op) == Name.FACTOR_SUMS:
+            store_sums(op, outputs.pop())
     if inserts := edit.find(function, tensor.InsertSliceOp):
         copy_out(inserts, outputs, tiling)
     for op in edit.find(function, tensor.EmptyOp):
@@ -154,14 +157,23 @@ def copy_out(
         epilogue.move_before(inserts[-1])
         for result, tile in zip(epilogue.results, tiles):
             # This use keeps the epilogue alive, and holds its result to the tile's buffer.
-            keep = {"writable": ir.UnitAttr.get()}
-            ir.Operation.create(
-                "bufferization.materialize_in_destination", [], [result, tile], keep
-            )
+            materialize(result, tile)
         for tile, window in zip(tiles, windows) if not in_place else ():
             dma.WaitForTransferOp(dma.StartTransferOp(tile, window).result)
     for insert in inserts:
         edit.replace(insert, insert.dest)
+
+
+def store_sums(insert: tensor.InsertSliceOp, output: ir.Value) -> None:
+    """It becomes a `memref.copy`, from registers to a window."""
+    with ir.InsertionPoint(insert):
+        materialize(insert.source, output_window(insert, output))
+    edit.replace(insert, insert.dest)
+
+
+def materialize(value: ir.Value, buffer: ir.Value) -> None:
+    writable = {"writable": ir.UnitAttr.get()}
+    ir.Operation.create("bufferization.materialize_in_destination", [], [value, buffer], writable)
 
 
 def output_window(insert: tensor.InsertSliceOp, output: ir.Value) -> ir.Value:

@@ -6,7 +6,7 @@ from iree.compiler.dialects import func, scf
 from padc.dialects import dma
 from padc.passes.support import edit, index, pads, stages
 from padc.passes.support.index import Condition, Int
-from padc.passes.support.kernel import FINITE, WORKERS, Name, ceil_div, kernels, name_of
+from padc.passes.support.kernel import ADJOINT, FINITE, WORKERS, Name, ceil_div, kernels, name_of
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
@@ -20,8 +20,8 @@ def skip_padding(module: ir.Operation) -> None:
       copy(%w); product             ->        scf.if (%w meets %x) { copy(%w); product }
 
     Zero times an infinity is NaN, so the filter must be known to have none. That is not so for the
-    zeros between the elements of an image, which only stand for products that do not exist. A
-    window that steps over those becomes one of the plain image.
+    zeros round an adjoint's image or between its elements, which only stand for products that do
+    not exist. A window that steps over the latter becomes one of the plain image.
     """
     for function in kernels(module, bufferized=True):
         if Tiling.read(function).skips_padding:
@@ -35,6 +35,8 @@ def guard_image(function: func.FuncOp) -> None:
     images = [op for op in into_rings if name_of(op.target.owner.ring) == Name.IMAGE]
     if len(images) != 1 or len(stages.find(function, Stage.PRODUCT)) != 1:
         return
+    if stages.find(function, Stage.FACTOR_SUMS):  # They need every tile.
+        return
     window, loop = images[0].source.owner, images[0].operation.parent.opview
     is_zeros = window.mode == dma.Mode.CONSTANT and edit.is_zero(window.padding.fill)
     if not is_zeros or not isinstance(loop, scf.ForOp) or WORKERS in loop.attributes:
@@ -43,7 +45,8 @@ def guard_image(function: func.FuncOp) -> None:
     if window not in ops:
         return
     with ir.InsertionPoint.after(window):
-        is_inside = FINITE not in function.attributes or meets_source(window)
+        skips_border = FINITE in function.attributes or ADJOINT in function.attributes
+        is_inside = not skips_border or meets_source(window)
         plain, is_on_elements = without_interior(window)
         is_live = index.all_of(is_inside, is_on_elements)
         if is_live is True:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, linalg, scf
+from iree.compiler.dialects import func, linalg, memref, scf
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
@@ -55,7 +55,7 @@ def copies(op: ir.OpView) -> bool:
 
 
 def computes(op: ir.OpView) -> bool:
-    effects = linalg.FillOp | linalg.GenericOp | RunningSoftmaxOp
+    effects = linalg.FillOp | linalg.GenericOp | memref.CopyOp | RunningSoftmaxOp
     return isinstance(op, effects | dma.ReleaseOp | dma.WaitForTransferOp)
 
 

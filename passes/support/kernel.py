@@ -9,7 +9,7 @@ pad has no reduction either.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from math import gcd, prod
@@ -20,7 +20,7 @@ from iree.compiler.dialects import arith, func, linalg
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import STEP, Role
+from padc.dialects.kernel import STEP, ReverseOp, Role
 from padc.passes.support import edit, kernel_form, maps, pads, shapes
 from padc.passes.support.kernel_form import Gate
 from padc.passes.support.kernel_form import is_contraction as is_contraction
@@ -36,6 +36,7 @@ KERNEL = "padc.kernel"  # on a function: the kernel's kind
 TILING = "padc.tiling"  # on a kernel: its `Tiling`
 CONSTANT = "padc.constant"  # on a kernel: its filter is known at compile time
 FINITE = "padc.finite"  # on a kernel: its packed filter has no NaN or infinity
+ADJOINT = "padc.adjoint"  # on a tiled kernel: it had reversed taps
 OPERAND = "padc.operand"  # on a tile, its copy or its buffer: a `Name`
 PART = "padc.part"  # on a generic in a tiled kernel: its `Stage`
 OFFSET = "padc.offset"  # on a ring or a buffer in L1: where it starts, in bytes
@@ -64,6 +65,7 @@ class Name(StrEnum):
     EPILOGUE_INPUT = "side"  # a bias, a residual or the like. Stored tilings have this spelling.
     OUTPUT = "output"
     ACCUMULATOR = "accumulator"
+    FACTOR_SUMS = "factor_sums"
     PROLOGUE = "prologue"  # never allocated: an element is computed where it is read
     TAPS = "taps"  # never read: it gives a pooling's taps their extents
 
@@ -118,6 +120,7 @@ class Operand:
     source: ir.Value
     axes: Sequence[Terms]
     padding: dma.Padding
+    reversed_taps: Sequence[str] = ()  # They run from the far end of their axes.
 
     @cached_property
     def prologue(self) -> maps.Structured | None:
@@ -132,6 +135,9 @@ class Operand:
 
     @staticmethod
     def read(value: ir.Value, axes: Sequence[Terms]) -> "Operand":
+        if isinstance(op := value.owner, ReverseOp):
+            taps = maps.loops_in([axes[axis] for axis in op.axes])
+            return replace(Operand.read(op.source, axes), reversed_taps=taps)
         if pad := pads.read_pad(value.owner):
             return Operand(pad.source, axes, pad.padding)
         return Operand(value, axes, dma.Padding([0] * len(axes), [0] * len(axes), dma.Mode.POISON))
@@ -227,6 +233,7 @@ class Kernel:
     kind: str = ""
     open_extents: Mapping[str, Symbolic] = field(default_factory=dict)
     threads: int = 0  # that will share its tiles on a cpu, if they are many
+    factor_sums: maps.Structured | None = None  # They are the result after the `outputs`.
 
     @staticmethod
     def read(function: func.FuncOp) -> "Kernel":
@@ -244,6 +251,7 @@ class Kernel:
             open_extents={
                 n: size for n, size in form.extents.items() if isinstance(size, Symbolic)
             },
+            factor_sums=form.factor_sums,
         )
 
     def extent(self, loop: str) -> int:
@@ -276,6 +284,11 @@ class Kernel:
         terms, weights = (prod(map(self.extent, loops)) for loops in (self.taps, self.pixels))
         is_depthwise = "k" not in self.extents and terms > weights  # Its channels are its groups.
         return is_variable and (is_depthwise or is_weight_gradient(self.image.axes, self.extents))
+
+    @property
+    def reversed_taps(self) -> Sequence[str]:
+        """A kernel with any is the adjoint of a convolution, and its padding stands for no term."""
+        return self.filter.reversed_taps if self.filter else ()
 
     @property
     def steps(self) -> int:

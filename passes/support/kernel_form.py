@@ -3,6 +3,8 @@
     [prologue ->] [pad ->] product -+-> [a slice for each gate ->] epilogue -> results
                            product -+
 
+A last result may be the sums of one factor of the first product, over that product's reduced loops.
+
 A kernel is a function that returns the results of a `kernel.compute`. A function that holds the
 stages directly is taken too, with the loops that those name.
 """
@@ -12,14 +14,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, linalg, tensor
+from iree.compiler.dialects import arith, func, linalg, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import STEP, AllReduceOp, CarriedOp, ComputeOp, LookupOp, Role
+from padc.dialects.kernel import STEP, AllReduceOp, CarriedOp, ComputeOp, LookupOp, ReverseOp, Role
 from padc.passes.support import edit, maps, pads, shapes
 from padc.passes.support.maps import Access, Structured
 from padc.passes.support.symbolic import Size
+
+FACTOR_SUMS = "padc.factor_sums"  # on a generic: it adds up a factor of a product
 
 
 class Gate(NamedTuple):
@@ -36,6 +40,7 @@ class Form:
     gates: Sequence[Gate]  # the epilogue's first inputs
     epilogue: Structured
     backwards: bool
+    factor_sums: Structured | None = None
 
 
 def loop_order(loop: str) -> tuple[int, int]:
@@ -66,6 +71,20 @@ def is_contraction(op: Structured) -> bool:
         and not any(Role.of(loop) in (Role.GATE, Role.FEATURE) for loop in image)
         and all({channel: 1} in op.inputs[0][1] for channel in Role.CHANNEL.among(reduced))
         and (is_pooling or shares_filter or is_reduced_map)
+    )
+
+
+def is_sum_of_factor(op: Structured, product: Structured) -> bool:
+    reads_factor = len(op.inputs) == 1 and op.inputs[0] in product.inputs
+    if not (reads_factor and maps.LOOPS in op.op.attributes and maps.is_whole(op.inputs[0])):
+        return False
+    *casts, total, _ = op.body.operations
+    return (
+        list(op.output[1]) == maps.identity(loop for loop in op.loops if not is_reduction(loop))
+        and edit.is_zero(edit.constant_fill(op.output[0]))
+        and str(op.op.result.type.element_type) == "f32"
+        and isinstance(total, arith.AddFOp)
+        and all(isinstance(cast, arith.ExtFOp) for cast in casts)
     )
 
 
@@ -112,6 +131,8 @@ class Reader:
 
     def read(self) -> Form:
         generics = edit.find(self.function, linalg.GenericOp)
+        sums = [Structured.read(op) for op in generics if FACTOR_SUMS in op.attributes]
+        generics = [op for op in generics if FACTOR_SUMS not in op.attributes]
         named = [Structured.read(op) for op in generics if maps.LOOPS in op.attributes]
         self.require(len(named) > 1, f"it needs a product and an epilogue, with '{maps.LOOPS}'")
         is_known = all(shapes.is_known(value) for op in generics for value in op.operands)
@@ -120,7 +141,11 @@ class Reader:
         for product in products:
             starts = is_contraction(product) and edit.constant_fill(product.output[0]) is not None
             self.require(starts, "each product must be a contraction that starts from a constant")
-        gates = self.read_epilogue(epilogue, products)
+        gates = self.read_epilogue(epilogue, products, [op.op.result for op in sums])
+        self.require(
+            len(sums) <= 1 and all(is_sum_of_factor(op, products[0]) for op in sums),
+            f"one stage at most is marked '{FACTOR_SUMS}', and adds up a whole factor in f32",
+        )
         bodies = [op.regions[0].blocks[0] for op in generics if op != epilogue.op]
         is_arithmetic = all(map(edit.is_scalar_code, bodies)) and edit.is_scalar_code(
             epilogue.body, AllReduceOp.OPERATION_NAME, LookupOp.OPERATION_NAME
@@ -133,7 +158,7 @@ class Reader:
         for value, axes in epilogue.inputs[len(gates) :]:
             self.check_source((unpadded(value), axes), is_multiplied=False)
         backwards = self.compute is not None and self.compute.backwards
-        return Form(self.read_extents(named), products, gates, epilogue, backwards)
+        return Form(self.read_extents(named), products, gates, epilogue, backwards, *sums)
 
     def read_extents(self, stages: Sequence[Structured]) -> dict[str, Size]:
         found = {pair for stage in stages for pair in stage.extents.items()}
@@ -145,7 +170,9 @@ class Reader:
             self.require(declared == extents, "its stages must run over the loops that it lists")
         return extents
 
-    def read_epilogue(self, epilogue: Structured, products: Sequence[Structured]) -> list[Gate]:
+    def read_epilogue(
+        self, epilogue: Structured, products: Sequence[Structured], sums: Sequence[ir.Value]
+    ) -> list[Gate]:
         found = [self.read_gate(access, products) for access in epilogue.inputs]
         gates = [gate for gate in found if gate]
         returned = list(self.function.entry_block.operations[-1].operands)
@@ -167,7 +194,7 @@ class Reader:
             and all(maps.is_projection(axes) for _, axes in epilogue.inputs)
             and all(map(is_written_whole, epilogue.outputs))
             and not any(map(edit.has_uses, list(epilogue.body.arguments)[len(epilogue.inputs) :]))
-            and returned == list(epilogue.op.results),
+            and returned == [*epilogue.op.results, *sums],
             "it must return an elementwise epilogue of its accumulators",
         )
         return gates
@@ -191,9 +218,12 @@ class Reader:
 
     def read_factors(self, product: Structured) -> list[Structured]:
         """Check where a product's operands come from, and give its image's prologue if any."""
-        (image, axes), weights = product.inputs
+        (image, axes), (weights, along) = product.inputs
+        if isinstance(reversal := weights.owner, ReverseOp):
+            weights, loops = reversal.source, maps.loops_in([along[n] for n in reversal.axes])
+            self.require(all(map(Role.TAP.has, loops)), "it may reverse only a filter's taps")
         if edit.has_uses(product.body.arguments[1]):
-            self.require_argument(weights[0])
+            self.require_argument(weights)
         prologue = prologue_of(unpadded(image))
         if prologue is None:
             self.check_source((unpadded(image), axes), is_multiplied=True)

@@ -11,7 +11,7 @@ from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.passes.support import edit, maps
 from padc.passes.support.index import Int
-from padc.passes.support.kernel import PART, Sizes
+from padc.passes.support.kernel import PART, Name, Sizes, name_of
 from padc.passes.support.tiling import from_attribute, is_valid, to_attribute
 
 BLOCK = "padc.block"  # on a product: its register block, where that is not the tiling's
@@ -26,6 +26,7 @@ class Stage(StrEnum):
     PROLOGUE = "prologue"  # gives the elements of an operand, as they are read
     PRODUCT = "product"  # reduces two operands into an accumulator
     EPILOGUE = "epilogue"  # makes a tile of each result from the accumulators
+    FACTOR_SUMS = "factor_sums"  # adds up the tiles of one factor of the product
     SCORE = "score"  # maps the accumulator of an attention's first product, in place
     TRANSFORM = "transform"  # maps some elements of buffers to some of others
 
@@ -46,12 +47,18 @@ def find(function: func.FuncOp, stage: Stage) -> list[linalg.GenericOp]:
 
 
 def plain_form(function: func.FuncOp) -> tuple[linalg.FillOp, linalg.GenericOp, linalg.GenericOp]:
-    """The fill, the product and the epilogue of a kernel whose only other stage is a prologue."""
+    """The fill, the product and the epilogue of a kernel with one product."""
     fills, generics = edit.find(function, linalg.FillOp), edit.find(function, linalg.GenericOp)
-    generics = [op for op in generics if stage_of(op) != Stage.PROLOGUE]
+    fills = [op for op in fills if not starts_factor_sums(op)]
+    generics = [op for op in generics if stage_of(op) not in (Stage.PROLOGUE, Stage.FACTOR_SUMS)]
     if len(fills) != 1 or list(map(stage_of, generics)) != [Stage.PRODUCT, Stage.EPILOGUE]:
         raise IRError(function, "needs a fill of its accumulator, one product and one epilogue")
     return fills[0], generics[0], generics[1]
+
+
+def starts_factor_sums(fill: linalg.FillOp) -> bool:
+    buffer = fill.outputs[0].owner
+    return isinstance(buffer, ir.OpView) and name_of(buffer) == Name.FACTOR_SUMS
 
 
 def gate_of(value: ir.Value) -> Gate:

@@ -10,11 +10,12 @@ from iree.compiler.dialects import func, linalg, tensor
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import STEP, CarriedOp, PreviousOp, Role
+from padc.dialects.kernel import STEP, CarriedOp, PreviousOp, ReverseOp, Role
 from padc.passes.graph import words
 from padc.passes.support import edit, index, kernel_form, maps, pads, shapes, stages, views
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import (
+    ADJOINT,
     PANELS,
     STEPS,
     WORKERS,
@@ -34,6 +35,7 @@ from padc.passes.support.shapes import shape_of
 from padc.passes.support.stages import Stage
 from padc.passes.support.symbolic import Size, fixed, is_open
 from padc.passes.support.tiling import Tiling, l1_order, to_attribute
+from padc.passes.tiling.summed_factor import SummedFactor
 from padc.passes.tiling.tiled import Position, Tiled, within_step
 
 Values = list[ir.Value]
@@ -61,12 +63,19 @@ def tile_for_l1(module: ir.Operation) -> None:
             check(function, kernel, tiling)
             with ir.InsertionPoint(kernel.epilogue.op), kernel.reduction.op.location:
                 results = build_steps(kernel, tiling)
-            for old, new in zip(kernel.epilogue.op.results, results):
+            for (old, _), new in zip(results_of(kernel), results):
                 old.replace_all_uses_with(new)
             kernel_form.inline_stages(function)
             edit.erase_unused(function)
-            for state in edit.find(function, CarriedOp):
-                edit.erase(state)
+            for unused in edit.find(function, (CarriedOp, ReverseOp)):
+                edit.erase(unused)
+            if kernel.reversed_taps:
+                function.attributes[ADJOINT] = ir.UnitAttr.get()
+
+
+def results_of(kernel: Kernel) -> list[Access]:
+    ops = filter(None, [kernel.epilogue, kernel.factor_sums])
+    return [(value, axes) for op in ops for value, (_, axes) in zip(op.op.results, op.outputs)]
 
 
 def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
@@ -90,10 +99,14 @@ def check(function: func.FuncOp, kernel: Kernel, tiling: Tiling) -> None:
         raise IRError(function, "has a filter of open size, which cannot be resident")
     if kernel.is_recurrent and (tiling.resident or tiling.panel):
         raise IRError(function, "is a recurrent cell, which can have no resident filter or panels")
+    if kernel.reversed_taps and tiling.packed:
+        raise IRError(function, "reverses its filter, which therefore cannot be packed")
     for loop, size in tiling.tile.items():
         extent = kernel.extent(loop)
         if loop not in kernel.extents and size > 1:
             raise IRError(function, f"cannot tile loop {loop} of {extent} trips by {size}")
+        if loop in kernel.reversed_taps and size > 1:
+            raise IRError(function, f"needs a tile of 1 for {loop}, which is reversed")
         if loop in exact and loop in kernel.open_extents and size > 1:
             raise IRError(function, f"needs a tile of 1 for {loop}, whose extent is open")
         if loop in exact and extent % size:
@@ -122,17 +135,17 @@ def build_steps(kernel: Kernel, tiling: Tiling) -> Values:
         if prologue := product.image.prologue:
             stages.marked(prologue.op, Stage.PROLOGUE)
 
-    def empty(output: Operand) -> ir.Value:
-        return shapes.empty([maps.span(terms, rounded) for terms in output.axes], output.element)
+    def empty(result: Access) -> ir.Value:
+        value, axes = result
+        return shapes.empty([maps.span(terms, rounded) for terms in axes], value.type.element_type)
 
     def step(number: Int, outputs: Values) -> Values:
         return Tiler(kernel, tiling, rounded, number, outputs).build()
 
-    outputs = list(map(empty, kernel.outputs))
+    results = results_of(kernel)
+    outputs = list(map(empty, results))
     outputs = index.loop(0, kernel.steps, 1, outputs, step, {STEPS: ir.UnitAttr.get()})
-    return [
-        pads.build_crop(y, shape_of(output.source)) for y, output in zip(outputs, kernel.outputs)
-    ]
+    return [pads.build_crop(y, shape_of(result)) for y, (result, _) in zip(outputs, results)]
 
 
 class Tiler:
@@ -245,8 +258,10 @@ class Tiler:
     def tile_at(self, at: Position, outputs: Values, resident: Tiled | None) -> Values:
         kernel, epilogue, at = self.kernel, self.kernel.epilogue, {**at, STEP: self.time}
         inputs = [operand.copied(at, {}).access({}) for operand in self.inputs]
-        products = zip(kernel.products, self.images, self.filters)
-        accumulators = [self.reduce(*product, at, resident) for product in products]
+        summed = SummedFactor(kernel, self.tile, at) if kernel.factor_sums else None
+        first, *others = zip(kernel.products, self.images, self.filters)
+        accumulator, sums = self.reduce(*first, at, resident, summed)
+        accumulators = [accumulator, *(self.reduce(*each, at, resident)[0] for each in others)]
         op = maps.generic_with_outputs(
             [loop for loop in epilogue.loops if loop != STEP],
             [*(gate_of(accumulators[n], gate) for n, gate in kernel.gates), *inputs],
@@ -254,15 +269,11 @@ class Tiler:
             lambda *elements: edit.inline_all(epilogue.body, elements),
         )
         stages.marked(op, Stage.EPILOGUE)
-
-        def insert(tile: ir.Value, whole: ir.Value, output: Operand) -> ir.Value:
-            window = Tiled(Name.OUTPUT, whole, output.axes, self.tile).window(at, {})
-            offsets, static_offsets = edit.split(window.offsets)
-            return tensor.insert_slice(
-                tile, whole, offsets, [], [], static_offsets, window.sizes, window.strides
-            )
-
-        return list(map(insert, op.results, outputs, kernel.outputs))
+        written = [
+            Tiled(Name.OUTPUT, whole, output.axes, self.tile).with_tile(at, tile)
+            for tile, whole, output in zip(op.results, outputs, kernel.outputs)
+        ]
+        return [*written, summed.insert(sums[0], outputs[-1])] if summed else written
 
     def reduce(
         self,
@@ -271,8 +282,9 @@ class Tiler:
         weights: Tiled | None,
         at: Position,
         resident: Tiled | None,
-    ) -> Access:
-        """The accumulator of `product` for the tile `at`."""
+        summed: SummedFactor | None = None,
+    ) -> tuple[Access, Values]:
+        """The accumulator of `product` for the tile `at`, and the sums of any `summed` factor."""
         loops = [loop for loop in product.op.loops if loop != STEP]
         parallel, inner_loops, outer_loops = (
             [loop for loop in group if loop in loops]
@@ -287,6 +299,8 @@ class Tiler:
             written = [{**terms, PANELS: panel} if "k" in terms else terms for terms in axes]
 
         def second_operand(trip: Position) -> Access:
+            taps = product.filter.reversed_taps if product.filter else ()
+            trip = {**trip, **{tap: trip[tap] * -1 + (self.trips[tap] - 1) for tap in taps}}
             if resident:
                 return resident.access(trip)
             if weights and panel:
@@ -299,17 +313,21 @@ class Tiler:
             halo = image.copied({**at, **outer}, {tap: self.trips[tap] for tap in inner_loops})
 
             def inner_trip(inner: Position, carried: Values) -> Values:
+                factors = [halo.access(inner), second_operand({**outer, **inner})]
                 op = maps.generic(
                     loops,
-                    [halo.access(inner), second_operand({**outer, **inner})],
+                    factors,
                     (carried[0], written),
                     lambda *elements: edit.inline(product.op.body, elements),
                 )
-                return [stages.marked(op, Stage.PRODUCT).result]
+                total = stages.marked(op, Stage.PRODUCT).result
+                return [total, summed.add(factors, carried[1])] if summed else [total]
 
             return index.loop_nest(self.ranges(inner_loops), carried, inner_trip)
 
-        return index.loop_nest(self.ranges(outer_loops), [filled], outer_trip)[0], axes
+        start = [filled, summed.zeros()] if summed else [filled]
+        total, *sums = index.loop_nest(self.ranges(outer_loops), start, outer_trip)
+        return (total, axes), sums
 
     def ranges(self, loops: Sequence[str]) -> dict[str, index.Span]:
         return {loop: index.Span(Int(), Int.of(self.trips[loop]), 1) for loop in loops}

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
+from iree.compiler.dialects import tensor
 
 from padc.dialects import dma
 from padc.dialects.kernel import STEP
-from padc.passes.support import maps, pads
+from padc.passes.support import edit, maps, pads
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import PANELS, Name, Sizes, footprint, named
 from padc.passes.support.maps import Access, Terms
@@ -55,6 +56,14 @@ class Tiled:
             return self
         value = named(pads.build_slice(self.value, window), self.name).result
         return replace(self, value=value, axes=list(map(in_steps_of, self.axes, window.strides)))
+
+    def with_tile(self, at: Position, tile: ir.Value) -> ir.Value:
+        """The operand with `tile` in place of its tile `at`."""
+        window = self.window(at, {})
+        offsets, static_offsets = edit.split(window.offsets)
+        return tensor.insert_slice(
+            tile, self.value, offsets, [], [], static_offsets, window.sizes, window.strides
+        )
 
     def panels(self, at: Position, count: int) -> Access:
         """One tile of a filter that is packed in panels, `count` to a tile."""

@@ -1,6 +1,7 @@
 """Gradients of layers whose sums are long: in parts, and on Hopper on the tensor cores."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -39,7 +40,12 @@ def gradients(shape, features, taps, dtype=F16, *, last=True, transposed=False, 
 
 def linear(rows, inner, outer, dtype):
     gradient, x = (torch.randn(rows, n).mul(rows**-0.25).to(dtype) for n in (outer, inner))
-    return Program(lambda gradient, x: gradient.T @ x, [gradient, x])
+    weight = torch.randn(outer, inner).mul(rows**0.25 * outer**-0.5).to(dtype)
+
+    def backward(gradient, x, weight):
+        return gradient @ weight, gradient.T @ x, gradient.sum(0)
+
+    return Program(backward, [gradient, x, weight])
 
 
 def programs():
@@ -60,6 +66,10 @@ def programs():
         "transposed": gradients((8, 64, 16, 16), 32, 4, stride=2, padding=1, transposed=True),
         "f32": gradients((4, 24, 70, 72), 40, 3, F32, padding=1),
         "linear": linear(3000, 200, 328, BF16),
+        "short_linear": linear(300, 96, 520, F16),
+        "wide_padding": gradients((16, 160, 9, 9), 128, 3, padding=4, dilation=4),
+        "wide_volume": gradients((2, 64, 5, 9, 12), 72, 2, BF16, padding=1),
+        "one_strided_image": gradients((1, 3, 90, 70), 24, 3, stride=2, padding=1),
     }
 
 
@@ -109,6 +119,18 @@ def test_the_tensor_cores_take_them_transposed(tmp_path):
     instructions = [line for line in ptx.splitlines() if "wgmma.mma_async" in line]
     assert any(line.replace(" ", "").endswith("1,1,1,1;") for line in instructions)
     assert "atom" not in ptx
+
+
+@pytest.mark.parametrize("name", ["rows_of_images", "linear"])
+def test_a_wide_layer_needs_no_pass_for_its_filter_or_its_bias(name):
+    """Besides the two products, there are only the kernels that join partial sums."""
+    program = programs()[name]
+    lowered = padc.api.lower(Batch([program]), program.inputs, "cuda", until="form-kernels")
+    calls = re.findall(
+        r"flow\.dispatch @padc_([a-z]+)_\d+::\S+ .*: \((.*)\) ->", str(lowered.module)
+    )
+    assert sum(kind in ("conv", "matmul") for kind, _ in calls) == 2
+    assert all("f16" not in operands for kind, operands in calls if kind not in ("conv", "matmul"))
 
 
 def test_a_long_sum_in_f32_is_split_on_the_cpu():

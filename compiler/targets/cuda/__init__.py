@@ -22,6 +22,7 @@ TARGET = Target(
         reduction_team=32,
         channels_per_copy=256,
         prologue_inputs=4,
+        filters_as_they_lie=True,
         second_results=True,
         lookups=True,
         open_lookups=True,

@@ -1,13 +1,14 @@
 """The tiles that each of Hopper's tile products can take, and how long it computes on them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 
-from padc.passes.support.kernel import Kernel, Sizes, ceil_div, footprint
+from padc.passes.support.kernel import Kernel, Name, Sizes, ceil_div, footprint
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import mma, transposed, wgmma
 from padc.targets.cuda.hopper import HOPPER
-from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, ROW_BYTES
+from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, ROW_BYTES, Chunked
 from padc.targets.gpu.candidates import Candidate, epilogue_cycles, fma_candidates, grids
 from padc.targets.gpu.machine import Gpu
 from padc.targets.search import divisors, even_split, round_up, trips, volume
@@ -18,6 +19,26 @@ MOST_MMA_ACCUMULATORS = 96  # in one thread. The operands need registers too.
 
 
 def candidates(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
+    for candidate in with_permuted_filter(gpu, kernel):
+        tiling = candidate.tiling
+        if volume(tiling.tile, kernel.reversed_taps) == 1:
+            yield candidate
+        if can_transpose_filter(kernel, tiling):
+            as_it_lies = replace(tiling, unpermuted=(Name.FILTER,))
+            yield replace(candidate, tiling=as_it_lies, may_be_resident=False)
+
+
+def can_transpose_filter(kernel: Kernel, tiling: Tiling) -> bool:
+    """Whether `wgmma` can take the filter's tile with the features innermost, as it is stored."""
+    weights = kernel.filter
+    if not weights or kernel.constant_filter or tiling.product not in ("wgmma", "pingpong"):
+        return False
+    is_stored_so = weights.itemsize == Chunked.ITEMSIZE and weights.axes[-1] == {"k": 1}
+    has_one_tap = volume(tiling.tile, kernel.taps) == 1
+    return is_stored_so and has_one_tap and tiling.size("k") % INTERLEAVED_ROWS == 0
+
+
+def with_permuted_filter(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
     element = str(kernel.image.element)
     has_tensor_types = (
         kernel.filter is not None
@@ -30,6 +51,9 @@ def candidates(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
     )
     if has_tensor_types and (by_rows := list(transposed.candidates(kernel))):
         yield from by_rows
+        return
+    if kernel.factor_sums:  # The other products' tiles are not read by ordinary loads.
+        yield from fma_candidates(gpu, kernel)
         return
     is_quantised = kernel.constant_filter and wgmma.takes_integers(kernel.reduction)
     has_tensor_types = has_tensor_types or (is_quantised and bool(kernel.pixels))

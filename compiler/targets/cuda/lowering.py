@@ -8,17 +8,18 @@ from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, linalg, nvvm
+from iree.compiler.dialects import func, linalg, memref, nvvm
 
 from padc.codegen.blocks import Generic
 from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand, Window
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.passes.support import edit, index
+from padc.passes.support import edit, index, stages
 from padc.passes.support.edit import int_type
 from padc.passes.support.index import Int
 from padc.passes.support.kernel import L1_BYTES, Name, name_of
+from padc.passes.support.stages import Stage
 from padc.runtime.commands import EARLY_BYTES
 from padc.targets.cuda import device, natives, realign, tma, transposed, wgmma
 from padc.targets.cuda.hopper import HOPPER, RESERVED_BYTES, WARP, WARPGROUP
@@ -31,6 +32,7 @@ from padc.targets.gpu.lowering import GpuLowering
 from padc.targets.gpu.products import Fma
 from padc.targets.gpu.rewrites import by_lanes
 from padc.targets.gpu.rows import Rows
+from padc.targets.gpu.summed_factor import SummedFactor
 from padc.targets.gpu.swizzle import Swizzle
 from padc.targets.gpu.teams import Team
 from padc.targets.gpu.values import SHARED, pointer, shared_memory
@@ -40,7 +42,7 @@ TEAM_WORKGROUPS = 2  # that a multiprocessor must have the registers for
 
 class CudaLowering(GpuLowering):
     TARGET = "cuda"
-    OPEN_SIZES = True
+    OPEN_SIZES = FACTOR_SUMS = True
     PRODUCTS = {
         "fma": Fma,
         "mma": Mma,
@@ -80,6 +82,8 @@ class CudaLowering(GpuLowering):
 
     def start(self, scratch: ir.Value | None) -> None:
         super().start(scratch)
+        for op in stages.find(self.kernel, Stage.FACTOR_SUMS):
+            self.summed = SummedFactor(HOPPER, op, self.thread)
         if scratch is None:
             return self.follow_predecessor()
         self.start_producer(scratch)
@@ -132,10 +136,27 @@ class CudaLowering(GpuLowering):
                 return self.wait_for_slot(self.rings[op.ring.result])
             case dma.ReleaseOp():
                 return self.release(self.rings[op.ring.result])
+            case linalg.FillOp() if stages.starts_factor_sums(op):
+                return self.summed.reset()
+            case linalg.GenericOp() if stages.stage_of(op) == Stage.FACTOR_SUMS:
+                return self.add_to_sums(op)
+            case memref.CopyOp():
+                return self.summed.store(self.values[op.target])
         return super().lower(op)
 
+    def add_to_sums(self, op: linalg.GenericOp) -> None:
+        (factor,), is_transposed = (
+            self.generic(op).inputs,
+            self.tiling.product == transposed.PRODUCT,
+        )
+        if factor is None or not (is_transposed or self.tiling.product == "fma"):
+            raise IRError(op, f"needs the product '{transposed.PRODUCT}' or 'fma'")
+        self.summed.add(factor, Chunked.of(factor.memory.shape) if is_transposed else Swizzle())
+        if is_transposed:  # The release of a slot takes `wgmma` to be its only reader.
+            device.fence_shared_for_async()
+
     def swizzle(self, ring: dma.RingOp) -> Swizzle:
-        if self.tiling.product == transposed.PRODUCT:
+        if self.tiling.product == transposed.PRODUCT or name_of(ring) in self.tiling.unpermuted:
             return Chunked.of(ring.slot.shape)
         itemsize = edit.element_bytes(ring.slot.element_type)
         return self.tile_product.swizzle(self.tiling, name_of(ring), itemsize)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import ClassVar
 
 from padc.passes.support import index
@@ -40,7 +40,7 @@ class Chunked(Swizzle):
     @staticmethod
     def of(shape: Sequence[int]) -> "Chunked":
         *rows, columns = shape
-        return Chunked(min(columns * Chunked.ITEMSIZE, max(ROW_BYTES)), prod(rows), columns)
+        return Chunked(gcd(columns * Chunked.ITEMSIZE, max(ROW_BYTES)), prod(rows), columns)
 
     @property
     def width(self) -> int:

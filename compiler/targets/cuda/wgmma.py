@@ -1,6 +1,6 @@
 """The tile product on the tensor cores. Only this module knows the bits of their descriptors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import product as every
 from math import prod
@@ -21,7 +21,7 @@ from padc.passes.support.maps import Structured, loops_in
 from padc.passes.support.tiling import Tiling
 from padc.targets.cuda import device
 from padc.targets.cuda.hopper import HOPPER, WARP, WARPGROUP
-from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Interleaved
+from padc.targets.cuda.swizzle import INTERLEAVED_ROWS, Chunked, Interleaved
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.products import Fragment, Product, offset_of
 from padc.targets.gpu.swizzle import Swizzle
@@ -120,7 +120,7 @@ class Wgmma(Product):
         is_widened = any(
             isinstance(user, arith.ExtFOp) for op in roundings for user in edit.users(op.result)
         )
-        self.is_rounded_singly = is_widened or bool(roundings and self.TRANSPOSED and not along_k)
+        self.is_rounded_singly = is_widened or bool(roundings and not along_k)
 
     @staticmethod
     def swizzle(tiling: Tiling, operand: str | None, itemsize: int) -> Swizzle:
@@ -149,8 +149,8 @@ class Wgmma(Product):
 
     def multiply(self, product: Generic, *, overwrites: bool = False) -> None:
         """With `overwrites`, the accumulators start from zero, whatever they hold."""
-        image, weights = product.inputs
-        assert image and weights
+        image = product.inputs[0]
+        assert image
         channels, itemsize = self.tiling.size("c"), edit.element_bytes(image.memory.element)
         depth = DEPTH_BYTES // itemsize
         strides = [offset_of(image, {loop: Int.of(1)}) // channels for loop in self.pixels]
@@ -161,7 +161,7 @@ class Wgmma(Product):
             raise IRError(product.op.op, "has factors that wgmma cannot multiply")
         firsts, apart, gap = reach
         a = Descriptors(image, self.warpgroup * (apart * channels), channels, gap)
-        b = Descriptors(weights, Int(), channels, CORE_ROWS)
+        b = self.filter_descriptors(product)
         steps = {loop: range(self.tiling.size(loop)) for loop in product.op.loops if loop[0] == "r"}
         steps["c"] = range(0, channels, depth)
         # The tensor cores add fp8 products in few bits, so each short sum joins the total in f32.
@@ -173,7 +173,7 @@ class Wgmma(Product):
             at = dict(zip(steps, map(Int.of, step)))
             starts_anew = overwrites and not any(step)
             for number, first in enumerate(firsts):
-                pair = a.at(offset_of(image, at) + first * channels), b.at(offset_of(weights, at))
+                pair = a.at(offset_of(image, at) + first * channels), b(at)
                 structs[number] = self.instruction(
                     structs[number], pair, image.memory.element, overwrites=starts_anew
                 )
@@ -183,6 +183,25 @@ class Wgmma(Product):
             structs = list(map(add_structs, totals, structs))
         for variable, value in zip(self.accumulators, structs):
             variable.set(value)
+
+    @property
+    def has_transposed_filter(self) -> bool:
+        """Whether each row of the filter in L1 is one term of the sum."""
+        return self.TRANSPOSED or Name.FILTER in self.tiling.unpermuted
+
+    def filter_descriptors(self, product: Generic) -> Callable[[Mapping[str, Int]], ir.Value]:
+        """Gives the descriptor of the filter from some channel and tap on."""
+        weights = product.inputs[1]
+        assert weights
+        if not self.has_transposed_filter:
+            rows = Descriptors(weights, Int(), self.tiling.size("c"), CORE_ROWS)
+            return lambda at: rows.at(offset_of(weights, at))
+        tile = Chunked.of(weights.memory.shape)
+        is_matrix = (tile.rows, weights.axes[-1]) == (self.tiling.size("c"), {"k": 1})
+        if not is_matrix or edit.element_bytes(weights.memory.element) != Chunked.ITEMSIZE:
+            raise IRError(product.op.op, "needs one tap of 16-bit features to transpose its filter")
+        chunks = Descriptors(weights, Int(), tile.width, CORE_ROWS, tile.chunk_elements)
+        return lambda at: chunks.at(at["c"].offset * tile.width)
 
     def instruction(
         self,
@@ -197,12 +216,12 @@ class Wgmma(Product):
         depth = 8 * DEPTH_BYTES // element.width
         shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {depth}>")
         keeps = nvvm.WGMMAScaleOut.zero if overwrites else nvvm.WGMMAScaleOut.one
-        layouts = nvvm.MMALayout.row, nvvm.MMALayout.col
+        row, column = nvvm.MMALayout.row, nvvm.MMALayout.col
         return nvvm.WgmmaMmaAsyncOp(
             *(totals.type, totals, *descriptors),
             *(shape, *kinds, keeps),
             *(nvvm.WGMMAScaleIn.one, nvvm.WGMMAScaleIn.one),
-            *(reversed(layouts) if self.TRANSPOSED else layouts),
+            *(column if self.TRANSPOSED else row, row if self.has_transposed_filter else column),
         ).result
 
     @property

@@ -80,7 +80,7 @@ def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
         share /= prod(between + 1 for between in padding.interior)
     for axis, (terms, low, high) in enumerate(zip(image.axes, padding.low, padding.high)):
         least = LEAST_OPEN_BORDER if axis in image.open_axes else 1
-        if max(low, high) >= least and kernel.constant_filter:
+        if max(low, high) >= least and (kernel.constant_filter or kernel.reversed_taps):
             loops = tuple(
                 (n, kernel.extent(loop), covered.get(loop, 1)) for loop, n in terms.items()
             )
@@ -192,7 +192,10 @@ def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
     steps = trips(kernel, tiling.tile, kernel.reduced) * (live + (1 - live) * unlucky)
     moved = gathered = stalled = 0.0
     for name, (operand, covered) in copies(kernel, tiling).items():
-        path, threads = copy_cycles(gpu, kernel, operand, covered, tiling.lanes)
+        lanes = "k" if name in tiling.unpermuted else tiling.lanes
+        path, threads = copy_cycles(gpu, kernel, operand, covered, lanes)
+        if name in tiling.unpermuted:  # It is copied in equal chunks, of a line or less.
+            path *= gpu.line_bytes / gcd(tiling.size("k") * operand.itemsize, gpu.line_bytes)
         if name == Name.FILTER and tiling.packed:
             path, threads = (
                 operand.elements(covered) * operand.itemsize / costs.l2_bytes_per_cycle,

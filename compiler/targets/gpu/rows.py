@@ -22,7 +22,7 @@ from padc.passes.support.kernel import Kernel, Name, ceil_div
 from padc.passes.support.tiling import Tiling
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.products import Fma, Fragment
-from padc.targets.gpu.values import i32, shared_memory, view_as
+from padc.targets.gpu.values import across_warp, shared_memory, view_as
 
 PRODUCT, ROW = "rows", AllReduceOp.LOOP
 MOST_ELEMENTS = 64  # of a row, in one thread
@@ -124,9 +124,7 @@ class Rows(Fma):
         self, op: AllReduceOp, total: ir.Value, exchange: Buffer | None, number: int
     ) -> ir.Value:
         combine, threads, warp = COMBINE[op.combiner], self.threads()[ROW], self.gpu.warp
-        for bit in range(min(threads, warp).bit_length() - 1):
-            other = gpu.ShuffleOp(total, i32(1 << bit), i32(warp), gpu.ShuffleMode.XOR)
-            total = combine(total, other.shuffleResult)
+        total = across_warp(combine, total, min(threads, warp), warp)
         if exchange is None:
             return total
         with index.when(self.thread % warp < 1):

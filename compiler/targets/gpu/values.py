@@ -1,7 +1,9 @@
 """Integers, pointers, shared memory and variables in device code."""
 
+from collections.abc import Callable
+
 from iree.compiler import ir
-from iree.compiler.dialects import arith, llvm, memref
+from iree.compiler.dialects import arith, gpu, llvm, memref
 
 from padc.codegen import fp8
 from padc.passes.support import edit, index
@@ -50,6 +52,16 @@ def advanced(pointer: ir.Value, count: Int, itemsize: int = 1) -> ir.Value:
     """`pointer`, moved on by `count` elements of `itemsize` bytes."""
     offsets, element = [count.cast(64)], int_type(8 * itemsize)
     return llvm.getelementptr(pointer.type, pointer, offsets, [DYNAMIC_INDEX], element, None)
+
+
+def across_warp(
+    combine: Callable[[ir.Value, ir.Value], ir.Value], part: ir.Value, threads: int, warp: int
+) -> ir.Value:
+    """Give each run of so many `threads` in a warp, a power of two, the total of their parts."""
+    for bit in range(threads.bit_length() - 1):
+        other = gpu.ShuffleOp(part, i32(1 << bit), i32(warp), gpu.ShuffleMode.XOR)
+        part = combine(part, other.shuffleResult)
+    return part
 
 
 class Variable:
