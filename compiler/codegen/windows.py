@@ -81,6 +81,11 @@ class Window:
         steps = [outer * inner for outer, inner in zip(self.steps, steps)]
         return replace(self, origin=self.in_source(offsets), shape=sizes, steps=steps)
 
+    def is_inside(self) -> Condition:
+        """Whether this part of the window is all elements of a source with no interior padding."""
+        last = self.in_source([Int.of(size - 1) for size in self.shape])
+        return index.all_of(*map(Border.holds, [*self.borders] * 2, [*self.origin, *last]))
+
     def in_source(self, at: Coordinates) -> list[Int]:
         return [first + i * step for first, i, step in zip(self.origin, at, self.steps)]
 

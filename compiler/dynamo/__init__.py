@@ -18,9 +18,9 @@ from torch.export import exported_program
 from torch.utils import _pytree as pytree
 
 from padc.dynamo import mutations, overlap, placement, training, weights
+from padc.dynamo.attention import Attentions
 from padc.dynamo.freeze import Freezer
 from padc.dynamo.mutations import Boxed
-from padc.dynamo.short_attention import ShortAttentions
 from padc.dynamo.specialise import AnySize, Specialisations
 from padc.errors import Error
 from padc.frontends.torch.export.layouts import as_in_eager
@@ -96,7 +96,7 @@ def needs_decomposing(graph: fx.Graph) -> bool:
 
 @contextlib.contextmanager
 def tracing_for_gradients() -> Iterator[None]:
-    with training.WholeUpsamplings(), ShortAttentions():
+    with training.WholeUpsamplings(), Attentions():
         yield
 
 

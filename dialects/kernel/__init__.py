@@ -1,6 +1,6 @@
 """The `kernel` dialect: a loop nest with a role for each loop, and the stages that run in it."""
 
-from padc.dialects.kernel.attention import AttentionOp, RunningSoftmaxOp
+from padc.dialects.kernel.attention import AttentionOp, ClearTailOp, RunningSoftmaxOp
 from padc.dialects.kernel.loops import LOOP_NAME, STEP, Loop, Role
 from padc.dialects.kernel.ops import (
     AllReduceOp,
@@ -20,6 +20,7 @@ __all__ = [
     "AnyNotFiniteOp",
     "AttentionOp",
     "CarriedOp",
+    "ClearTailOp",
     "ComputeOp",
     "LookupOp",
     "Loop",

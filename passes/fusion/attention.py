@@ -6,15 +6,21 @@
 
 Any elementwise ops may lie between the first product and the softmax. The operands are read as they
 lie, through transposes, broadcasts and slices. The result is stored as its users transpose it.
+
+Each gradient of an attention is such a kernel with no softmax, and with one or two first products:
+
+    %w = exp(product(%query, %key) - %log_totals) * (product(%gradient, %value) - %means)
+    %y = product(%w, %key)
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cmp_to_key, partial
+from itertools import permutations
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import arith, func, linalg, tensor
+from iree.compiler.dialects import arith, func, linalg, math, tensor
 
 from padc.dialects import dma
 from padc.dialects.kernel import AttentionOp, YieldOp
@@ -27,7 +33,6 @@ from padc.passes.fusion.expression import (
     Expression,
     evaluate,
     operands_of,
-    rooted_at,
 )
 from padc.passes.fusion.fusible import HOST, erase_with_producers, is_storable
 from padc.passes.fusion.kernel_body import new_kernel, recast, to_stored
@@ -42,6 +47,7 @@ from padc.passes.support.views import View, num_elements
 
 FACTOR_TYPES = {16: ("f16", "bf16"), 32: ("f16", "bf16", "f32")}  # by the most bits
 MOST_SCORE_INPUTS = 4
+WIDEST_GRADIENT = 128  # the channels of a head, if its kernel is to hold two queries and two keys
 # A head that is wider than one row of a tile is cut into rows, and padded to a multiple of these.
 ROW_CHANNELS, CHANNEL_MULTIPLE = 64, 16
 
@@ -55,9 +61,14 @@ class Attention:
     order: Sequence[Dim]  # of the result
     batch: Sequence[Dim]
     loops: Sequence[Dim]  # m, n, c and k
-    factors: Sequence[View]  # the query, the key and the value
+    factors: Sequence[View]  # as the op takes them
     score: Expression
-    zero_if_masked: bool
+    products: Sequence[View]  # what `score` reads of each query's product with its key
+    softmax: SoftmaxProduct
+
+    @property
+    def score_inputs(self) -> list[View]:
+        return [view for view in operands_of(self.score) if view not in self.products]
 
 
 class FactorTrace(Trace):
@@ -88,29 +99,42 @@ class ScoreTrace(Trace):
 def match(op: ir.OpView, policy: FusionPolicy) -> Attention | None:
     """The attention whose second product is `op`, if the policy takes it."""
     second = batched_product(op) if policy.attention_channels else None
-    softmax = softmax_products.match(second) if second else None
-    if second is None or softmax is None:
+    if second is None:
+        return None
+    softmax = softmax_products.match(second) or softmax_products.without_softmax(second)
+    if softmax is None or shapes.likely(second.extents["p0"]) < policy.attention_queries:
         return None
     batch = Dim(second.extents.get("g", 1))
     m, n, k = (Dim(second.extents[loop], splittable=False) for loop in ("p0", "c", "k"))
     trace = ScoreTrace(op.operation.block, [batch, m, n])
     [score] = trace.of((softmax.scores, [batch, m, n]))
-    products = [view for view in operands_of(score) if batched_product(view.base.owner)]
-    first = next((view for view in products if view == trace.view(view.base, trace.dims)), None)
-    if first is None or len(operands_of(score)) > 1 + MOST_SCORE_INPUTS:
+    found = [
+        product
+        for view in operands_of(score)
+        if view == trace.view(view.base, trace.dims)
+        and (product := batched_product(view.base.owner))
+    ]
+    firsts = found[:1] if softmax.reductions else found
+    if not 1 <= len(firsts) <= 2 or len(operands_of(score)) > len(firsts) + MOST_SCORE_INPUTS:
         return None
-    product = maps.Structured.read(first.base.owner)
-    c = Dim(product.extents["c"], splittable=False)
-    has_same_loops = (product.extents["p0"], product.extents["k"]) == (m.extent, n.extent)
-    is_private = softmax_products.only_leads_to(first.base, op, softmax.result)
-    if not (has_same_loops and is_private) or c.extent > policy.attention_channels:
+    c = Dim(firsts[0].extents["c"], splittable=False)
+    extents = [m.extent, n.extent, c.extent]
+    if any([x.extents[loop] for loop in ("p0", "k", "c")] != extents for x in firsts):
         return None
-    if is_open(k.extent) or not all(map(policy.takes, [*op.operands, *product.op.operands])):
+    if softmax.reductions:
+        is_private = softmax_products.is_private(firsts[0].op.result, op, softmax)
+    else:
+        has_power = any(applied(value, math.ExpOp, 1) for value, _ in trace.fused)
+        is_private = has_power and all(softmax_products.is_only_summed(x.op.result) for x in firsts)
+    widest = policy.attention_channels if softmax.reductions else WIDEST_GRADIENT
+    if not is_private or c.extent > widest or is_open(k.extent):
         return None
-    if shapes.likely(m.extent) < policy.attention_queries:
+    if not all(policy.takes(x) for product in [*firsts, second] for x in product.op.operands):
         return None
     types = FACTOR_TYPES.get(policy.attention_bits, ())
-    return with_operands(softmax, product, second, batch, [m, n, c, k], types)
+    orders = (list(order) for order in permutations(firsts))
+    attempts = (with_operands(softmax, x, second, batch, [m, n, c, k], types) for x in orders)
+    return next(filter(None, attempts), None)
 
 
 def batched_product(op: ir.OpView | ir.Block) -> maps.Structured | None:
@@ -134,7 +158,7 @@ def batched_product(op: ir.OpView | ir.Block) -> maps.Structured | None:
 
 def with_operands(
     softmax: SoftmaxProduct,
-    first: maps.Structured,
+    firsts: Sequence[maps.Structured],
     second: maps.Structured,
     batch: Dim,
     loops: Sequence[Dim],
@@ -145,7 +169,7 @@ def with_operands(
     def read(access: maps.Access, **along: Dim) -> tuple[ir.Value, list[Dim]]:
         return access[0], [{"g": batch, **along}[loop] for loop in maps.loops_in(access[1])]
 
-    reads = [read(first.inputs[0], p0=m, c=c), read(first.inputs[1], k=n, c=c)]
+    reads = [read(factor, p0=m, k=n, c=c) for first in firsts for factor in first.inputs]
     reads.append(read(second.inputs[1], c=n, k=k))
     block = second.op.operation.block
     result, order = last_in_chain(softmax.result, [batch, m, k])
@@ -159,12 +183,26 @@ def with_operands(
     kinds = {str(view.base.type.element_type) for view in leaves}
     if len(kinds) != 1 or not kinds <= set(types):
         return None
-    accumulator, *again = (view for view in operands_of(score) if view.base == first.op.result)
-    if again or not all(is_storable(view.base.type) for view in operands_of(score)):
+    inputs = operands_of(score)
+    products = [view for first in firsts for view in inputs if view.base == first.op.result]
+    if len(products) > len(firsts) or not all(is_storable(view.base.type) for view in inputs):
         return None
-    roots = [first.op, *softmax.reductions, second.op]
-    score = rooted_at(score, accumulator)
-    return Attention(roots, result, order, parts, loops, leaves, score, softmax.zero_if_masked)
+    if len(firsts) == 2 and not is_same_matrix(leaves[1], leaves.pop()):
+        return None
+    roots = sorted((first.op for first in firsts), key=cmp_to_key(is_later))
+    roots += [*softmax.reductions, second.op]
+    return Attention(roots, result, order, parts, loops, leaves, score, products, softmax)
+
+
+def is_later(op: ir.OpView, other: ir.OpView) -> int:
+    return -1 if op.is_before_in_block(other) else 1
+
+
+def is_same_matrix(key: View, value: View) -> bool:
+    """Whether the value's features are the key's channels."""
+    *outer, channels, _ = key.axes
+    *others, _, features = value.axes
+    return (key.base, outer, channels) == (value.base, others, features)
 
 
 def last_in_chain(value: ir.Value, dims: Sequence[Dim]) -> tuple[ir.Value, Sequence[Dim]]:
@@ -184,8 +222,9 @@ def last_in_chain(value: ir.Value, dims: Sequence[Dim]) -> tuple[ir.Value, Seque
     return last_in_chain(after, dims) if is_kept else (value, dims)
 
 
-def fuse_attention(found: Attention, outliner: dispatch.Outliner) -> None:
-    _, _, c, k = found.loops
+def fuse_attention(found: Attention, outliner: dispatch.Outliner) -> list[ir.OpView]:
+    """Gives those of the roots that other ops still use."""
+    m, _, c, k = found.loops
     dims, traced = [*found.batch, *found.loops], flat([*found.batch, *found.loops])
 
     def strides_of(view: View) -> dict[Dim, Size]:
@@ -198,22 +237,31 @@ def fuse_attention(found: Attention, outliner: dispatch.Outliner) -> None:
     with ir.InsertionPoint(found.result.owner), found.roots[0].location:
         operands = [
             strided(*in_rows(view.base, strides_of(view), inner))
-            for view, inner in zip(found.factors, (c, c, k))
+            for view, inner in zip(found.factors, [c] * 2 * len(found.products) + [k])
         ]
-        operands += [strided(view.base, strides_of(view)) for view in operands_of(found.score)]
+        operands += [strided(view.base, strides_of(view)) for view in found.score_inputs]
         extents = [dim.extent for dim in dims]
         extents[CHANNEL] = padded_width(fixed(c.extent))
-        stored = dense_strides(flat(found.order))
-        strides = [stored.get(dim, 0) for dim in dims]
-        function, sizes = build_function(found, operands, extents, strides)
+        results = [(found.result, flat(found.order))]
+        results += [(value, flat([*found.batch, m])) for value in found.softmax.results[1:]]
+        layouts = [
+            Strided(value, [dense_strides(order).get(dim, 0) for dim in dims])
+            for value, order in results
+        ]
+        function, sizes = build_function(found, operands, extents, layouts)
         name = outliner.outline(function, f"padc_{ATTENTION}")
         arguments = [*shapes.dynamic(sizes), *(x.value for x in operands)]
-        call = dispatch.build_call(name, arguments, [[volume(found.order)]], function.type.results)
-        result = views.build_reshape(call.results[0], shapes.shape_of(found.result))
-        found.result.replace_all_uses_with(result)
-    for op in dict.fromkeys([found.result.owner, *reversed(found.roots)]):
-        if not edit.is_used(op):
+        lengths = [[num_elements(value)] for value, _ in results]
+        call = dispatch.build_call(name, arguments, lengths, function.type.results)
+        for (value, _), stored in zip(results, call.results):
+            value.replace_all_uses_with(views.build_reshape(stored, shapes.shape_of(value)))
+    shared = []
+    for op in dict.fromkeys([*(value.owner for value, _ in results), *reversed(found.roots)]):
+        if edit.is_used(op):
+            shared.insert(0, op)
+        else:
             erase_with_producers(op)
+    return shared
 
 
 def dense_strides(order: Sequence[Dim]) -> dict[Dim, Size]:
@@ -276,16 +324,21 @@ def through_slice(
 
 
 def build_function(
-    found: Attention, operands: Sequence[Strided], extents: Sequence[Size], strides: Sequence[Size]
+    found: Attention,
+    operands: Sequence[Strided],
+    extents: Sequence[Size],
+    results: Sequence[Strided],
 ) -> tuple[func.FuncOp, list[Symbolic]]:
     """The kernel, and the open sizes that it takes first."""
-    lengths = [*(num_elements(x.value) for x in operands), volume(found.order)]
-    numbers = open_among([*extents, *strides, *(n for x in operands for n in x.strides)])
+    lengths = [num_elements(x.value) for x in [*operands, *results]]
+    numbers = open_among([*extents, *(n for x in [*results, *operands] for n in x.strides)])
     # The kernel applies each constant factor itself, and so knows how its rows are aligned.
     sizes = list(dict.fromkeys([*open_among(lengths), *(replace(n, scale=1) for n in numbers)]))
-    result = shapes.tensor_type(lengths[-1:], found.result.type.element_type)
-    kinds = [x.value.type for x in operands]
-    function = new_kernel(ATTENTION, sizes, open_among(lengths), kinds, [result])
+    kinds = [
+        shapes.tensor_type([num_elements(x.value)], x.value.type.element_type) for x in results
+    ]
+    taken = [x.value.type for x in operands]
+    function = new_kernel(ATTENTION, sizes, open_among(lengths), taken, kinds)
     arguments = list(function.entry_block.arguments)
     given = dict(zip(sizes, map(shapes.read, arguments)))
 
@@ -297,16 +350,20 @@ def build_function(
     with ir.InsertionPoint(function.entry_block):
         tensors = zip(operands, arguments[len(sizes) :])
         inputs = [Strided(argument, own(x.strides), x.offset) for x, argument in tensors]
-        zeros = found.zero_if_masked
-        op = AttentionOp(result, own(strides), inputs, own(extents), zero_if_masked=zeros)
-        func.return_([op.result])
-    accumulator, *elements = op.body.arguments
-    leaves = operands_of(found.score)
+        result, *log_totals = ((kind, own(x.strides)) for kind, x in zip(kinds, results))
+        op = AttentionOp(
+            *(*result, inputs, own(extents)),
+            zero_if_masked=found.softmax.zero_if_masked,
+            unnormalised=not found.softmax.reductions,
+            paired=len(found.products) == 2,
+            log_totals=next(iter(log_totals), None),
+        )
+        func.return_(list(op.results))
+    leaves = [*found.products, *found.score_inputs]
 
     def load(leaf: Accumulator | View) -> ir.Value:
-        if isinstance(leaf, Accumulator):
-            return accumulator
-        return recast(elements[leaves.index(leaf)], edit.element_of(leaf.base.type))
+        assert isinstance(leaf, View)
+        return recast(op.body.arguments[leaves.index(leaf)], edit.element_of(leaf.base.type))
 
     with ir.InsertionPoint(op.body):
         YieldOp(evaluate([found.score], load))

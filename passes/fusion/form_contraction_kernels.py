@@ -55,8 +55,11 @@ def form_contraction_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) 
             row_kernels.fuse_rows(rows, materializer)
         elif len(members) == 1:
             fuse_root(members[0], materializer)
-        elif not fuse_together(members, materializer):
+        elif (left := fuse_together(members, materializer)) == members:
+            pending = [rest for each in pending if (rest := [x for x in each if x not in members])]
             pending += [[op] for op in reversed(members)]
+        else:  # The gradients of an attention share a product, which the last of them takes.
+            pending += [[op] for op in reversed(left) if not any(op in each for each in pending)]
     edit.erase_unused(outliner.module)
 
 
@@ -87,16 +90,18 @@ def fuse_with_partner(
     return False
 
 
-def fuse_together(members: Sequence[ir.OpView], materializer: Materializer) -> bool:
-    """Fuse one of `in_sets`, unless the kernels before it have taken some of its ops."""
+def fuse_together(members: list[ir.OpView], materializer: Materializer) -> list[ir.OpView]:
+    """Fuse one of `in_sets`, unless the kernels before it have taken some of its ops.
+
+    Gives the `members` that are left.
+    """
     first, *_, last = members
     if (total := moments.sum_before(last)) and total == first:
-        return moments.fuse_moments(first, last, materializer)
+        return [] if moments.fuse_moments(first, last, materializer) else members
     found = attention.match(last, materializer.policy)
     if found is None or list(found.roots) != list(members):
-        return False
-    attention.fuse_attention(found, materializer.outliner)
-    return True
+        return members
+    return attention.fuse_attention(found, materializer.outliner)
 
 
 def fuse_root(op: ir.OpView, materializer: Materializer) -> None:

@@ -9,15 +9,21 @@ Reshapes may stand between any two of these. They keep the order of the elements
 here is taken as a matrix with a row for each query.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math
 
+from padc.passes.fusion.fusible import elementwise, is_fusible
+from padc.passes.fusion.group import is_reducing_generic
+from padc.passes.fusion.producers import constant_of
 from padc.passes.fusion.row_patterns import RESHAPES, applied, row_reduction, unreshaped
 from padc.passes.support import edit, maps
+from padc.passes.support.views import views_of
+
+LOGARITHM = [arith.CmpFOp, arith.MulFOp, arith.SelectOp, math.LogOp, arith.SubFOp, arith.SelectOp]
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,11 @@ class SoftmaxProduct:
     result: ir.Value  # in the order of the product's own result
     reductions: Sequence[ir.OpView]
     zero_if_masked: bool
+    log_totals: ir.Value | None = None
+
+    @property
+    def results(self) -> list[ir.Value]:
+        return [self.result, *([] if self.log_totals is None else [self.log_totals])]
 
 
 def match(product: maps.Structured) -> SoftmaxProduct | None:
@@ -51,8 +62,62 @@ def match(product: maps.Structured) -> SoftmaxProduct | None:
         return None
     if str(scores.type.element_type) != "f32":
         return None
-    found = SoftmaxProduct(scores, result, [maximum, summation], not quotient)
-    return found if only_leads_to(scores, product.op, result) else None
+    reductions, logarithms = [maximum, summation], log_totals(maximum, summation, result)
+    found = SoftmaxProduct(scores, result, reductions, not quotient, logarithms)
+    return found if is_private(scores, product.op, found) else None
+
+
+def log_totals(maximum: ir.OpView, summation: ir.OpView, result: ir.Value) -> ir.Value | None:
+    """`most + log(total)`, which training keeps for the backward, if that follows `result`."""
+
+    def results_after(value: ir.Value) -> Iterator[ir.Value]:
+        for op in edit.users(value):
+            yield from results_after(op.result) if isinstance(op, RESHAPES) else op.results
+
+    for logarithm in filter(is_logarithm, results_after(summation.results[0])):
+        for total in results_after(logarithm):
+            terms = [x for x in applied(total, arith.AddFOp, 1) or () if isinstance(x, ir.Value)]
+            is_here = total.owner.operation.block == result.owner.operation.block
+            is_sum = terms == [maximum.results[0], logarithm]
+            if is_sum and is_here and edit.precedes(result, total.owner):
+                return total
+    return None
+
+
+def is_logarithm(value: ir.Value) -> bool:
+    """Whether it is that of one tensor as importers write it, with a case for subnormal numbers.
+
+    That case is `log(x * c) - d`, which for a softmax's total of zero is -inf all the same.
+    """
+    op = elementwise(value.owner)
+    if op is None or len(op.inputs) != 1 or op.inputs[0][1] != op.output[1]:
+        return False
+    *ops, _ = op.body.operations
+    if list(map(type, ops)) != LOGARITHM:
+        return False
+    test, scaled, choice, logarithm, corrected, result = ops
+    x, bound, factor = op.body.arguments[0], constant_of(test.rhs), constant_of(scaled.rhs)
+    return (
+        [test.lhs, scaled.lhs, *choice.operands] == [x, x, test.result, scaled.result, x]
+        and [logarithm.operand, corrected.lhs] == [choice.result, logarithm.result]
+        and list(result.operands) == [test.result, corrected.result, logarithm.result]
+        and test.predicate.value == arith.CmpFPredicate.OLT
+        and bound is not None
+        and factor is not None
+        and 0 < bound.value < 1 < factor.value
+    )
+
+
+def without_softmax(product: maps.Structured) -> SoftmaxProduct | None:
+    """`product`, if its image is f32 scores that are already rounded to the type of its values."""
+    image, values = (value for value, _ in product.inputs)
+    scores = uncast(image)
+    is_rounded_alike = (
+        image.type.element_type == views_of(values, widened=True)[0].base.type.element_type
+    )
+    if str(scores.type.element_type) != "f32" or not is_rounded_alike:
+        return None
+    return SoftmaxProduct(scores, product.op.result, [], zero_if_masked=False)
 
 
 def uncast(value: ir.Value) -> ir.Value:
@@ -88,8 +153,28 @@ def unless(value: ir.Value, special: float, replacement: float) -> ir.Value | No
     return test[0] if is_equality and has_numbers and is_same and choice[2] == test[0] else None
 
 
+def is_private(scores: ir.Value, product: ir.OpView, softmax: SoftmaxProduct) -> bool:
+    """Whether `scores` need not be stored. A backward in the same graph computes them again."""
+    if softmax.log_totals is None:
+        return only_leads_to(scores, product, softmax.result)
+    return is_only_summed(scores)
+
+
+def is_only_summed(scores: ir.Value) -> bool:
+    """Whether `scores`, and all that follows from each of them, go only into reductions."""
+    pending, seen = [scores], set()
+    while pending:
+        for user in set(edit.users(pending.pop())) - seen:
+            seen.add(user)
+            if is_fusible(user):
+                pending += user.results
+            elif not is_reducing_generic(user):
+                return False
+    return True
+
+
 def only_leads_to(scores: ir.Value, product: ir.OpView, result: ir.Value) -> bool:
-    """Whether nothing but `result` needs the scores, so that they need not be stored."""
+    """Whether nothing but `result` needs the scores."""
     pending, seen = [scores], {result}
     while pending:
         for user in edit.users(pending.pop()):

@@ -33,7 +33,7 @@ from padc.passes.support.maps import Access, Structured
 TILE_SIDE, TERM_GROUP = 64, 8
 # What else takes time, counted in multiplications: to copy an element of an operand, to store a
 # partial sum and add it later, and to run a second kernel.
-COPY_COST, PARTIAL_COST, KERNEL_COST = 80, 250, 8_000_000
+COPY_COST, PARTIAL_COST, KERNEL_COST = 80, 900, 8_000_000
 FEWEST_TERMS = 256  # in a part
 CHEAP_RATIO = 32  # elements of the factors, for each partial sum that costs next to nothing
 

@@ -7,7 +7,7 @@ from iree.compiler.dialects import func, linalg, memref, scf
 
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import PreviousOp, RunningSoftmaxOp
+from padc.dialects.kernel import ClearTailOp, PreviousOp, RunningSoftmaxOp
 from padc.passes.support import edit
 from padc.passes.support.kernel import kernels
 
@@ -55,7 +55,7 @@ def copies(op: ir.OpView) -> bool:
 
 
 def computes(op: ir.OpView) -> bool:
-    effects = linalg.FillOp | linalg.GenericOp | memref.CopyOp | RunningSoftmaxOp
+    effects = linalg.FillOp | linalg.GenericOp | memref.CopyOp | RunningSoftmaxOp | ClearTailOp
     return isinstance(op, effects | dma.ReleaseOp | dma.WaitForTransferOp)
 
 

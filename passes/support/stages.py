@@ -27,7 +27,8 @@ class Stage(StrEnum):
     PRODUCT = "product"  # reduces two operands into an accumulator
     EPILOGUE = "epilogue"  # makes a tile of each result from the accumulators
     FACTOR_SUMS = "factor_sums"  # adds up the tiles of one factor of the product
-    SCORE = "score"  # maps the accumulator of an attention's first product, in place
+    SCORE = "score"  # maps the accumulators of an attention's first products, into the first
+    LOG_TOTALS = "log_totals"  # gives an attention's second result, from its maxima and totals
     TRANSFORM = "transform"  # maps some elements of buffers to some of others
 
 

@@ -18,13 +18,20 @@ from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
-from padc.dialects.kernel import AttentionOp, RunningSoftmaxOp
+from padc.dialects.kernel import AttentionOp, ClearTailOp, RunningSoftmaxOp
 from padc.dialects.kernel.attention import CHANNEL, FEATURE, KEY, QUERY
 from padc.passes.memory import expand_attention
-from padc.passes.memory.expand_attention import KEYS, QUERIES, SCORES, AttentionTile
-from padc.passes.support import edit, index, maps, shapes
+from padc.passes.memory.expand_attention import (
+    KEYS,
+    QUERIES,
+    QUERY_TILES,
+    SCORE_TILES,
+    AttentionTile,
+)
+from padc.passes.support import edit, index, maps, shapes, stages
 from padc.passes.support.index import Int, Span
 from padc.passes.support.kernel import Name, ceil_div, name_of
+from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
 from padc.targets.cpu import live_tiles, moves
 from padc.targets.cpu.lowering import CpuLowering, Elements, allocate
@@ -48,12 +55,14 @@ SERIES = 1.98756915e-4, 1.39819995e-3, 8.33345191e-3, 4.16657959e-2, 1.66666655e
 
 def choose(op: AttentionOp, machine: Machine) -> Tiling:
     extents, width = [shapes.likely(shapes.read(n)) for n in op.extents], machine.vector_bytes // 4
-    channels, features = extents[CHANNEL], extents[FEATURE]
+    channels, features = extents[CHANNEL], extents[FEATURE if op.pair_count == 1 else CHANNEL]
     block, rows, multiple = machine.registers // (BLOCK_ROWS + 2) * width, BLOCK_ROWS, width
-    if on_amx := machine.has_amx and str(op.tensors[0].value.type.element_type) == "bf16":
+    is_bf16 = str(op.tensors[0].value.type.element_type) == "bf16"
+    if on_amx := machine.has_amx and is_bf16 and op.is_normalised:
         block = rows = multiple = AMX_BLOCK
         channels, features = (round_up(n, AMX_BLOCK) for n in (channels, features))
-    score_bytes = 4 + sum(edit.element_bytes(x.value.type.element_type) for x in op.tensors[3:-1])
+    score_bytes = 4 * op.pair_count
+    score_bytes += sum(edit.element_bytes(x.value.type.element_type) for x in op.region_inputs)
     # How many queries and keys L1 holds together.
     room = machine.l1_bytes // (4 * (channels + features) + MOST_KEYS * score_bytes)
     tiles = prod(extents[:QUERY]) * ceil_div(extents[QUERY], MOST_QUERIES)
@@ -78,11 +87,11 @@ def choose(op: AttentionOp, machine: Machine) -> Tiling:
 
 class AttentionLowering(CpuLowering):
     def check_stages(self) -> None:
-        self.first_product, self.score_op = expand_attention.stages_of(self.kernel)[:2]
+        self.first_products, self.score_op, _ = expand_attention.stages_of(self.kernel)
         tile = AttentionTile.of(self.tiling)
         if self.tiling.lanes != LANES or tile.queries % self.tiling.width or self.tiling.width < 2:
             raise IRError(self.kernel, f"needs whole vectors along {LANES}")
-        if self.first_product.operation.block != self.score_op.operation.block:
+        if self.first_products[0].operation.block != self.score_op.operation.block:
             raise IRError(self.kernel, "needs all the channels of a key in one copy")
 
     def keeps_accumulator_in_registers(self) -> bool:
@@ -92,25 +101,29 @@ class AttentionLowering(CpuLowering):
         super().start(scratch)
         for value, buffer in self.l1.items():
             is_factor = isinstance(value.owner, dma.RingOp)
-            if len(buffer.shape) > 1 and (not is_factor or name_of(value.owner) == QUERIES):
+            if len(buffer.shape) > 1 and (not is_factor or name_of(value.owner) in QUERY_TILES):
                 self.l1[value] = moves.with_innermost(buffer, QUERY_AXIS)
         # What the scores read along both the queries and the keys is transposed first.
         self.masks = {
             x: moves.with_innermost(allocate(x.type.element_type, x.type.shape), QUERY_AXIS)
             for x, axes in maps.Structured.read(self.score_op).inputs
-            if maps.loops_in(axes) == [LANES, "k"]
+            if maps.loops_in(axes) == [LANES, "k"] and x not in self.l1
         }
 
     def lower(self, op: ir.OpView) -> Any:
         match op:
             case dma.StartTransferOp():
                 return self.copy(op)
-            case linalg.FillOp() if name_of(op.outputs[0].owner) == SCORES:
+            case linalg.FillOp() if name_of(op.outputs[0].owner) in SCORE_TILES:
                 return None
             case linalg.GenericOp() if op == self.score_op:
                 return self.score(self.generic(op))
             case RunningSoftmaxOp():
                 return self.running_softmax(*(self.values[x] for x in op.operands[:4]))
+            case ClearTailOp():  # The second product stops at the last key.
+                return self.apply_score()
+            case linalg.GenericOp() if stages.stage_of(op) == Stage.LOG_TOTALS:
+                return moves.separate_epilogue(self.generic(op), {LANES: self.queries})
         return super().lower(op)
 
     def trip(self, loop: ir.OpView) -> None:
@@ -126,15 +139,15 @@ class AttentionLowering(CpuLowering):
             self.queries = live
         elif name == KEYS:
             self.keys = live
-        block = self.tiling.block.get(LANES if name == QUERIES else "k", 1)
+        block = self.tiling.block.get(LANES if name in QUERY_TILES else "k", 1)
         moves.copy(window, target, {axis: live + (block - 1)}, self.tiling.width)
 
     def live_trips(self, product: maps.Structured) -> live_tiles.Live:
-        keys = {"k": self.keys} if product.op == self.first_product else {}
+        keys = {"k": self.keys} if product.op in self.first_products else {}
         return {LANES: self.queries, **keys}
 
     def product(self, op: linalg.GenericOp) -> None:
-        product, width, is_first = self.generic(op), self.tiling.width, op == self.first_product
+        product, width, is_first = self.generic(op), self.tiling.width, op in self.first_products
         keys = {} if is_first else {"c": Span(Int(), self.keys, 1)}
 
         def block(origin: At, tiling: Tiling, elements: Elements) -> None:
@@ -157,10 +170,28 @@ class AttentionLowering(CpuLowering):
                 inputs[number] = Operand(self.masks[value], axes)
         self.scoring = replace(generic, inputs=inputs)
 
+    def scored(self, score: "Vectors", query: Int, key: Int) -> ir.Value:
+        """Apply the score to a vector of the first product, in place."""
+        at, width = {LANES: query, "k": key}, self.tiling.width
+        inputs = [x.load(at, LANES, width) for x in self.scoring.inputs if x]
+        value = edit.splat(edit.inline(self.scoring.op.body, [*inputs, score[key]]), width)
+        score[key] = value
+        return value
+
+    def apply_score(self) -> None:
+        def take_keys(query: Int) -> None:
+            assert self.scoring.output
+            score = Vectors(self.scoring.output, query, self.tiling.width)
+            keys = {"k": Span(Int(), self.keys, 1)}
+            index.for_each(keys, lambda at: self.scored(score, query, at["k"]))
+
+        queries = {LANES: Span(Int(), self.queries, self.tiling.width)}
+        index.for_each(queries, lambda at: take_keys(at[LANES]))
+
     def running_softmax(
         self, scores: Buffer, maxima: Buffer, totals: Buffer, accumulator: Buffer
     ) -> None:
-        width, scoring = self.tiling.width, self.scoring
+        width = self.tiling.width
         tiles = [Operand(x, maps.identity([LANES, "k"])) for x in (scores, accumulator)]
         columns = [Operand(x, maps.identity([LANES])) for x in (maxima, totals)]
 
@@ -168,10 +199,7 @@ class AttentionLowering(CpuLowering):
             score, weighted, most, total = (Vectors(x, query, width) for x in tiles + columns)
 
             def find_most(key: Int, carried: list[ir.Value]) -> list[ir.Value]:
-                at = {LANES: query, "k": key}
-                inputs = [x.load(at, LANES, width) for x in scoring.inputs if x]
-                value = edit.splat(edit.inline(scoring.op.body, [*inputs, score[key]]), width)
-                score[key] = value
+                value = self.scored(score, query, key)
                 # A NaN is passed over here, and reaches the total through its own power.
                 return [arith.select(exceeds(value, carried[0]), value, carried[0])]
 

@@ -52,7 +52,7 @@ def with_permuted_filter(gpu: Gpu, kernel: Kernel) -> Iterator[Candidate]:
     if has_tensor_types and (by_rows := list(transposed.candidates(kernel))):
         yield from by_rows
         return
-    if kernel.factor_sums:  # The other products' tiles are not read by ordinary loads.
+    if kernel.factor_sums:  # No other product gives them.
         yield from fma_candidates(gpu, kernel)
         return
     is_quantised = kernel.constant_filter and wgmma.takes_integers(kernel.reduction)

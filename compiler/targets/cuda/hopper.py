@@ -57,6 +57,7 @@ HOPPER = Hopper(
         gather_row=60,
         gather_element=8,
         gather_batch=700,
+        per_page=24,
     ),
 )
 

@@ -22,6 +22,7 @@ from padc.passes.support.kernel import L1_BYTES, Name, name_of
 from padc.passes.support.stages import Stage
 from padc.runtime.commands import EARLY_BYTES
 from padc.targets.cuda import device, natives, realign, tma, transposed, wgmma
+from padc.targets.cuda.column_sums import ColumnSums
 from padc.targets.cuda.hopper import HOPPER, RESERVED_BYTES, WARP, WARPGROUP
 from padc.targets.cuda.mma import Mma
 from padc.targets.cuda.producer import Producer
@@ -43,6 +44,7 @@ TEAM_WORKGROUPS = 2  # that a multiprocessor must have the registers for
 class CudaLowering(GpuLowering):
     TARGET = "cuda"
     OPEN_SIZES = FACTOR_SUMS = True
+    FLUSHES_POWERS = False  # whether `exp` may give zero in place of a subnormal number
     PRODUCTS = {
         "fma": Fma,
         "mma": Mma,
@@ -56,6 +58,8 @@ class CudaLowering(GpuLowering):
         super().__init__(kernel, HOPPER)
         if self.ring_ops and not edit.find(kernel, dma.SidesOp):
             raise IRError(kernel, "has no producer: run --specialize first")
+        if stages.find(kernel, Stage.FACTOR_SUMS) and not self.ring_ops:
+            raise IRError(kernel, "has the sums of a factor, so it must copy its factors")
         self.threads += WARPGROUP if self.ring_ops else 0
         self.rings: dict[ir.Value, Ring] = {}
         self.in_flight = False  # whether `wgmma` may still be reading a slot
@@ -82,8 +86,6 @@ class CudaLowering(GpuLowering):
 
     def start(self, scratch: ir.Value | None) -> None:
         super().start(scratch)
-        for op in stages.find(self.kernel, Stage.FACTOR_SUMS):
-            self.summed = SummedFactor(HOPPER, op, self.thread)
         if scratch is None:
             return self.follow_predecessor()
         self.start_producer(scratch)
@@ -105,6 +107,8 @@ class CudaLowering(GpuLowering):
         for op in self.ring_ops:
             self.rings[op.result] = Ring(op, shared, end, self.readers(op))
             end += RING_BARRIER_BYTES
+        for op in stages.find(self.kernel, Stage.FACTOR_SUMS):
+            self.summed = self.summing(op, shared, end + len(self.rings) * tma.DESCRIPTOR_BYTES)
         drafts = pointer(shared, Int.of(end), SHARED)
         self.producer = Producer(self.thread, drafts, scratch, self.worker_number * len(self.rings))
 
@@ -114,7 +118,7 @@ class CudaLowering(GpuLowering):
         natives.approximate_activations(function)
         if str(self.epilogue_op.outputs[0].type.element_type) in ("f16", "bf16"):
             natives.approximate_erf(function)
-            natives.approximate_exp(function)
+            natives.approximate_exp(function, flushes=self.FLUSHES_POWERS)
             natives.divide_without_branches(function)
 
     def lower(self, op: ir.OpView) -> Any:
@@ -139,21 +143,21 @@ class CudaLowering(GpuLowering):
             case linalg.FillOp() if stages.starts_factor_sums(op):
                 return self.summed.reset()
             case linalg.GenericOp() if stages.stage_of(op) == Stage.FACTOR_SUMS:
-                return self.add_to_sums(op)
+                (factor,) = filter(None, self.generic(op).inputs)
+                return self.summed.add(factor)
             case memref.CopyOp():
                 return self.summed.store(self.values[op.target])
         return super().lower(op)
 
-    def add_to_sums(self, op: linalg.GenericOp) -> None:
-        (factor,), is_transposed = (
-            self.generic(op).inputs,
-            self.tiling.product == transposed.PRODUCT,
-        )
-        if factor is None or not (is_transposed or self.tiling.product == "fma"):
+    def summing(
+        self, op: linalg.GenericOp, shared: ir.Value, free: int
+    ) -> ColumnSums | SummedFactor:
+        """How the tile product gives a factor's sums. `shared` is unused from the byte `free`."""
+        if isinstance(self.tile_product, transposed.Transposed):
+            return ColumnSums(self.tile_product, op, shared, free)
+        if not isinstance(self.tile_product, Fma):
             raise IRError(op, f"needs the product '{transposed.PRODUCT}' or 'fma'")
-        self.summed.add(factor, Chunked.of(factor.memory.shape) if is_transposed else Swizzle())
-        if is_transposed:  # The release of a slot takes `wgmma` to be its only reader.
-            device.fence_shared_for_async()
+        return SummedFactor(HOPPER, op, self.thread)
 
     def swizzle(self, ring: dma.RingOp) -> Swizzle:
         if self.tiling.product == transposed.PRODUCT or name_of(ring) in self.tiling.unpermuted:

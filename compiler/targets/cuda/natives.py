@@ -28,11 +28,12 @@ def divide_without_branches(kernel: ir.OpView) -> None:
     replace_in_f32(kernel, arith.DivFOp, lambda a, b: call("llvm.nvvm.div.full", a, b))
 
 
-def approximate_exp(kernel: ir.OpView) -> None:
+def approximate_exp(kernel: ir.OpView, *, flushes: bool = False) -> None:
     """Compute `exp` and `expm1` to about 17 bits, which is enough for a result of 16."""
 
     def exp(x: ir.Value) -> ir.Value:
-        return call("llvm.nvvm.ex2.approx", arith.mulf(x, f32(log2(e))))
+        power = arith.mulf(x, f32(log2(e)))
+        return normal_exp2(power) if flushes else call("llvm.nvvm.ex2.approx", power)
 
     def expm1(x: ir.Value) -> ir.Value:
         series = arith.mulf(x, math.fma(x, math.fma(x, f32(1 / 6), f32(0.5)), f32(1)))

@@ -136,11 +136,8 @@ class Wgmma(Product):
         return self.tiling.size("k") if "k" in self.loops else CORE_ROWS
 
     def initial(self, value: ir.Value) -> list[ir.Value]:
-        count = self.columns // 2
-        structs = llvm.mlir_undef(llvm.StructType.get_literal([value.type] * count))
-        for number in range(count):
-            structs = llvm.insertvalue(structs, pinned(value), [number])
-        return [structs] * (share_of(prod(self.pixels.values()), self.WARPGROUPS) // ROWS)
+        blocks = share_of(prod(self.pixels.values()), self.WARPGROUPS) // ROWS
+        return [filled(value, self.columns // 2)] * blocks
 
     def discard(self) -> None:
         """Free the accumulators' registers, until a product overwrites them."""
@@ -214,7 +211,8 @@ class Wgmma(Product):
         names = [TYPES[str(element)]] * 2 + ["f32"] if str(element) in TYPES else INTEGER_TYPES
         kinds = [getattr(nvvm.WGMMATypes, name) for name in names]
         depth = 8 * DEPTH_BYTES // element.width
-        shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {self.columns}, k = {depth}>")
+        columns = 2 * len(llvm.StructType(totals.type).body)
+        shape = ir.Attribute.parse(f"#nvvm.shape<m = {ROWS}, n = {columns}, k = {depth}>")
         keeps = nvvm.WGMMAScaleOut.zero if overwrites else nvvm.WGMMAScaleOut.one
         row, column = nvvm.MMALayout.row, nvvm.MMALayout.col
         return nvvm.WgmmaMmaAsyncOp(
@@ -277,6 +275,14 @@ class Pingpong(Wgmma):
 def wait(in_flight: int) -> None:
     """Block until at most `in_flight` of the latest groups of `wgmma` are unfinished."""
     nvvm.WgmmaWaitGroupSyncOp(in_flight)
+
+
+def filled(value: ir.Value, count: int) -> ir.Value:
+    """A thread's `count` accumulators of one instruction, each at `value`."""
+    struct = llvm.mlir_undef(llvm.StructType.get_literal([value.type] * count))
+    for number in range(count):
+        struct = llvm.insertvalue(struct, pinned(value), [number])
+    return struct
 
 
 def add_structs(total: ir.Value, part: ir.Value) -> ir.Value:

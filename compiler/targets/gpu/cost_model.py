@@ -20,6 +20,7 @@ from padc.targets.search import at_usual_sizes, round_up, trips
 
 Copies = dict[Name, tuple[Operand, Sizes]]
 WORTH_SKIPPING = 0.97  # With a greater share of live tiles, the test costs as much as it saves.
+SHORT_CHUNK_POWER = 0.4  # Chunks of half a line take a third longer than whole ones.
 LEAST_OPEN_BORDER = 2  # Skipping a thinner one pays only at the smallest sizes.
 
 
@@ -89,6 +90,19 @@ def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
                 size = maps.span(terms, kernel.extents) - low - high
             share *= share_that_meets(loops, low, size)
     return share if share < WORTH_SKIPPING else 1
+
+
+def share_of_longest_phase(kernel: Kernel, tiling: Tiling) -> float:
+    """The most of its taps that a tile multiplies, if it skips the zeros between elements."""
+    image = kernel.image
+    if kernel.open_extents or not steps_over_interior(image, copies(kernel, tiling)[Name.IMAGE][1]):
+        return 1
+    share = 1.0
+    for terms, between in zip(image.axes, image.padding.interior):
+        for tap in (loop for loop in terms if loop in kernel.taps):
+            apart = (between + 1) // gcd(between + 1, terms[tap])
+            share *= ceil_div(kernel.extent(tap), apart) / kernel.extent(tap)
+    return share
 
 
 def steps_over_interior(image: Operand, covered: Sizes) -> bool:
@@ -179,6 +193,16 @@ def copy_cycles(
     return rows * (row + 32) / gpu.costs.l2_bytes_per_cycle, threads
 
 
+def pages(gpu: Gpu, operand: Operand, covered: Sizes) -> float:
+    """How many pages of main memory one copy touches."""
+    count = 1.0
+    for axis, terms in enumerate(operand.axes):
+        size, step = footprint(terms, covered)
+        apart = step * prod(operand.shape[axis + 1 :]) * operand.itemsize
+        count *= 1 + (size - 1) * min(apart / gpu.page_bytes, 1)
+    return count
+
+
 def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
     tiling, costs = candidate.tiling, gpu.costs
     pixels = trips(kernel, tiling.tile, kernel.pixels)
@@ -188,14 +212,17 @@ def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
         sharing = max(tiling.workers // filters, 1)
         waves = ceil_div(filters, tiling.workers) * ceil_div(pixels, sharing)
     live = live_share(gpu, kernel, tiling)
-    unlucky = min(2.5 / waves, 1)  # With few tiles each, some worker has nothing to skip.
-    steps = trips(kernel, tiling.tile, kernel.reduced) * (live + (1 - live) * unlucky)
+    most_live = share_of_longest_phase(kernel, tiling) if live < 1 else 1
+    unlucky = min(2.5 / waves, 1)  # With few tiles each, some worker skips the least.
+    steps = trips(kernel, tiling.tile, kernel.reduced) * (live + (most_live - live) * unlucky)
     moved = gathered = stalled = 0.0
     for name, (operand, covered) in copies(kernel, tiling).items():
         lanes = "k" if name in tiling.unpermuted else tiling.lanes
         path, threads = copy_cycles(gpu, kernel, operand, covered, lanes)
         if name in tiling.unpermuted:  # It is copied in equal chunks, of a line or less.
-            path *= gpu.line_bytes / gcd(tiling.size("k") * operand.itemsize, gpu.line_bytes)
+            chunk = gcd(tiling.size("k") * operand.itemsize, gpu.line_bytes)
+            path *= (gpu.line_bytes / chunk) ** SHORT_CHUNK_POWER
+        path = max(path, costs.per_page * pages(gpu, operand, covered))
         if name == Name.FILTER and tiling.packed:
             path, threads = (
                 operand.elements(covered) * operand.itemsize / costs.l2_bytes_per_cycle,

@@ -19,6 +19,8 @@ class Costs:
     gather_row: int
     gather_element: int
     gather_batch: int
+    # To translate the address of a page, which bounds a copy whose rows lie far apart.
+    per_page: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Gpu:
     skips_padding: bool = False
     # Whether the threads of a workgroup can share a reduction.
     has_teams: bool = False
+    page_bytes: int = 2 << 20
 
     @property
     def issue_width(self) -> int:

@@ -1,4 +1,4 @@
-"""The sums of a product's factor, from its tiles in shared memory while they are multiplied.
+"""The sums of a product's factor, from its tiles in shared memory, for the product `fma`.
 
 The warps take the sums in turn, a vector of them at a time, and the lanes of a warp share the
 terms. So the threads' parts meet by shuffles alone, once for each tile.
@@ -9,14 +9,13 @@ from math import gcd, prod
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg
 
-from padc.codegen.memory import Buffer, Lanes
+from padc.codegen.memory import Buffer
 from padc.codegen.windows import Operand, Window
 from padc.passes.support import edit, factor_sums, index, maps
 from padc.passes.support.index import Condition, Int
 from padc.passes.support.kernel import ceil_div, is_reduction
 from padc.targets.gpu.machine import Gpu
 from padc.targets.gpu.rewrites import by_lanes
-from padc.targets.gpu.swizzle import Swizzle
 from padc.targets.gpu.values import Variable, across_warp
 
 
@@ -50,21 +49,14 @@ class SummedFactor:
         for total in self.totals:
             total.set(self.zeros())
 
-    def add(self, factor: Operand, swizzle: Swizzle) -> None:
-        tile = factor.memory
-        assert isinstance(tile, Buffer)
-        flat = Buffer(tile.memory, [prod(tile.shape)], [1], tile.offset)
+    def add(self, factor: Operand) -> None:
         for turn, total in enumerate(self.totals):
             at, has_vector = self.place(turn)
-            with index.when(has_vector):
-                for step in range(ceil_div(prod(self.terms.values()), self.gpu.warp)):
-                    term, has_term = taken(self.lane, self.gpu.warp, step, self.terms)
-                    coordinates = zip(factor.coordinates(at | term), tile.strides)
-                    offset = sum((i * stride for i, stride in coordinates), Int())
-                    with index.when(has_term):
-                        place = swizzle.place(offset, tile.itemsize)
-                        elements = flat.load([place], Lanes(width=self.width))
-                        total.set(factor_sums.add(elements, total.get()))
+            for step in range(ceil_div(prod(self.terms.values()), self.gpu.warp)):
+                term, has_term = taken(self.lane, self.gpu.warp, step, self.terms)
+                with index.when(index.all_of(has_vector, has_term)):
+                    elements = factor.load(at | term, self.along, self.width)
+                    total.set(factor_sums.add(elements, total.get()))
 
     def store(self, target: Buffer | Window) -> None:
         def over_lanes(part: ir.Value) -> ir.Value:

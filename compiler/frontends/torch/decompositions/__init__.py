@@ -11,7 +11,7 @@ from padc.errors import Error
 from padc.frontends.primitives.convolutions import per_axis
 from padc.frontends.torch.aten import lowerings  # noqa: F401 (it fills the table)
 from padc.frontends.torch.aten.table import LOWERINGS, aten, overloads
-from padc.frontends.torch.decompositions import composites, norms, recurrences
+from padc.frontends.torch.decompositions import attention, composites, norms, recurrences
 
 Table = dict[Any, Callable[..., Any]]
 
@@ -96,38 +96,6 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return (product if bias is None else product + bias).view(*x.shape[:-1], *weight.shape[:-1])
 
 
-def attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    """Two products round a softmax, in at least f32.
-
-    As in torch, a query that is masked from every key gives zeros.
-    """
-    if dropout_p or norms.is_empty(key):
-        return NotImplemented
-    q, k, v = map(norms.widened, (query, key, value))
-    if enable_gqa:
-        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
-        scores = torch.where(columns <= rows[:, None], scores, -math.inf)
-    if attn_mask is not None:
-        is_bool = attn_mask.dtype is torch.bool
-        scores = scores + (torch.where(attn_mask, 0.0, -math.inf) if is_bool else attn_mask)
-    most = scores.amax(-1, keepdim=True)
-    weights = (scores - torch.where(most == -math.inf, 0.0, most)).exp()
-    total = weights.sum(-1, keepdim=True)
-    return (weights @ v / torch.where(total == 0, 1.0, total)).to(query.dtype)
-
-
 def of_prims() -> Table:
     """Some of torch's decompositions give `prims` ops, each of which has a definition in ATen."""
     ops = [op for op in vars(torch._prims).values() if isinstance(op, torch._ops.OpOverload)]
@@ -146,11 +114,11 @@ DECOMPOSITIONS: Table = {
         get_decompositions(list(overloads(*(getattr(aten, name) for name in FURTHER.split()))))
     ),
     **of_prims(),
+    **attention.DECOMPOSITIONS,
     **composites.DECOMPOSITIONS,
     **norms.DECOMPOSITIONS,
     **recurrences.DECOMPOSITIONS,
     aten.linear.default: linear,
-    aten.scaled_dot_product_attention.default: attention,
     aten._scaled_mm.default: scaled_product,
     aten.conv_transpose1d.default: transposed_convolution,
     aten.conv_transpose2d.input: transposed_convolution,

@@ -74,7 +74,7 @@ class AmxAttentionLowering(AttentionLowering):
             index.for_each({"c": rows, LANES: Span(Int(), self.queries, EDGE)}, pair)
 
     def product(self, op: linalg.GenericOp) -> None:
-        is_first, tile = op == self.first_product, self.tile
+        is_first, tile = op in self.first_products, self.tile
         factor, output = (self.values[x] for x in (op.inputs[1], op.outputs[0]))
         if is_first:
             image, weights = by_words(factor, "k", "c"), self.paired_queries

@@ -22,28 +22,15 @@ Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 class RunningSoftmax:
-    def __init__(self, thread: Int, scale: float) -> None:
+    def __init__(self, scale: float) -> None:
         """It is the softmax of its scores times the positive `scale`."""
-        self.first_column, self.scale = thread % QUAD * 2, scale * log2(e)
+        self.scale = scale
         self.maxima, self.totals = ([Variable(f32(0)) for _ in range(ROWS)] for _ in range(2))
 
     def reset(self) -> None:
         for maximum, total in zip(self.maxima, self.totals):
             maximum.set(f32(-inf))
             total.set(f32(0))  # Each thread keeps the total of its own columns.
-
-    def without_tail(self, scores: Values, keys: Int, is_last: index.Condition) -> list[ir.Value]:
-        """`scores`, with -inf from the column `keys` on if this is the last block."""
-
-        def masked(number: int) -> ir.Value:
-            first = number // 4 * 8 + number % 2  # the column, for the first thread of a quad
-            if keys.variable is None and first + 2 * (QUAD - 1) < keys.offset:
-                return scores[number]
-            is_key = self.first_column < keys - first
-            return arith.select(index.as_value(is_key), scores[number], f32(-inf))
-
-        kinds, numbers = [score.type for score in scores], range(len(scores))
-        return index.branch(is_last, kinds, lambda: list(map(masked, numbers)), lambda: scores)
 
     def step(self, scores: Values, accumulators: Values) -> tuple[list[ir.Value], list[ir.Value]]:
         """The weights of `scores`, and the `accumulators` scaled to match them.
@@ -66,10 +53,32 @@ class RunningSoftmax:
 
     def weight(self, score: ir.Value, shift: ir.Value) -> ir.Value:
         """One FMA would leave the rounding error of a large shift in the exponent."""
-        return normal_exp2(arith.mulf(arith.subf(score, shift), f32(self.scale)))
+        return normal_exp2(arith.mulf(arith.subf(score, shift), f32(self.scale * log2(e))))
+
+    def row_maxima(self) -> list[ir.Value]:
+        return [arith.mulf(maximum.get(), f32(self.scale)) for maximum in self.maxima]
 
     def row_totals(self) -> list[ir.Value]:
         return [over_quad(arith.addf, total.get()) for total in self.totals]
+
+
+def without_tail(scores: Values, thread: Int, first: Int, keys: Int, fill: float) -> Values:
+    """The `scores` of a block from the key `first`, with `fill` past the last of the `keys`."""
+    block = len(scores) // ROWS * QUAD
+    rest = keys % block
+    if rest.variable is None and not rest.offset:
+        return scores
+
+    def masked(number: int) -> ir.Value:
+        column = number // 4 * 8 + number % 2  # for the first thread of a quad
+        if rest.variable is None and column + 2 * (QUAD - 1) < rest.offset:
+            return scores[number]
+        is_key = thread % QUAD * 2 < rest - column
+        return arith.select(index.as_value(is_key), scores[number], f32(fill))
+
+    kinds, numbers = [score.type for score in scores], range(len(scores))
+    is_last = keys - first < block
+    return index.branch(is_last, kinds, lambda: list(map(masked, numbers)), lambda: scores)
 
 
 def row_of(number: int) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from padc.dialects import dma
 from padc.dialects.kernel import AttentionOp
-from padc.dialects.kernel.attention import CHANNEL, FEATURE, KEY
-from padc.passes.memory.expand_attention import KEYS, QUERIES, VALUES, AttentionTile
+from padc.dialects.kernel.attention import CHANNEL, FEATURE, KEY, QUERY, Strided
+from padc.passes.memory.expand_attention import KEY_TILES, QUERY_TILES, VALUES, AttentionTile
 from padc.passes.support import edit, shapes
 from padc.passes.support.kernel import Name, ceil_div
 from padc.passes.support.tiling import Tiling
@@ -50,10 +50,8 @@ def tiles(op: AttentionOp) -> Iterator[AttentionTile]:
     extents, queries = likely_extents(op), wgmma.ROWS * wgmma.WARPGROUPS
     channels, features = chunk_width(extents[CHANNEL]), chunk_width(extents[FEATURE])
     columns = even_split(extents[FEATURE], MOST_COLUMNS, features)
-    # For each key, a thread holds half a score, a quarter of a weight and half of each input.
-    inputs = op.tensors[3:-1]
-    input_bytes = sum(max(edit.element_bytes(x.value.type.element_type), 2) for x in inputs)
-    per_key = (4 + ITEMSIZE + input_bytes) / 8
+    # For each key, a thread holds half an element of each product, of the weights and of an input.
+    per_key = (4 * op.pair_count + ITEMSIZE + sum(map(held_bytes, op.region_inputs))) / 8
     most_keys = min(int((wgmma.HELD_REGISTERS - columns // 2) / per_key), MOST_KEYS)
     for most in range(max(most_keys, KEY_STEP), KEY_STEP - 1, -KEY_STEP):
         keys = even_split(extents[KEY], most, KEY_STEP)
@@ -61,22 +59,34 @@ def tiles(op: AttentionOp) -> Iterator[AttentionTile]:
             yield AttentionTile(queries, keys, channels, chunks, features, columns // features)
 
 
+def held_bytes(x: Strided) -> float:
+    """Of an input of the scores, for each score. A thread's two queries may share an element."""
+    by_query, by_key = [bool(shapes.read(x.strides[loop])) for loop in (QUERY, KEY)]
+    itemsize = max(edit.element_bytes(x.value.type.element_type), 2)
+    return itemsize * by_key / (1 if by_query else 2)
+
+
 def rings(op: AttentionOp, tile: AttentionTile) -> dict[str, int] | None:
     """The depth of each ring, or None if the keys and the values cannot have two slots each."""
     chunks = ceil_div(likely_extents(op)[CHANNEL], tile.channels)
+    queries, keys = QUERY_TILES[: op.pair_count], KEY_TILES[: op.pair_count]
+    values = [VALUES] if op.pair_count == 1 else []
     elements = {
-        QUERIES: tile.queries * chunks * tile.channels,
-        KEYS: tile.keys * tile.key_chunks * tile.channels,
-        VALUES: tile.keys * tile.value_chunks * tile.features,
+        **dict.fromkeys(queries, tile.queries * chunks * tile.channels),
+        **dict.fromkeys(keys, tile.keys * tile.key_chunks * tile.channels),
+        **dict.fromkeys(values, tile.keys * tile.value_chunks * tile.features),
     }
     sizes = {name: round_up(n * ITEMSIZE, HOPPER.l1_alignment) for name, n in elements.items()}
     is_in_parts = tile.key_chunks < chunks
-    depth = {QUERIES: 1, KEYS: 4 if is_in_parts else 2, VALUES: 2}
+    if is_in_parts and not values:
+        return None
+    depth = dict.fromkeys(sizes, 2) | dict.fromkeys(queries, 1)
+    depth |= dict.fromkeys(keys, 4 if is_in_parts else 2)
     free = HOPPER.l1_bytes - sum(sizes[name] * depth[name] for name in sizes)
     is_short = likely_extents(op)[KEY] <= 2 * tile.keys  # The next queries are then needed soon.
-    most = {QUERIES: MOST_SLOTS if is_short else 2, VALUES: MOST_SLOTS}
-    most[KEYS] = HOPPER.max_depth if is_in_parts else MOST_SLOTS
-    for name in [QUERIES, KEYS, VALUES] * HOPPER.max_depth:
+    most = dict.fromkeys(sizes, MOST_SLOTS) | dict.fromkeys(queries, MOST_SLOTS if is_short else 2)
+    most |= dict.fromkeys(keys, HOPPER.max_depth if is_in_parts else MOST_SLOTS)
+    for name in list(sizes) * HOPPER.max_depth:
         if depth[name] < most[name] and sizes[name] <= free:
             depth[name], free = depth[name] + 1, free - sizes[name]
     return depth if free >= 0 else None
