@@ -28,6 +28,7 @@ from padc.passes.graph.slices_to_lookups import slices_to_lookups
 from padc.passes.graph.split_long_sums import split_long_sums
 from padc.passes.graph.split_phases import split_phases
 from padc.passes.graph.split_reductions import split_reductions
+from padc.passes.graph.widen_lone_channels import widen_lone_channels
 from padc.passes.memory.assign_ring_slots import assign_ring_slots
 from padc.passes.memory.bufferize import bufferize
 from padc.passes.memory.expand_attention import expand_attention
@@ -85,6 +86,7 @@ PASSES: dict[str, Pass] = {
     "fold-quantisation": fold_quantisation,
     "fold-crops": fold_crops,
     "merge-groups": merge_groups,
+    "widen-lone-channels": widen_lone_channels,
     "split-reductions": split_reductions,
     "pair-bias-gradients": pair_bias_gradients,
     "phases-to-loops": phases_to_loops,
@@ -147,7 +149,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "conv-to-implicit-gemm": {},
         **({"fold-quantisation": {}} if target.dot_products else {}),
         "fold-crops": {},
-        **({"merge-groups": {}} if target.sharing else {}),
+        **({"merge-groups": {}, "widen-lone-channels": {}} if target.sharing else {}),
         "split-reductions": asdict(target.sharing()) if target.sharing else parts,
         **({"pair-bias-gradients": {}} if target.sharing else {}),
         **({"phases-to-loops": {"least_cells": LARGE_IMAGE}} if target.has_phase_loops else {}),

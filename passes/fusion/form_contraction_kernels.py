@@ -10,8 +10,8 @@ from padc.dialects.diagnostics import IRError, remark
 from padc.dialects.kernel import Role
 from padc.passes.fusion import attention, moments, paired_sums, row_kernels
 from padc.passes.fusion.form_pad_kernels import fuse_pad
-from padc.passes.fusion.fusible import HOST, is_storable
-from padc.passes.fusion.group import Root, fuse, is_reducing_generic
+from padc.passes.fusion.fusible import HOST, is_storable, sources
+from padc.passes.fusion.group import Root, fuse, is_reducing_generic, only_feeds_contractions
 from padc.passes.fusion.kernel_body import stored_type
 from padc.passes.fusion.layout import Argument, argument
 from padc.passes.fusion.materialize import Materializer
@@ -123,11 +123,26 @@ def fuse_root(op: ir.OpView, materializer: Materializer) -> None:
 def decides_layout(op: ir.OpView) -> bool:
     """Whether the kernels after `op` need to know how its result lies in memory."""
     if isinstance(op, pads.PAD_OPS):
-        return sum(isinstance(user, tensor.ExtractSliceOp) for user in edit.users(op.result)) > 1
+        slices = sum(isinstance(user, tensor.ExtractSliceOp) for user in edit.users(op.result))
+        return slices > 1 or ends_data_gradient(op)
     if FACTOR_SUMS in op.attributes:  # Their product takes them.
         return False
     is_named = isinstance(op, linalg.GenericOp) and maps.LOOPS in op.attributes
     return is_named or is_reducing_generic(op) or isinstance(op, linalg.ReduceOp)
+
+
+def ends_data_gradient(op: ir.OpView) -> bool:
+    """Whether `op` is a pad's backward or a crop that no later contraction takes as its padding."""
+    pad = pads.read_pad(op)
+    if pad is None or not views.is_static(op.result) or only_feeds_contractions(op.result):
+        return False
+    amounts = pads.static([*pad.padding.low, *pad.padding.high])
+    is_crop = max(amounts, default=0) <= 0 and not any(pad.padding.interior)
+    return is_crop and any(map(is_contraction_result, sources(pad.source)))
+
+
+def is_contraction_result(value: ir.Value) -> bool:
+    return isinstance(value.owner, linalg.GenericOp) and maps.LOOPS in value.owner.attributes
 
 
 def contraction_root(op: Structured, policy: FusionPolicy) -> Root | None:

@@ -69,6 +69,9 @@ def programs():
         "short_linear": linear(300, 96, 520, F16),
         "wide_padding": gradients((16, 160, 9, 9), 128, 3, padding=4, dilation=4),
         "wide_volume": gradients((2, 64, 5, 9, 12), 72, 2, BF16, padding=1),
+        "waveform": gradients((3, 1, 5001), 96, 10, stride=5),
+        "mask": gradients((4, 32, 48, 50), 1, 3, BF16, padding=1),
+        "grey_to_grey": gradients((2, 1, 400, 400), 1, 3, padding=1),
         "one_strided_image": gradients((1, 3, 90, 70), 24, 3, stride=2, padding=1),
     }
 

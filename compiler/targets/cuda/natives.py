@@ -20,6 +20,7 @@ ERF_SATURATES = 36.0
 ERFC_FACTORS = 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
 ERFC_SCALE, SMALL_ERF = 0.3275911, 2.0**-4
 GELU_SCALE, GELU_CUBE = sqrt(2 / pi), 0.044715  # the constants of a GELU that is defined by tanh
+DENSITY_SCALE = 1 / sqrt(2 * pi)
 SMALL_EXPONENT = 2.0**-4  # Below it, exp(x) - 1 loses bits, and three terms of its series do not.
 
 
@@ -46,7 +47,7 @@ def approximate_exp(kernel: ir.OpView, *, flushes: bool = False) -> None:
 
 
 def approximate_erf(kernel: ir.OpView) -> None:
-    """Compute `erf` to about 17 bits and with no division, as the gradient of a GELU needs."""
+    """Compute `erf` to about 17 bits and with no division."""
 
     def erf(x: ir.Value) -> ir.Value:
         size, square = math.absf(x), arith.mulf(x, x)
@@ -67,10 +68,15 @@ def approximate_activations(kernel: ir.OpView) -> None:
     """
     for op in edit.find(kernel, arith.TruncFOp):
         source, result = (edit.element_of(value.type) for value in (op.in_, op.out))
-        if str(source) == "f32" and result.width == 16 and (found := read_activation(op.in_)):
-            x, build = found
-            with ir.InsertionPoint(op), op.location:
+        if str(source) != "f32" or result.width != 16:
+            continue
+        with ir.InsertionPoint(op), op.location:
+            if found := read_activation(op.in_):
+                x, build = found
                 op.operands[0] = by_lanes(build, x)
+            elif operands := read_gelu_gradient(op.in_):
+                gradient, x = operands
+                op.operands[0] = arith.mulf(gradient, by_lanes(gelu_slope, x))
 
 
 def read_activation(y: ir.Value) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]] | None:
@@ -93,6 +99,25 @@ def read_activation(y: ir.Value) -> tuple[ir.Value, Callable[[ir.Value], ir.Valu
         is_gelu = edit.same(beside(odd.owner.operand, arith.MulFOp, sqrt(0.5)), x)
         return (x, lambda x: gated(x, erf_over_root_two(x))) if is_gelu else None
     return (x, gelu_by_tanh) if is_gelu_cubic(odd.owner.operand, x) else None
+
+
+def read_gelu_gradient(y: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    """`g` and `x`, if `y` is `g * (Φ(x) + x * φ(x))` for the normal distribution and its density."""
+    slope = y.owner.rhs.owner if isinstance(y.owner, arith.MulFOp) else None
+    if not (isinstance(slope, arith.AddFOp) and isinstance(slope.rhs.owner, arith.MulFOp)):
+        return None
+    x, density = slope.rhs.owner.operands
+    odd = beside(beside(slope.lhs, arith.MulFOp, 0.5), arith.AddFOp, 1)
+    power = beside(density, arith.MulFOp, DENSITY_SCALE)
+    if odd is None or power is None:
+        return None
+    if not (isinstance(odd.owner, math.ErfOp) and isinstance(power.owner, math.ExpOp)):
+        return None
+    square = beside(power.owner.operand, arith.MulFOp, -0.5)
+    if square is None or not isinstance(square.owner, arith.MulFOp):
+        return None
+    arguments = [*square.owner.operands, beside(odd.owner.operand, arith.MulFOp, sqrt(0.5))]
+    return (y.owner.lhs, x) if all(edit.same(each, x) for each in arguments) else None
 
 
 def sigmoid_of(y: ir.Value) -> ir.Value | None:
@@ -143,6 +168,12 @@ def erf_over_root_two(x: ir.Value) -> ir.Value:
     square = arith.minnumf(arith.mulf(x, x), f32(ERF_SATURATES))
     first, second, third = map(f32, ERF_AS_TANH)
     return tanh(arith.mulf(x, math.fma(square, math.fma(square, third, second), first)))
+
+
+def gelu_slope(x: ir.Value) -> ir.Value:
+    gauss = normal_exp2(arith.mulf(arith.mulf(x, x), f32(-log2(e) / 2)))
+    below = math.fma(erf_over_root_two(x), f32(0.5), f32(0.5))
+    return math.fma(arith.mulf(x, gauss), f32(DENSITY_SCALE), below)
 
 
 def gelu_by_tanh(x: ir.Value) -> ir.Value:
