@@ -75,6 +75,10 @@ class Window:
     def simplified(self) -> "Buffer | Window":
         if self.mode.is_backward or any(border.pads for border in self.borders):
             return self
+        return self.unguarded()
+
+    def unguarded(self) -> Buffer:
+        """The same place in the source, for elements that are known to lie inside it."""
         return self.source.part(self.origin, self.shape, self.steps)
 
     def part(self, offsets: Coordinates, sizes: Sequence[int], steps: Sequence[int]) -> "Window":

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 # Their operands are in memory anyway, so a cut before one of them undoes no fusion.
 PRODUCTS = aten.convolution_backward.default, aten.mm.default, aten.bmm.default
-LIVE_OPERANDS = 4  # A stage's scratch holds about so many of its largest.
+LIVE_OPERANDS = 5  # A stage's scratch holds about so many of its largest.
 LEAST_SAVING = 16 << 20  # the bytes that are worth a further call
 SLACK = 1 / 50  # as a share of the saved bytes: how far a stage may exceed the lowest peak
 MOST_STAGES = 4
@@ -31,7 +31,7 @@ def in_stages(part: Part, views: Collection[fx.Node]) -> list[Part]:
     memory = Memory(part.ops, views)
     slack = max(int(SLACK * memory.saved[0]), LEAST_SAVING)
     while len(starts := memory.starts(slack)) > MOST_STAGES:
-        slack *= 2
+        slack += slack // 4
     return [Part(part.device, part.ops[a:b]) for a, b in pairwise([*starts, len(part.ops)])]
 
 

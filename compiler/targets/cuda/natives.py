@@ -102,7 +102,7 @@ def read_activation(y: ir.Value) -> tuple[ir.Value, Callable[[ir.Value], ir.Valu
 
 
 def read_gelu_gradient(y: ir.Value) -> tuple[ir.Value, ir.Value] | None:
-    """`g` and `x`, if `y` is `g * (Φ(x) + x * φ(x))` for the normal distribution and its density."""
+    """`g` and `x`, if `y` is `g * (Φ(x) + x * φ(x))`, where Φ is the normal distribution."""
     slope = y.owner.rhs.owner if isinstance(y.owner, arith.MulFOp) else None
     if not (isinstance(slope, arith.AddFOp) and isinstance(slope.rhs.owner, arith.MulFOp)):
         return None

@@ -1,6 +1,8 @@
 """The epilogue on the GPU: from each thread's registers straight to main memory."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, llvm
@@ -11,9 +13,11 @@ from padc.codegen.memory import Buffer, Coordinates, Lanes
 from padc.codegen.windows import Operand, Window
 from padc.passes.support import edit, index, maps
 from padc.passes.support.index import Condition, Int
-from padc.targets.gpu.products import Product
+from padc.passes.support.symbolic import is_open
+from padc.targets.gpu.products import Fma, Product
 from padc.targets.gpu.values import Variable, i32
 
+MANY_STORES = 12  # of a thread: their guards then take longer than one branch round them all
 TURNS = 4  # the loads of a tile are started in so many batches
 
 # Starts bringing an element of a flat buffer to L2.
@@ -84,6 +88,20 @@ class Epilogue:
         return self.products == 1 or arith.cmpi(arith.CmpIPredicate.eq, done, i32(due))
 
     def end(self, epilogue: Generic) -> None:
+        """With open sizes, a large register block that lies inside the result skips its guards."""
+        fragments, output = self.product.fragments(), epilogue.output
+        is_block = isinstance(self.product, Fma) and len(fragments) >= MANY_STORES
+        if not (is_block and output and has_open_end(output.memory)):
+            return self.finish(epilogue)
+        window = output.memory
+        assert isinstance(window, Window)
+        last = fragments[-1]
+        corner = output.coordinates({**last.at, last.loop: last.at[last.loop] + (last.width - 1)})
+        inside = replace(epilogue, output=Operand(window.unguarded(), output.axes))
+        is_inside = window.locate(window.in_source(corner))[1]
+        index.either(is_inside, partial(self.finish, inside), partial(self.finish, epilogue))
+
+    def finish(self, epilogue: Generic) -> None:
         shared: dict[tuple[int, tuple[Int, ...]], ir.Value] = {}  # A bias serves many fragments.
         for count, (fragment, values) in enumerate(
             zip(self.product.fragments(), self.product.values())
@@ -102,6 +120,10 @@ class Epilogue:
                     loaded.append(shared[key])
             with index.when(fragment.wanted):
                 blocks.finish(epilogue, values, loaded, fragment.at, fragment.loop, fragment.width)
+
+
+def has_open_end(memory: Buffer | Window) -> bool:
+    return isinstance(memory, Window) and any(is_open(border.extent) for border in memory.borders)
 
 
 def safe_address(memory: Buffer | Window, at: Coordinates) -> tuple[ir.Value, Int]:

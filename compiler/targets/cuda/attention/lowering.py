@@ -160,7 +160,7 @@ def load_all(operand: Operand, fragments: Sequence[Fragment]) -> list[ir.Value]:
 
     if isinstance(window, Window) and fragments[0].loop in loops:
         kinds = [Lanes(width=fragments[0].width).kind(window.element)] * len(distinct)
-        inside = window.source.part(window.origin, window.shape, window.steps)
+        inside = window.unguarded()
         loaded = index.branch(
             window.is_inside(), kinds, partial(load, inside), partial(load, window)
         )
