@@ -1,5 +1,7 @@
 """The torch operators that padc adds. They run in eager torch too."""
 
+from typing import Any
+
 import torch
 from torch._prims_common import suggest_memory_format
 
@@ -30,3 +32,22 @@ def empty_gradient(gradient: torch.Tensor, x: torch.Tensor, padding: list[int]) 
     if gradient.shape != padded:
         raise ValueError(f"expected a gradient of {list(padded)}, but got {list(gradient.shape)}")
     return torch.empty_like(x, dtype=gradient.dtype, memory_format=suggest_memory_format(x))
+
+
+@torch.library.custom_op("padc::circular_pad", mutates_args=())
+def circular_pad(x: torch.Tensor, padding: list[int]) -> torch.Tensor:
+    """`F.pad(x, padding, "circular")`, which autograd would see as copies of slices."""
+    return torch.nn.functional.pad(x, padding, "circular")
+
+
+def keep_operands(ctx: Any, inputs: tuple[torch.Tensor, list[int]], output: torch.Tensor) -> None:
+    ctx.shape, ctx.padding = inputs[0].shape, inputs[1]
+
+
+def unpad(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+    blank = gradient.new_empty(context.shape)
+    return circular_pad_backward(gradient, blank, context.padding), None
+
+
+circular_pad.register_fake(lambda x, padding: torch.nn.functional.pad(x, padding, "circular"))
+circular_pad.register_autograd(unpad, setup_context=keep_operands)

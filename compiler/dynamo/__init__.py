@@ -96,7 +96,7 @@ def needs_decomposing(graph: fx.Graph) -> bool:
 
 @contextlib.contextmanager
 def tracing_for_gradients() -> Iterator[None]:
-    with training.WholeUpsamplings(), Attentions():
+    with training.WholeUpsamplings(), training.WholeCircularPads(), Attentions():
         yield
 
 

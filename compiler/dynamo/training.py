@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
+from padc import ops
 from padc.dynamo.partition import value
 from padc.frontends.torch.decompositions import GRADIENTS, batch_norms, norms, trained_norms
 from padc.frontends.torch.export import layouts
@@ -30,6 +31,7 @@ NORMS = (
     aten.native_layer_norm,
 )
 PADS = {getattr(aten, name).default for name in ["constant_pad_nd", *layouts.PADS]}
+PADS.add(torch.ops.padc.circular_pad.default)
 MAX_POOL_GRADIENTS = {
     2: aten.max_pool2d_with_indices_backward.default,
     3: aten.max_pool3d_with_indices_backward.default,
@@ -96,6 +98,18 @@ class WholeUpsamplings(TorchFunctionMode):
         if kwargs["mode"] == "bilinear" and not kwargs["align_corners"]:
             return norms.bilinear(x.to(y.dtype), y.shape[2:], False, None)
         return y
+
+
+class WholeCircularPads(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        y = function(*args, **(kwargs or {}))
+        if function not in (F.pad, torch._C._nn.pad) or not y.requires_grad:
+            return y
+        given = dict(zip(("input", "pad", "mode"), args)) | (kwargs or {})
+        is_circular = given.get("mode") == "circular"
+        return ops.circular_pad(given["input"], list(given["pad"])) if is_circular else y
 
 
 def split(

@@ -21,6 +21,8 @@ from padc.passes.support import edit, factor_sums, maps, shapes, views, weight_g
 from padc.passes.support.maps import Access, Structured
 from padc.passes.support.views import Axis
 
+DEEPEST = 8192  # the most weights for each bias
+
 
 class Summed(NamedTuple):
     """Which sums of a tensor are meant: those of all of `base`, along all but the axes `kept`."""
@@ -43,7 +45,7 @@ def pair_bias_gradients(module: ir.Operation) -> None:
             kept = [loop for loop in factor_sums.kept_loops(factor[1]) if not Role.PHASE.has(loop)]
             key = summed(factor, kept, product)
             later = [op for op in sums[key] if edit.precedes(product.op.result, op)] if key else []
-            if key and later and has_narrow_rows(key):
+            if key and later and has_narrow_rows(key) and is_worth_pairing(product, kept):
                 sums[key].remove(later[0])
                 take_from_factor(later[0], factor, product)
                 break
@@ -88,6 +90,13 @@ def summed(access: Access, kept: list[str], op: Structured) -> Summed | None:
 def has_narrow_rows(key: Summed) -> bool:
     """Whether there are several sums, of 16-bit elements: the tensor cores then take the tiles."""
     return bool(key.kept) and edit.element_bytes(key.base.type.element_type) == 2
+
+
+def is_worth_pairing(product: Structured, kept: list[str]) -> bool:
+    """The sums slow some tiles by a fourteenth. A deep layer loses less by a pass of their own."""
+    weights = (n for loop, n in product.extents.items() if loop in maps.loops_in(product.output[1]))
+    shared = (product.extents[loop] for loop in [*kept, *Role.PHASE.among(product.loops)])
+    return prod(weights) <= DEEPEST * prod(shared)
 
 
 def take_from_factor(old: ir.OpView, factor: Access, product: Structured) -> None:

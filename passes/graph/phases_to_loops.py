@@ -12,7 +12,6 @@ For a repeated element, `v` is the sum of the taps that meet it. So a 3x3 filter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from math import prod
 
 import ml_dtypes
 import numpy as np
@@ -87,8 +86,8 @@ def phases_to_loops(module: ir.Operation, *, least_cells: int = 0) -> None:
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, with_new_filter(op, *source, values))
         elif is_large and views.is_static(found.result) and (steps := spread_steps(op)):
-            if op.extents["k"] < FEW_CHANNELS and prod(steps.values()) > FEW_CHANNELS:
-                continue  # `split-phases` lets phases fill the tile that the features do not.
+            if op.extents["k"] < FEW_CHANNELS:
+                continue  # Each tap would be copied alone, for too few products to pay for that.
             with ir.InsertionPoint(found), found.location:
                 edit.replace(found, with_zeros(op, steps))
     edit.erase_unused(module)

@@ -14,10 +14,12 @@ from batches import TARGETS, Program, check, layout, same_bits
 from layers import Call, channels_last
 from test_torch_compile import calls, close  # noqa: F401 (a fixture)
 from torch import distributed, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
 import padc
 from padc.benchmarks.training import Step, require_match
+from padc.dynamo import stages
 
 pytestmark = pytest.mark.filterwarnings("error:padc leaves")
 
@@ -162,6 +164,57 @@ def test_the_gradient_of_a_max_pooling_goes_to_torchs_places(target):
         return image.grad
 
     close(gradient(torch.compile(pools, backend="padc")), gradient(pools))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_gradients_of_circular_pads_are_padcs(target, calls):  # noqa: F811
+    """The first two layers keep their image's size, so their data gradients take in the pads'."""
+    options = [(3, 1, 1), ((5, 3), 1, (4, 2), 2), (3, 2, 1), (3, 1, 2), (2, 1, (1, 0))]
+
+    def network():
+        layers = (nn.Conv2d(6, 6, *each, padding_mode="circular") for each in options)
+        uneven = Call(lambda x: F.pad(x, (2, 1, 0, 3), "circular")), nn.Conv2d(6, 6, 4)
+        return nn.Sequential(nn.Conv2d(2, 6, 1), *layers, *uneven), (2, 2, 9, 12)
+
+    ours, eager, exact = steps(network, target)
+    require_match(ours(), eager(), exact())
+    names = [kernel.name for kernel in calls[-1].kernels]
+    assert sum("unpad" in name for name in names) == 3
+    assert not any("memcpy" in name for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_weight_norm_stays_in_padc(axis, calls):  # noqa: F811
+    def network():
+        return nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3), dim=axis), (2, 4, 9)
+
+    ours, eager, exact = steps(network, "cpu")
+    require_match(ours(), eager(), exact())
+    assert len(calls) == 2
+
+
+def test_a_backward_frees_what_was_saved_as_it_goes(calls, monkeypatch):  # noqa: F811
+    def network():
+        halving = (nn.Conv2d(8, 8, 3, 2, 1) for _ in range(3))
+        return nn.Sequential(*(x for layer in halving for x in (layer, nn.Tanh()))), (4, 8, 32, 32)
+
+    monkeypatch.setattr(stages, "LEAST_SAVING", 4)
+    monkeypatch.setattr(stages, "LIVE_OPERANDS", 1)
+    ours, eager, exact = steps(network, "cpu")
+    saved, alive, call = [], [], padc.Model.__call__
+
+    def counting(model, *inputs):
+        alive.append(sum(not x.expired() for x in saved))
+        results = call(model, *inputs)
+        if not saved:
+            saved.extend(StorageWeakRef(y.untyped_storage()) for y in results)
+        return results
+
+    monkeypatch.setattr(padc.Model, "__call__", counting)
+    require_match(ours(), eager(), exact())
+    assert len(alive) > 2
+    assert alive[-1] < alive[1]
 
 
 def average_gradient(shape, taps, stride, padding=(0, 0), ceil_mode=False, with_padding=True):

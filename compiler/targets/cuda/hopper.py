@@ -45,6 +45,7 @@ HOPPER = Hopper(
     engine_box=256,
     skips_padding=True,
     has_teams=True,
+    l2_bytes=50 << 20,
     # These are fitted to times on an H200, so they are not all the hardware's own.
     costs=Costs(
         l2_bytes_per_cycle=56,

@@ -140,7 +140,8 @@ def term_tiles(kernel: Kernel, pixels: Sizes) -> list[dict[str, int]]:
         extent, is_inner = kernel.extent(loop), loop in kernel.reduced[-2:]
         may_round = Role.CHANNEL.has(loop) or (is_inner and kernel.is_weight_gradient)
         rounded = {even_split(extent, most, CORE_ROWS) for most in (8, 16, 32, 64, 128)}
-        if Role.TAP.has(loop) and extent % 2:  # Two trips of it and 8 of the batch make 16 terms.
+        is_odd_row = [loop] == kernel.taps[-1:] and extent % 2 and kernel.is_weight_gradient
+        if is_odd_row and kernel.extent("c") >= CORE_ROWS:  # Two trips and 8 images are 16 terms.
             rounded |= {even_split(extent, most, 2) for most in (4, 8, 12, 20)}
         exact = {n for n in divisors(extent) if n <= (16 if is_inner else 4)}
         return (exact if Role.TAP.has(loop) else {1}) | (rounded if may_round else set())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, reduce
-from math import gcd, inf, prod
+from math import ceil, gcd, inf, prod
 from statistics import geometric_mean
 
 import numpy as np
@@ -13,7 +13,7 @@ from padc.passes.support import edit, maps
 from padc.passes.support.kernel import Kernel, Name, Operand, Sizes, ceil_div, footprint
 from padc.passes.support.shapes import likely
 from padc.passes.support.tiling import Tiling
-from padc.targets.gpu import gather
+from padc.targets.gpu import gather, phases
 from padc.targets.gpu.candidates import Candidate
 from padc.targets.gpu.machine import Gpu
 from padc.targets.search import at_usual_sizes, round_up, trips
@@ -60,6 +60,8 @@ def scored(
                 accumulator=dma.Space.REGISTERS,
                 skips_padding=any(live_share(gpu, x, candidate.tiling) < 1 for x in sizes),
             )
+            if skips_phases(kernel, tiling):
+                tiling = phases.balanced(gpu, kernel, tiling)
             if fitted := with_rings(gpu, kernel, tiling):
                 whole = replace(candidate, tiling=fitted)
                 yield mean([cycles(gpu, sized, whole) for sized in sizes]), fitted
@@ -92,17 +94,13 @@ def live_share(gpu: Gpu, kernel: Kernel, tiling: Tiling) -> float:
     return share if share < WORTH_SKIPPING else 1
 
 
-def share_of_longest_phase(kernel: Kernel, tiling: Tiling) -> float:
-    """The most of its taps that a tile multiplies, if it skips the zeros between elements."""
+def skips_phases(kernel: Kernel, tiling: Tiling) -> bool:
+    """Whether workers take tiles of all phases in turn, and skip the zeros between elements."""
     image = kernel.image
-    if kernel.open_extents or not steps_over_interior(image, copies(kernel, tiling)[Name.IMAGE][1]):
-        return 1
-    share = 1.0
-    for terms, between in zip(image.axes, image.padding.interior):
-        for tap in (loop for loop in terms if loop in kernel.taps):
-            apart = (between + 1) // gcd(between + 1, terms[tap])
-            share *= ceil_div(kernel.extent(tap), apart) / kernel.extent(tap)
-    return share
+    may_skip = tiling.skips_padding and not (tiling.resident or kernel.open_extents)
+    if not (may_skip and any(image.padding.interior)):
+        return False
+    return steps_over_interior(image, copies(kernel, tiling)[Name.IMAGE][1])
 
 
 def steps_over_interior(image: Operand, covered: Sizes) -> bool:
@@ -212,9 +210,12 @@ def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
         sharing = max(tiling.workers // filters, 1)
         waves = ceil_div(filters, tiling.workers) * ceil_div(pixels, sharing)
     live = live_share(gpu, kernel, tiling)
-    most_live = share_of_longest_phase(kernel, tiling) if live < 1 else 1
-    unlucky = min(2.5 / waves, 1)  # With few tiles each, some worker skips the least.
-    steps = trips(kernel, tiling.tile, kernel.reduced) * (live + (most_live - live) * unlucky)
+    if skips_phases(kernel, tiling):
+        share = live * phases.busiest(kernel, tiling) / waves
+    else:
+        unlucky = min(2.5 / waves, 1)  # With few tiles each, some worker has nothing to skip.
+        share = live + (1 - live) * unlucky
+    steps = trips(kernel, tiling.tile, kernel.reduced) * share
     moved = gathered = stalled = 0.0
     for name, (operand, covered) in copies(kernel, tiling).items():
         lanes = "k" if name in tiling.unpermuted else tiling.lanes
@@ -249,7 +250,9 @@ def cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate) -> float:
 def least_cycles(gpu: Gpu, kernel: Kernel, candidate: Candidate, memory: float) -> float:
     """A lower bound on `cycles`, which leaves out the copies to shared memory."""
     tile = candidate.tiling.tile
-    waves = ceil_div(trips(kernel, tile, kernel.parallel), gpu.multiprocessors)
+    waves: float = trips(kernel, tile, kernel.parallel) / gpu.multiprocessors
+    if not any(kernel.image.padding.interior):  # A last wave may be of the shortest phase.
+        waves = ceil(waves)
     steps = trips(kernel, tile, kernel.reduced) * live_share(gpu, kernel, candidate.tiling)
     compute = compute_cycles(gpu, candidate, steps)
     return overlapped(memory, waves * compute) + 0.5 * candidate.epilogue

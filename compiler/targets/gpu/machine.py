@@ -46,6 +46,7 @@ class Gpu:
     skips_padding: bool = False
     # Whether the threads of a workgroup can share a reduction.
     has_teams: bool = False
+    l2_bytes: int = 0  # With 0, no operand is taken to stay there.
     page_bytes: int = 2 << 20
 
     @property

@@ -1,4 +1,4 @@
-"""The parts of group and layer norms in training that torch decomposes into poorly fusing ops."""
+"""The parts of norms in training that torch leaves whole, or decomposes so that they fuse badly."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -80,7 +80,19 @@ def layer_norm_backward(
     return of_x.to(x.dtype) if wanted[0] else None, of_weight, of_bias
 
 
+def weight_norm_backward(
+    gradient: Tensor, direction: Tensor, length: Tensor, norm: Tensor, axis: int
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `direction * length / norm`, whose norms run along all but `axis`."""
+    dw, v = widened(gradient), widened(direction)
+    others = [n for n in range(v.ndim) if n != axis]
+    of_length = ((dw * v).sum(others, keepdim=True) if others else dw * v) / norm
+    of_direction = (dw - v * (of_length / norm)) * (length / norm)
+    return of_direction.to(direction.dtype), of_length.to(length.dtype)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten._weight_norm_interface_backward.default: weight_norm_backward,
     aten.native_group_norm.default: group_norm,
     aten.native_layer_norm_backward.default: layer_norm_backward,
 }

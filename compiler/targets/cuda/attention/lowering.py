@@ -113,11 +113,13 @@ class AttentionLowering(CudaLowering):
         """The inputs are loaded while the products run."""
         first, *second = self.scores.values()
         fragments = first.fragments()
+        copy = edit.copy_op if self.stages.is_normalised else contractible
         inputs = [load_all(operand, fragments) for operand in generic.inputs if operand]
         self.wait_for_products(0)
         self.weights: Sequence[ir.Value] = []
         for *others, pair in zip(*inputs, *(x.values() for x in second), first.values()):
-            pair = pair if self.scale else edit.inline(generic.op.body, [*others, pair])
+            if not self.scale:
+                pair = edit.inline(generic.op.body, [*others, pair], copy=copy)
             lanes = (vector.extract(edit.splat(pair, 2), [], [lane]) for lane in (0, 1))
             self.weights = [*self.weights, *lanes]
 
@@ -146,6 +148,14 @@ class AttentionLowering(CudaLowering):
         parts = zip(self.sums.order(), self.sums.fragments(), self.sums.values())
         for (_, _, row), part, sums in parts:
             blocks.finish(generic, sums, [totals[row]], part.at, part.loop, part.width)
+
+
+def contractible(op: ir.OpView, operands: Sequence[ir.Value]) -> ir.OpView:
+    """A copy of `op` that may become part of an FMA."""
+    copy = edit.copy_op(op, operands)
+    if isinstance(op, arith.MulFOp | arith.AddFOp | arith.SubFOp):
+        copy.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<contract>")
+    return copy
 
 
 def load_all(operand: Operand, fragments: Sequence[Fragment]) -> list[ir.Value]:

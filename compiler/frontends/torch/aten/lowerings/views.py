@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-import padc.ops  # noqa: F401 (it defines circular_pad_backward)
+import padc.ops  # noqa: F401 (it defines the circular pad and its backward)
 from padc.dialects import dma
 from padc.frontends.primitives import arithmetic, indexing, padding, reductions, views
 from padc.frontends.primitives.dtypes import BOOL, Unsupported
@@ -203,11 +203,10 @@ def constant_pad(expected: Expected, x: Tensor, amounts: list[Size], value: Any 
 
 
 def register_pad(op: Any, gradient_op: Any, mode: dma.Mode) -> None:
-    if op is not None:
-        lowers(op, linear=True)(lambda _, x, amounts: padding.pad_as_torch(x, amounts, mode))
+    lowers(op, linear=True)(lambda _, x, amounts: padding.pad_as_torch(x, amounts, mode))
     lowers(gradient_op)(lambda _, dy, x, amounts: padding.pad_gradient(dy, x.shape, amounts, mode))
 
 
 for op, mode in PAD_MODES.items():
     register_pad(op, getattr(aten, f"{op.__name__}_backward"), mode)
-register_pad(None, torch.ops.padc.circular_pad_backward, dma.Mode.CIRCULAR)
+register_pad(torch.ops.padc.circular_pad, torch.ops.padc.circular_pad_backward, dma.Mode.CIRCULAR)
