@@ -255,7 +255,7 @@ def fuse_attention(found: Attention, outliner: dispatch.Outliner) -> list[ir.OpV
         call = dispatch.build_call(name, arguments, lengths, function.type.results)
         for (value, _), stored in zip(results, call.results):
             value.replace_all_uses_with(views.build_reshape(stored, shapes.shape_of(value)))
-    shared = []
+    shared: list[ir.OpView] = []
     for op in dict.fromkeys([*(value.owner for value, _ in results), *reversed(found.roots)]):
         if edit.is_used(op):
             shared.insert(0, op)

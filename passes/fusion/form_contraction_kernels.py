@@ -48,19 +48,20 @@ def form_contraction_kernels(outliner: dispatch.Outliner, policy: FusionPolicy) 
             continue
         rows = row_kernels.match(members[0], materializer)
         if rows and set(members) <= set(rows.reductions):
-            rest = (
-                [op for op in each if op not in rows.reductions] for each in [*pending, members]
-            )
-            pending = list(filter(None, rest))
+            pending = without(rows.reductions, [*pending, members])
             row_kernels.fuse_rows(rows, materializer)
         elif len(members) == 1:
             fuse_root(members[0], materializer)
         elif (left := fuse_together(members, materializer)) == members:
-            pending = [rest for each in pending if (rest := [x for x in each if x not in members])]
+            pending = without(members, pending)
             pending += [[op] for op in reversed(members)]
         else:  # The gradients of an attention share a product, which the last of them takes.
             pending += [[op] for op in reversed(left) if not any(op in each for each in pending)]
     edit.erase_unused(outliner.module)
+
+
+def without(taken: Sequence[ir.OpView], sets: Sequence[list[ir.OpView]]) -> list[list[ir.OpView]]:
+    return list(filter(None, ([op for op in each if op not in taken] for each in sets)))
 
 
 def in_sets(roots: Sequence[ir.OpView], policy: FusionPolicy) -> list[list[ir.OpView]]:

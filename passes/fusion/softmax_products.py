@@ -162,7 +162,7 @@ def is_private(scores: ir.Value, product: ir.OpView, softmax: SoftmaxProduct) ->
 
 def is_only_summed(scores: ir.Value) -> bool:
     """Whether `scores`, and all that follows from each of them, go only into reductions."""
-    pending, seen = [scores], set()
+    pending, seen = [scores], set[ir.OpView]()
     while pending:
         for user in set(edit.users(pending.pop())) - seen:
             seen.add(user)

@@ -98,8 +98,8 @@ class AttentionStages(NamedTuple):
 def stages_of(function: func.FuncOp) -> AttentionStages:
     generics = edit.find(function, linalg.GenericOp)
     generics = [op for op in generics if stages.stage_of(op) != Stage.LOG_TOTALS]
-    last = [Stage.SCORE, Stage.PRODUCT, Stage.EPILOGUE]
-    if list(map(stages.stage_of, generics)) not in ([*[Stage.PRODUCT] * n, *last] for n in (1, 2)):
+    both, last = [Stage.PRODUCT] * 2, [Stage.SCORE, Stage.PRODUCT, Stage.EPILOGUE]
+    if list(map(stages.stage_of, generics)) not in ([Stage.PRODUCT, *last], [*both, *last]):
         raise IRError(function, "is no expanded attention: run --expand-attention first")
     *products, score, _, _ = generics
     return AttentionStages(products, score, bool(edit.find(function, RunningSoftmaxOp)))

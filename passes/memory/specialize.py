@@ -8,7 +8,7 @@ from iree.compiler.dialects import func, linalg, memref, scf
 from padc.dialects import dma
 from padc.dialects.diagnostics import IRError
 from padc.dialects.kernel import ClearTailOp, PreviousOp, RunningSoftmaxOp
-from padc.passes.support import edit
+from padc.passes.support import edit, stages
 from padc.passes.support.kernel import kernels
 
 CONTROL = scf.ForOp, scf.IfOp
@@ -55,7 +55,9 @@ def copies(op: ir.OpView) -> bool:
 
 
 def computes(op: ir.OpView) -> bool:
-    effects = linalg.FillOp | linalg.GenericOp | memref.CopyOp | RunningSoftmaxOp | ClearTailOp
+    if isinstance(op, memref.CopyOp):
+        return stages.holds_factor_sums(op.source)
+    effects = linalg.FillOp | linalg.GenericOp | RunningSoftmaxOp | ClearTailOp
     return isinstance(op, effects | dma.ReleaseOp | dma.WaitForTransferOp)
 
 

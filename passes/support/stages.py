@@ -50,16 +50,15 @@ def find(function: func.FuncOp, stage: Stage) -> list[linalg.GenericOp]:
 def plain_form(function: func.FuncOp) -> tuple[linalg.FillOp, linalg.GenericOp, linalg.GenericOp]:
     """The fill, the product and the epilogue of a kernel with one product."""
     fills, generics = edit.find(function, linalg.FillOp), edit.find(function, linalg.GenericOp)
-    fills = [op for op in fills if not starts_factor_sums(op)]
+    fills = [op for op in fills if not holds_factor_sums(op.outputs[0])]
     generics = [op for op in generics if stage_of(op) not in (Stage.PROLOGUE, Stage.FACTOR_SUMS)]
     if len(fills) != 1 or list(map(stage_of, generics)) != [Stage.PRODUCT, Stage.EPILOGUE]:
         raise IRError(function, "needs a fill of its accumulator, one product and one epilogue")
     return fills[0], generics[0], generics[1]
 
 
-def starts_factor_sums(fill: linalg.FillOp) -> bool:
-    buffer = fill.outputs[0].owner
-    return isinstance(buffer, ir.OpView) and name_of(buffer) == Name.FACTOR_SUMS
+def holds_factor_sums(buffer: ir.Value) -> bool:
+    return isinstance(buffer.owner, ir.OpView) and name_of(buffer.owner) == Name.FACTOR_SUMS
 
 
 def gate_of(value: ir.Value) -> Gate:

@@ -28,3 +28,30 @@ func.func @attention(%query: !flat, %key: !flat, %value: !flat) -> !flat
   } : (!flat, !flat, !flat) -> !flat
   return %y : !flat
 }
+
+// A gradient has two first products and no softmax. Its first key's tile is also its value's.
+
+// CHECK-LABEL: func.func @gradient(
+// CHECK:           %[[KEYS:.+]] = memref.alloc() {padc.operand = "keys"}
+// CHECK:           ins(%{{.+}}, %[[KEYS]] : {{.*}}padc.part = "product"
+// CHECK:           padc.operand = "second_keys"
+// CHECK:           padc.part = "product"
+// CHECK:           padc.part = "score"
+// CHECK:           "kernel.clear_tail"
+// CHECK-NOT:       "dma.start_transfer"
+// CHECK:           ins(%{{.+}}, %[[KEYS]] : {{.*}}padc.part = "product"
+func.func @gradient(%query: !flat, %key: !flat, %gradient: !flat, %value: !flat) -> !flat
+    attributes {padc.kernel = "attention"} {
+  %y = "kernel.attention"(%query, %key, %gradient, %value) ({
+  ^bb0(%score: f32, %of_weight: f32):
+    %weight = math.exp %score : f32
+    %of_score = arith.mulf %weight, %of_weight : f32
+    "kernel.yield"(%of_score) : (f32) -> ()
+  }, {}) {
+    extents = array<i64: 2, 512, 512, 64, 64>, paired, unnormalised,
+    layouts = [array<i64: 32768, 64, 0, 1, 0, 0>, array<i64: 32768, 0, 64, 1, 0, 0>,
+               array<i64: 32768, 64, 0, 1, 0, 0>, array<i64: 32768, 0, 64, 1, 0, 0>,
+               array<i64: 32768, 64, 0, 0, 1, 0>]
+  } : (!flat, !flat, !flat, !flat) -> !flat
+  return %y : !flat
+}

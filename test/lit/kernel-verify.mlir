@@ -74,3 +74,11 @@ func.func @initial_value_of_another_shape(%x: tensor<5xf32>) -> tensor<3x4xf32> 
   }, {}) {loops = [#kernel.loop<t : step, 3>]} : () -> tensor<3x4xf32>
   return %y : tensor<3x4xf32>
 }
+
+// -----
+
+func.func @reversal_of_no_axis(%w: tensor<3x4xf16>) -> tensor<3x4xf16> {
+  // expected-error @+1 {{names an axis it lacks}}
+  %reversed = "kernel.reverse"(%w) {axes = array<i64: 2>} : (tensor<3x4xf16>) -> tensor<3x4xf16>
+  return %reversed : tensor<3x4xf16>
+}

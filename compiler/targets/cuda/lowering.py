@@ -140,12 +140,12 @@ class CudaLowering(GpuLowering):
                 return self.wait_for_slot(self.rings[op.ring.result])
             case dma.ReleaseOp():
                 return self.release(self.rings[op.ring.result])
-            case linalg.FillOp() if stages.starts_factor_sums(op):
+            case linalg.FillOp() if stages.holds_factor_sums(op.outputs[0]):
                 return self.summed.reset()
             case linalg.GenericOp() if stages.stage_of(op) == Stage.FACTOR_SUMS:
                 (factor,) = filter(None, self.generic(op).inputs)
                 return self.summed.add(factor)
-            case memref.CopyOp():
+            case memref.CopyOp() if stages.holds_factor_sums(op.source):
                 return self.summed.store(self.values[op.target])
         return super().lower(op)
 

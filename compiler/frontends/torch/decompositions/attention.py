@@ -55,7 +55,7 @@ def weighted_mean(scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def in_order_of(model: Tensor, y: Tensor) -> Tensor:
     """`y` with its heads and queries laid out as those of `model` are, as torch's kernels do."""
-    order = [*sorted(range(y.ndim - 1), key=lambda axis: -model.stride(axis)), y.ndim - 1]
+    order = [*sorted(range(y.ndim - 1), key=lambda axis: -model.stride()[axis]), y.ndim - 1]
     stored = y.to(model.dtype).permute(order).contiguous()
     return stored.permute([order.index(axis) for axis in range(y.ndim)])
 

@@ -97,7 +97,8 @@ class AttentionLowering(CudaLowering):
             self.scores[name].reset(zero)
 
     def product(self, op: linalg.GenericOp) -> None:
-        if scores := self.scores.get(name_of(op.outputs[0].owner)):
+        if op in self.stages.products:
+            scores = list(self.scores.values())[self.stages.products.index(op)]
             scores.multiply(self.generic(op), overwrites=self.is_whole)
             if not self.turns:
                 self.wait_for_products(1)
