@@ -39,7 +39,7 @@ from padc.passes.fusion.kernel_body import new_kernel, recast, to_stored
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Trace
 from padc.passes.fusion.row_patterns import RESHAPES, applied
-from padc.passes.fusion.softmax_products import SoftmaxProduct
+from padc.passes.fusion.softmax_products import SoftmaxProduct, is_only_summed
 from padc.passes.support import constants, dispatch, edit, maps, pads, shapes, views
 from padc.passes.support.kernel import ATTENTION, fused_factors
 from padc.passes.support.symbolic import Size, Symbolic, fixed, is_open, open_among
@@ -124,8 +124,10 @@ def match(op: ir.OpView, policy: FusionPolicy) -> Attention | None:
     if softmax.reductions:
         is_private = softmax_products.is_private(firsts[0].op.result, op, softmax)
     else:
-        has_power = any(applied(value, math.ExpOp, 1) for value, _ in trace.fused)
-        is_private = has_power and all(softmax_products.is_only_summed(x.op.result) for x in firsts)
+        powers = [value for value, _ in trace.fused if applied(value, math.ExpOp, 1)]
+        users = [user for power in powers for user in softmax_products.last_users(power)]
+        is_gradient = bool(users) and all(map(batched_product, users))  # No softmax sums them.
+        is_private = is_gradient and all(is_only_summed(x.op.result) for x in firsts)
     widest = policy.attention_channels if softmax.reductions else WIDEST_GRADIENT
     if not is_private or c.extent > widest or is_open(k.extent):
         return None

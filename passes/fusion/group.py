@@ -96,9 +96,10 @@ def fuse(root: Root, outliner: dispatch.Outliner, policy: FusionPolicy = PLAIN) 
         return fuse(root, outliner, replace(policy, second_results=False))
     epilogues, place = [each.expression for each, _ in results], group.ops[-1]
     if root.sums:  # The call must come before their users too.
-        if not all(edit.precedes(view.base, root.sums.op) for view in operands_of(*epilogues)):
+        if all(edit.precedes(view.base, root.sums.op) for view in operands_of(*epilogues)):
+            place = root.sums.op
+        elif not all(edit.precedes(group.value, op) for op in edit.users(root.sums.op.result)):
             return fuse(replace(root, sums=None), outliner, policy)
-        place = root.sums.op
     with ir.InsertionPoint.after(place), root.result.owner.location:
         stored = build_dispatch(root, epilogues, layout, group.value.type, outliner)
         if root.sums:

@@ -161,16 +161,19 @@ def is_private(scores: ir.Value, product: ir.OpView, softmax: SoftmaxProduct) ->
 
 
 def is_only_summed(scores: ir.Value) -> bool:
-    """Whether `scores`, and all that follows from each of them, go only into reductions."""
+    return all(map(is_reducing_generic, last_users(scores)))
+
+
+def last_users(scores: ir.Value) -> Iterator[ir.OpView]:
+    """The ops that take `scores`, or what elementwise ops and views make of them."""
     pending, seen = [scores], set[ir.OpView]()
     while pending:
         for user in set(edit.users(pending.pop())) - seen:
             seen.add(user)
             if is_fusible(user):
                 pending += user.results
-            elif not is_reducing_generic(user):
-                return False
-    return True
+            else:
+                yield user
 
 
 def only_leads_to(scores: ir.Value, product: ir.OpView, result: ir.Value) -> bool:

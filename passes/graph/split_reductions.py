@@ -35,6 +35,7 @@ TILE_SIDE, TERM_GROUP = 64, 8
 # partial sum and add it later, and to run a second kernel.
 COPY_COST, PARTIAL_COST, KERNEL_COST = 80, 900, 8_000_000
 FEWEST_TERMS = 256  # in a part
+LONG_ROW_TAPS = 4  # in a tile, of a filter whose row is too long for one
 CHEAP_RATIO = 32  # elements of the factors, for each partial sum that costs next to nothing
 
 Parts = Mapping[str, int]  # of each reduction loop that is split
@@ -117,11 +118,14 @@ class Sum:
         extents = self.op.extents
         *taps, channels = [extents[loop] for loop in Role.PIXEL.among(extents)] or [1]
         sides, costs = range(TILE_SIDE, 4 * TILE_SIDE + 1, TILE_SIDE), []
-        for shared, width, columns in every({1, prod(taps[-1:]), prod(taps)}, sides, sides):
+        row = prod(taps[-1:])
+        is_long_row = row * TILE_SIDE * TILE_SIDE > self.accumulators
+        together = {1, LONG_ROW_TAPS if is_long_row else row, prod(taps)}
+        for shared, width, columns in every(together, sides, sides):
             rows = 2 * TILE_SIDE * ceil_div(shared * min(width, channels), 2 * TILE_SIDE)
             if rows * columns > self.accumulators:
                 continue
-            tiles = prod(taps) // shared * ceil_div(channels, width) * extents.get("g", 1)
+            tiles = ceil_div(prod(taps), shared) * ceil_div(channels, width) * extents.get("g", 1)
             tiles *= ceil_div(extents.get("k", 1), columns)
             term = max(rows * columns, COPY_COST * (width + columns))
             tile = self.terms / parts * term + PARTIAL_COST * rows * columns * (parts > 1)

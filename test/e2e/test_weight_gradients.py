@@ -72,6 +72,7 @@ def programs():
         "waveform": gradients((3, 1, 5001), 96, 10, stride=5),
         "mask": gradients((4, 32, 48, 50), 1, 3, BF16, padding=1),
         "grey_to_grey": gradients((2, 1, 400, 400), 1, 3, padding=1),
+        "long_depthwise": gradients((4, 128, 700), 128, 31, padding=15, groups=128),
         "one_strided_image": gradients((1, 3, 90, 70), 24, 3, stride=2, padding=1),
     }
 
@@ -134,6 +135,15 @@ def test_a_wide_layer_needs_no_pass_for_its_filter_or_its_bias(name):
     )
     assert sum(kind in ("conv", "matmul") for kind, _ in calls) == 2
     assert all("f16" not in operands for kind, operands in calls if kind not in ("conv", "matmul"))
+
+
+def test_merged_groups_give_their_bias_gradient_too():
+    """This sum is too short for parts, so the product's epilogue reads the mask of the groups."""
+    program = gradients((4, 128, 100), 128, 31, padding=15, groups=128)
+    lowered = padc.api.lower(Batch([program]), program.inputs, "cuda", until="form-kernels")
+    assert re.search(
+        r"flow\.dispatch @padc_conv.* -> \(.*, tensor<2x64xf32>\)", str(lowered.module)
+    )
 
 
 def test_a_long_sum_in_f32_is_split_on_the_cpu():
