@@ -7,7 +7,7 @@ from itertools import product
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
-from padc.codegen import lookups
+from padc.codegen import lookups, spread_images
 from padc.codegen.windows import Operand
 from padc.dialects.kernel import LookupOp
 from padc.passes.support import edit, index, maps
@@ -90,13 +90,15 @@ def accumulate(
                 loaded[key] = edit.splat(factor, width)
             return loaded[key]
 
-        for number, place in updates:
+        is_needed = spread_images.meets_element(op, lanes, {**origin, **at})
+        for number, place in (each for each in updates if is_needed(each[1])):
             terms = [load(0, place), load(1, place), carried[number]]
             carried[number] = update(*terms) if update else edit.inline(op.body, terms)
         return carried
 
     whole = {r: range(0, op.extents[r], size) for r, size in block_steps(reduced, tiling).items()}
-    ranges: Mapping[str, range | Span] = {**whole, **(taps or {})}
+    ranges: dict[str, range | Span] = {**whole, **(taps or {})}
+    ranges |= spread_images.stepping(op, tiling.block, origin, ranges)
     if width == accumulator_width(tiling):
         return index.loop_nest(ranges, accumulators, step)
     partial = index.loop_nest(

@@ -75,24 +75,31 @@ class Sum:
     def terms(self) -> int:
         return prod(self.reduced.values())
 
+    @cached_property
+    def outer_loops(self) -> list[str]:
+        """Parts along these have whole rows: the first loop, and the batch of a depthwise layer."""
+        is_depthwise = self.op.extents.get("k", 1) == 1
+        return [next(iter(self.reduced)), *["c"] * is_depthwise]
+
     def best(self) -> Parts:
         longest = longest_sum(edit.element_bytes(self.op.inputs[0][0].type.element_type))
         if Role.PHASE.among(self.op.loops) or self.terms <= 2 * FEWEST_TERMS:
             return {}
         ways = [parts for parts in self.ways() if self.terms <= longest * count(parts)]
         if not self.workers:
-            cheap = list(filter(self.is_cheap, ways))
-            return max(cheap, key=count) if cheap else min(ways, key=count, default={})
+            for loop in self.outer_loops:
+                if cheap := [x for x in ways if list(x) == [loop] and self.is_cheap(x)]:
+                    return max(cheap, key=count)
+            return min(ways, key=count, default={})
         cost = cache(self.cost)
         return min(ways, key=lambda x: cost(count(x)) * self.waste(x), default={})
 
     def is_cheap(self, parts: Parts) -> bool:
-        """Whether the partial sums are few, and each part is long and has whole rows."""
+        """Whether the partial sums are few, and each part is long."""
         read = sum(views.num_elements(factor) for factor, _ in self.op.inputs)
         partial_sums = count(parts) * views.num_elements(self.op.op.result)
         is_long = count(parts) <= min(self.cheap_parts, self.terms // FEWEST_TERMS)
-        has_whole_rows = set(parts) <= {next(iter(self.reduced))}
-        return is_long and has_whole_rows and CHEAP_RATIO * partial_sums <= read
+        return is_long and CHEAP_RATIO * partial_sums <= read
 
     def ways(self) -> Iterator[Parts]:
         """Equal parts of two loops at most. Those of the outer loops come first."""

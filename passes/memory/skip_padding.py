@@ -1,12 +1,22 @@
 """A tile of the image that is nothing but zero padding is neither copied nor multiplied."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import func, scf
+from iree.compiler.dialects import arith, func, linalg, scf
 
 from padc.dialects import dma
-from padc.passes.support import edit, index, pads, stages
+from padc.passes.support import edit, gaps, index, maps, pads, stages
+from padc.passes.support.gaps import Gap
 from padc.passes.support.index import Condition, Int
-from padc.passes.support.kernel import ADJOINT, FINITE, WORKERS, Name, ceil_div, kernels, name_of
+from padc.passes.support.kernel import (
+    ADJOINT,
+    FINITE,
+    WORKERS,
+    Name,
+    ceil_div,
+    fused_factors,
+    kernels,
+    name_of,
+)
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.stages import Stage
 from padc.passes.support.tiling import Tiling
@@ -22,24 +32,66 @@ def skip_padding(module: ir.Operation) -> None:
     Zero times an infinity is NaN, so the filter must be known to have none. That is not so for the
     zeros round an adjoint's image or between its elements, which only stand for products that do
     not exist. A window that steps over the latter becomes one of the plain image.
+
+    Where a tile keeps such zeros, a product by FMAs gets `padc.gaps`, which says where they are.
     """
     for function in kernels(module, bufferized=True):
-        if Tiling.read(function).skips_padding:
-            with function.location:
-                guard_image(function)
+        tiling = Tiling.read(function)
+        with function.location:
+            if tiling.skips_padding and (window := zero_padded_image(function)):
+                guard_image(function, window)
+            if tiling.product == "fma" and (window := zero_padded_image(function)):
+                mark_gaps(stages.find(function, Stage.PRODUCT)[0], window)
 
 
-def guard_image(function: func.FuncOp) -> None:
+def zero_padded_image(function: func.FuncOp) -> dma.WindowOp | None:
+    """What the image's tile is a copy of, if the kernel has one such copy and one product."""
     transfers = edit.find(function, dma.StartTransferOp)
     into_rings = [op for op in transfers if isinstance(op.target.owner, dma.AcquireOp)]
     images = [op for op in into_rings if name_of(op.target.owner.ring) == Name.IMAGE]
     if len(images) != 1 or len(stages.find(function, Stage.PRODUCT)) != 1:
+        return None
+    window = images[0].source.owner
+    if not isinstance(window, dma.WindowOp) or window.mode != dma.Mode.CONSTANT:
+        return None
+    return window if edit.is_zero(window.padding.fill) else None
+
+
+def mark_gaps(product: linalg.GenericOp, window: dma.WindowOp) -> None:
+    box, padding, op = window.window, window.padding, maps.Structured.read(product)
+    assert box
+    reads_whole_tile = isinstance(op.inputs[0][0].owner, dma.WaitForSlotOp)
+    if not (any(padding.interior) and reads_whole_tile and fused_factors(op)):
         return
+    found = []
+    for axis, low in enumerate(pads.static(padding.low)):
+        step = padding.interior_of(axis) + 1
+        first = remainder(box.offsets[axis], step) if box.strides[axis] == 1 else None
+        found.append(Gap() if first is None else Gap(step, (first - low) % step))
+    gaps.write(product, found)
+
+
+def remainder(offset: dma.Index, step: int) -> int | None:
+    """`offset` modulo `step`, if that is the same in every tile."""
+    if isinstance(offset, int):
+        return offset % step
+    if edit.is_constant(offset):
+        return remainder(offset.owner.value.value, step)
+    if not isinstance(offset.owner, arith.AddIOp | arith.MulIOp):
+        return None
+    a, b = (remainder(operand, step) for operand in offset.owner.operands)
+    is_product = isinstance(offset.owner, arith.MulIOp)
+    if a is None or b is None:
+        return 0 if is_product and 0 in (a, b) else None
+    return (a * b if is_product else a + b) % step
+
+
+def guard_image(function: func.FuncOp, window: dma.WindowOp) -> None:
     if stages.find(function, Stage.FACTOR_SUMS):  # They need every tile.
         return
-    window, loop = images[0].source.owner, images[0].operation.parent.opview
-    is_zeros = window.mode == dma.Mode.CONSTANT and edit.is_zero(window.padding.fill)
-    if not is_zeros or not isinstance(loop, scf.ForOp) or WORKERS in loop.attributes:
+    (transfer,) = edit.users(window.result)
+    loop = transfer.operation.parent.opview
+    if not isinstance(loop, scf.ForOp) or WORKERS in loop.attributes:
         return
     *ops, _ = loop.body.operations
     if window not in ops:

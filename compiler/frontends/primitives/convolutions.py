@@ -237,9 +237,10 @@ def gradients(
     """For the data, the weights and the bias. A convolution's adjoint is its data gradient."""
     adjoint = convolution if transposed else transposed_convolution
     large, small = (gradient, x) if transposed else (x, gradient)
-    # A transposed convolution whose result has whole phases is one kernel.
+    # A transposed convolution whose result has whole phases is one kernel. So is any depthwise one.
+    is_exact = transposed or x.shape[1] == gradient.shape[1] == groups > 1
     sizes = zip(x.shape[2:], window.stride)
-    extra = [-n % stride if isinstance(n, int) and not transposed else 0 for n, stride in sizes]
+    extra = [-n % stride if isinstance(n, int) and not is_exact else 0 for n, stride in sizes]
     extents = [n + more for n, more in zip(x.shape[2:], extra)]
     data = adjoint(gradient, weight, None, window, groups, extents).astype(x.dtype)
     return [

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import ceil, gcd, prod
 from operator import attrgetter
 
 from padc.dialects.kernel import Role
@@ -151,6 +151,8 @@ def block_cycles(
     image_loads, filter_loads = operands
     if lanes[0] == "p":  # Unaligned, and element by element if the window has a stride.
         image_loads *= 2 if all(terms.get(lanes, 1) == 1 for terms in image.axes) else 2 * width
+    emitted, taken = live_taps.shares_between_zeros(kernel, lanes, sizes)
+    updates, image_loads = ceil(updates * emitted), ceil(image_loads * emitted)
     loads = image_loads + filter_loads
     step = max(updates, loads * 1.25, FMA_LATENCY * updates / accumulators) / 2 + loads * 0.08 + 0.3
     if splits_words:  # Four instructions for each update, and two or three for each load.
@@ -160,7 +162,7 @@ def block_cycles(
     if lanes[0] == "p" and kernel.is_weight_gradient:  # So does its image.
         step = max(step, image_loads)
     blocks = trips(kernel, sizes, kernel.parallel)
-    cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_share(sizes)
+    cycles = blocks * trips(kernel, sizes, kernel.reduced) * step * live_share(sizes) * taken
     is_short = "k" in kernel.extents and volume(kernel.extents, kernel.reduced) <= SHORT_SUM
     if is_short and is_quantised(kernel):
         # The epilogue's constants need registers, and it stores runs of four vectors or two.
