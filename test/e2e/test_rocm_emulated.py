@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import test_spread_images
 import torch
 from batches import Batch, Program, compare, kinds
 from layers import BF16, F16, LAYERS, Call, assert_matches, build, channels_last, conv
@@ -94,6 +95,10 @@ def check_layer(factory, chip):
 @pytest.mark.parametrize("name", CONVS)
 def test_each_of_convs(name, small_chip):
     check_layer(REDUCED[name], small_chip)
+
+
+def test_strided_depthwise_gradients(small_chip):
+    check(test_spread_images.programs(), small_chip)
 
 
 def test_a_small_cnn_from_the_command_line(chip, capsys):

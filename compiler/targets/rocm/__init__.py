@@ -18,6 +18,7 @@ def for_processor(name: str) -> Target:
         iree_flags=["--iree-hal-target-device=hip", f"--iree-rocm-target={chip.name}"],
         fusion=FusionPolicy(min_elements=1 << 16, reduction_threads=1 << 16, channels_per_copy=256),
         phases=PhaseOptions(least_cells=1 << 20, least_saved=1500),
+        expansions=["skip-padding"],
         pipelines_copies=True,
     )
 
