@@ -128,8 +128,7 @@ def decides_layout(op: ir.OpView) -> bool:
         return slices > 1 or ends_data_gradient(op)
     if FACTOR_SUMS in op.attributes:  # Their product takes them.
         return False
-    is_named = isinstance(op, linalg.GenericOp) and maps.LOOPS in op.attributes
-    return is_named or is_reducing_generic(op) or isinstance(op, linalg.ReduceOp)
+    return has_named_loops(op) or is_reducing_generic(op) or isinstance(op, linalg.ReduceOp)
 
 
 def ends_data_gradient(op: ir.OpView) -> bool:
@@ -139,11 +138,11 @@ def ends_data_gradient(op: ir.OpView) -> bool:
         return False
     amounts = pads.static([*pad.padding.low, *pad.padding.high])
     is_crop = max(amounts, default=0) <= 0 and not any(pad.padding.interior)
-    return is_crop and any(map(is_contraction_result, sources(pad.source)))
+    return is_crop and any(has_named_loops(value.owner) for value in sources(pad.source))
 
 
-def is_contraction_result(value: ir.Value) -> bool:
-    return isinstance(value.owner, linalg.GenericOp) and maps.LOOPS in value.owner.attributes
+def has_named_loops(op: ir.OpView | ir.Block) -> bool:
+    return isinstance(op, linalg.GenericOp) and maps.LOOPS in op.attributes
 
 
 def contraction_root(op: Structured, policy: FusionPolicy) -> Root | None:

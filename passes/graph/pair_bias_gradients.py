@@ -16,6 +16,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg
 
 from padc.dialects.kernel import Role
+from padc.passes.graph.split_long_sums import term_of
 from padc.passes.graph.split_reductions import joined
 from padc.passes.support import edit, factor_sums, maps, shapes, views, weight_gradients
 from padc.passes.support.maps import Access, Structured
@@ -54,14 +55,9 @@ def pair_bias_gradients(module: ir.Operation) -> None:
 
 def is_plain_sum(op: Structured) -> bool:
     """Whether it adds up its first input in f32, from zero. It may be a pooling."""
-    total, element, before = (
-        edit.yielded(op.body).owner,
-        op.body.arguments[0],
-        op.body.arguments[-1],
-    )
-    if not op.inputs or not isinstance(total, arith.AddFOp) or before not in list(total.operands):
+    if not op.inputs or (term := term_of(op)) is None:
         return False
-    term = total.rhs if total.lhs == before else total.lhs
+    element, before = op.body.arguments[0], op.body.arguments[-1]
     term = term.owner.in_ if isinstance(term.owner, arith.ExtFOp) else term
     starts_at_zero = edit.is_zero(edit.constant_fill(op.output[0]))
     is_static = all(map(views.is_static, op.op.operands)) and maps.is_whole(op.output)
@@ -78,7 +74,7 @@ def summed(access: Access, kept: list[str], op: Structured) -> Summed | None:
     if not is_once or not maps.is_projection(moving):
         return None
     along = {loop: axis for terms, axis in zip(moving, view.axes) for loop in terms}
-    if any(extents[loop] > 1 and loop not in along for loop in op.loops if loop in kept):
+    if any(extents[loop] > 1 and loop not in along for loop in kept):
         return None
     runs: list[Axis] = []
     for axis in (along[loop] for loop in kept if loop in along):

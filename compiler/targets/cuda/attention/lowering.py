@@ -117,12 +117,12 @@ class AttentionLowering(CudaLowering):
         copy = edit.copy_op if self.stages.is_normalised else contractible
         inputs = [load_all(operand, fragments) for operand in generic.inputs if operand]
         self.wait_for_products(0)
-        self.weights: Sequence[ir.Value] = []
+        weights = []
         for *others, pair in zip(*inputs, *(x.values() for x in second), first.values()):
             if not self.scale:
                 pair = edit.inline(generic.op.body, [*others, pair], copy=copy)
-            lanes = (vector.extract(edit.splat(pair, 2), [], [lane]) for lane in (0, 1))
-            self.weights = [*self.weights, *lanes]
+            weights += [vector.extract(edit.splat(pair, 2), [], [lane]) for lane in (0, 1)]
+        self.weights: Sequence[ir.Value] = weights
 
     def fill_tail(self, op: RunningSoftmaxOp | ClearTailOp, fill: float) -> None:
         first, keys = self.values[op.first], self.values[op.keys]
