@@ -2,10 +2,12 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from padc.errors import Error
@@ -13,6 +15,7 @@ from padc.support.check import TOLERANCES
 
 CHUNK = 1 << 26  # elements compared at once, which bounds the temporaries
 EAGER_ERRORS = 5  # how many times eager torch's own error a whole model may have
+PIECE_BYTES = 1 << 30  # On an image of twice this, an f32 layer of cuDNN's takes tens of seconds.
 
 
 class Reference:
@@ -74,7 +77,8 @@ class ModelReference(Reference):
     @cached_property
     def exact(self) -> list[torch.Tensor]:
         wider = torch.float32 if self.dtype.itemsize < 4 else torch.float64
-        return results_in(wider, self.module, self.inputs)
+        with ConvolvingInPieces():
+            return results_in(wider, self.module, self.inputs)
 
     def fault(self, number: int, mine: torch.Tensor) -> str | None:
         eager, is_narrow = self.outputs[number], self.dtype.itemsize < 4
@@ -88,6 +92,26 @@ class ModelReference(Reference):
             if not error <= EAGER_ERRORS * eagers < math.inf:
                 return f"its {measure} is {error:.3g}, and eager torch's {eagers:.3g}"
         return None
+
+
+class ConvolvingInPieces(TorchFunctionMode):
+    """Gives a layer with large images to torch a few input and output channels at a time."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        if function not in (torch.conv1d, torch.conv2d, torch.conv3d) or len(args) < 7:
+            return function(*args, **(kwargs or {}))
+        x, weight, bias, *geometry, groups = args
+        channels = max(1, PIECE_BYTES // x[:, :1].nbytes)
+        if groups > 1 or channels >= max(weight.shape[:2]):
+            return function(*args)
+        pieces = []
+        for filters in weight.split(channels):
+            operands = zip(x.split(channels, 1), filters.split(channels, 1))
+            pieces.append(sum(function(*pair, None, *geometry) for pair in operands))
+        y = torch.cat(pieces, 1)
+        return y if bias is None else y.add_(bias.view(-1, *[1] * (y.ndim - 2)))
 
 
 def computing_type(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> torch.dtype:

@@ -268,6 +268,16 @@ def test_a_model_in_16_bits_may_have_five_times_the_error_of_eager_torch():
             expected.require_match(exact + wrong)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_reference_takes_a_large_image_in_pieces(groups, monkeypatch):
+    module, x = torch.nn.Conv2d(6, 8, 3, 2, 1, groups=groups), torch.randn(2, 6, 9, 9)
+    monkeypatch.setattr(reference, "PIECE_BYTES", 9 * x[:, :1].nbytes)  # 4 channels in f64
+    with torch.profiler.profile() as run:
+        (exact,) = reference.ModelReference(module, [x]).exact
+    assert sum(event.name == "aten::conv2d" for event in run.events()) == {1: 5, 2: 2}[groups]
+    torch.testing.assert_close(exact, module.double()(x.double()))
+
+
 def test_an_f32_model_is_held_to_the_tolerance_wherever_eager_torch_keeps_it():
     x = torch.linspace(0, 1, 100)
     steady = reference.ModelReference(torch.nn.Identity(), [x])
