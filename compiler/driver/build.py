@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +31,7 @@ from padc.targets.target import Target, record_cpu, record_threads, recorded_cpu
 from padc.tuning.tuner import Tuner
 
 INPUT = "input"  # the name of the step that imports the model
+IREE_STEP = "iree-compile"
 DUMPED_ELEMENTS = 4096  # A dump leaves out constants that are larger.
 MANY_LAYERS = 64
 COMPILING = forks.LongWork("compile")
@@ -85,36 +86,52 @@ class Build:
         else:
             raise Error("this model's inputs have no names: give its examples in order")
 
-    @COMPILING.running()
     def compile(self) -> memoryview:
         """The module of an artifact, from the cache if it is there."""
+        with (
+            progress.showing("compiling", len(self.steps) + 1) as bar,
+            self.new_workers() as workers,
+        ):
+            rest = self.start(workers, bar)
+            with bar.step(IREE_STEP):
+                return rest()
+
+    def new_workers(self, is_shared: bool = False) -> Workers:
+        return Workers(kernels.__name__, self.target.environment, is_shared)
+
+    @COMPILING.running()
+    def start(self, workers: Workers, bar: progress.Progress) -> Callable[[], memoryview]:
+        """Run the steps. Any thread may call what this gives, which does the rest of `compile`."""
         limit = cache.size_limit()
         compiler = fingerprint.compiler() if cache.folder() else None
         # A dump shows each step on the whole module, and holds its small constants.
         dumps = self.options.dump_to is not None
-        with (
-            progress.showing("compiling", len(self.steps) + 1) as bar,
-            constants.outside(None if dumps else self.weights),
-            Workers(kernels.__name__, self.target.environment) as workers,
-        ):
+        outside = None if dumps else self.weights
+        with constants.outside(outside):
             if self.is_large() and not dumps:
                 workers.start_processes()  # They import the passes while the model is exported.
             with bar.step(INPUT):
                 key = compiler and fingerprint.digest([compiler, *self.identity()])
-                if key and not dumps and (module := self.cached(key)):
-                    return module
+                if key and not dumps and (found := self.cached(key)):
+                    return lambda: found
                 program = self.program
             salt = compiler and fingerprint.digest([compiler, *self.device()])
             ahead = None if dumps else KernelCompiler(self.options.target, workers, salt)
             self.run_steps(None, lambda name, _: bar.step(name), ahead=ahead)
-            with bar.step("iree-compile"):
+
+        @COMPILING.running()
+        def rest() -> memoryview:
+            with constants.outside(outside):
                 module = self.finish(program, ahead.declared() if ahead else None)
-        if ahead:
-            ahead.warn_of_failure()
-        if key and compiler == fingerprint.compiler():
-            cache.store(cache.MODELS, key, module, f"\n{json.dumps(self.tuner.tilings)}".encode())
-            cache.trim(limit)
-        return module
+            if ahead:
+                ahead.warn_of_failure()
+            if key and compiler == fingerprint.compiler():
+                tilings = f"\n{json.dumps(self.tuner.tilings)}".encode()
+                cache.store(cache.MODELS, key, module, tilings)
+                cache.trim(limit)
+            return module
+
+        return rest
 
     def is_large(self) -> bool:
         """Whether the model will probably have enough kernels to be worth worker processes."""

@@ -95,7 +95,7 @@ class KernelCompiler:
             self.failure = error  # If the fault is IREE's, a thread gives its error and its input.
             code = jobs.in_threads(partial(translate, self.target), sources)
         finally:
-            self.workers.stop_processes()
+            self.workers.release()
         return {name: renamed(own, name) for name, own in zip(self.sources, code)}
 
     def run(self, job: Job, inputs: Sequence[bytes]) -> list[bytes]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from padc.driver.series import Series
 from padc.dynamo import constants, partition, placement, refusals, stages
 from padc.dynamo.mutations import Boxed
 from padc.dynamo.open_parts import OpenPart
@@ -90,18 +91,28 @@ def log(model: Model) -> None:
 def compile_each(
     parts: Sequence[Part], views: Collection[fx.Node], models: Models
 ) -> refusals.Refusal | None:
-    """Add the missing `models`, as far as the first part that padc refuses."""
-    for part in parts:
-        if part.device and tuple(part.ops) not in models:
-            extract = partition.extract(part.ops, views)
-            # A model learns its device from its inputs, so torch computes what has none.
-            if any(value(node).device == part.device for node in extract.inputs):
-                try:
-                    model = models[tuple(part.ops)] = refusals.compile(extract, part.device)
-                except Error as error:
-                    return refusals.blame(extract, part.device, error)
-                log(model)
-    return None
+    """Add the missing `models`, as far as a part that padc refuses."""
+    started, failures = [], []
+    with Series() as series:
+        for part in parts:
+            if part.device and tuple(part.ops) not in models:
+                extract = partition.extract(part.ops, views)
+                # A model learns its device from its inputs, so torch computes what has none.
+                if any(value(node).device == part.device for node in extract.inputs):
+                    try:
+                        wait = refusals.start(extract, part.device, series)
+                    except Error as error:
+                        failures.append((extract, part.device, error))
+                        break
+                    started.append((tuple(part.ops), extract, part.device, wait))
+        for ops, extract, device, wait in started:
+            try:
+                models[ops] = wait()
+            except Error as error:
+                failures.append((extract, device, error))
+            else:
+                log(models[ops])
+    return refusals.blame(*failures[0]) if failures else None
 
 
 def join(

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from padc import api
+from padc.driver.series import Series
 from padc.dynamo import constants, partition
 from padc.dynamo.partition import Extract, value
 from padc.errors import Error
@@ -26,9 +27,14 @@ class Refusal:
     reason: str
 
 
-def compile(extract: Extract, device: torch.device) -> Model:
+def start(extract: Extract, device: torch.device, series: Series) -> Callable[[], Model]:
     extract.module.meta[TRACED] = True
-    return api.compile(extract.module, examples(extract), device.type)
+    return series.start(extract.module, examples(extract), device.type)
+
+
+def compile(extract: Extract, device: torch.device) -> Model:
+    with Series() as series:
+        return start(extract, device, series)()
 
 
 def import_only(extract: Extract, device: torch.device) -> None:

@@ -60,10 +60,13 @@ def in_threads(
 class Workers(contextlib.AbstractContextManager["Workers"]):
     """Threads, until `start_processes` is called. The processes end with the `with` block."""
 
-    def __init__(self, module: str, environment: Callable[[], Mapping[str, str]]) -> None:
+    def __init__(
+        self, module: str, environment: Callable[[], Mapping[str, str]], is_shared: bool = False
+    ) -> None:
         """The processes import `module` in advance, and have `environment` added to this one's."""
-        self.module, self.environment = module, environment
+        self.module, self.environment, self.is_shared = module, environment, is_shared
         self.count = limit()
+        self.starting, self.asking = threading.Lock(), threading.Lock()
         self.server: subprocess.Popen[bytes] | None = None
 
     def start_processes(self) -> None:
@@ -74,8 +77,8 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
             return
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         own = {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"}
-        with contextlib.suppress(OSError):  # Threads can do the work too.
-            self.server = subprocess.Popen(
+        with self.starting, contextlib.suppress(OSError):  # Threads can do the work too.
+            self.server = self.server or subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, self.module, str(self.count)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -96,13 +99,19 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
             return in_threads(function, arguments) if use_threads else [*map(function, arguments)]
         assert server.stdin and server.stdout
         try:
-            send((function, arguments), server.stdin)
-            answer = pickle.load(server.stdout)
+            with self.asking:
+                send((function, arguments), server.stdin)
+                answer = pickle.load(server.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
             raise WorkerError("the worker processes ended early") from error
         if isinstance(answer, str):
             raise WorkerError(answer)
         return list(answer)
+
+    def release(self) -> None:
+        """The caller has no more work, so the processes' memory may be freed."""
+        if not self.is_shared:
+            self.stop_processes()
 
     def __exit__(self, *error: object) -> None:
         self.stop_processes()

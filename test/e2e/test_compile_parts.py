@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import zipfile
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import nn
 import padc
 from padc import cache, frontends
 from padc.driver import kernels
+from padc.driver.series import Series
 from padc.frontends.torch import TorchSource
 from padc.frontends.torch.export import by_call
 from padc.iree import backend, executables, vmfb
@@ -63,6 +65,22 @@ def test_processes_compile_what_threads_do(translations, monkeypatch):
     assert files == code_files(in_threads._module)
     for kernel in in_processes.kernels:
         assert sum(f".entry {kernel.name}(".encode() in file for file in files) == 1
+
+
+def test_a_series_shares_its_processes_and_does_not_wait_for_iree(translations, monkeypatch):
+    monkeypatch.setenv("PADC_JOBS", "2")
+    monkeypatch.setattr(kernels, "WORTH_PROCESSES", 2)
+    may_finish, finish = threading.Event(), backend.compile
+    monkeypatch.setattr(backend, "compile", lambda *given: may_finish.wait(60) and finish(*given))
+    cases, waits, servers = [convolutions(1, 2), convolutions(3, 4)], [], set()
+    with Series() as series:
+        for module, inputs in cases:
+            waits.append(series.start(module, inputs, "cpu"))
+            servers.add(series.workers["cpu"].server.pid)
+        may_finish.set()
+        for wait, (module, inputs) in zip(waits, cases):
+            assert_matches(wait()(*inputs), module, inputs)
+    assert len(servers) == 1 and not translations and series.workers["cpu"].server is None
 
 
 def test_a_job_that_fails_costs_only_time(monkeypatch):

@@ -32,13 +32,8 @@ def fresh(monkeypatch):
 @pytest.fixture
 def models(monkeypatch):
     """The models that have been compiled."""
-    models, compile = [], padc.api.compile
-
-    def recorded(*args, **kwargs):
-        models.append(compile(*args, **kwargs))
-        return models[-1]
-
-    monkeypatch.setattr(padc.api, "compile", recorded)
+    models = []
+    monkeypatch.setattr(padc.dynamo.parts, "log", models.append)
     return models
 
 
@@ -61,11 +56,11 @@ def parts(monkeypatch):
     """The number of inputs of each part that would have been compiled, which takes far longer."""
     counts = []
 
-    def compile(extract, device):
+    def start(extract, device, series):
         counts.append(len(extract.inputs))
-        return StandIn(extract)
+        return lambda: StandIn(extract)
 
-    monkeypatch.setattr(refusals, "compile", compile)
+    monkeypatch.setattr(refusals, "start", start)
     return counts
 
 

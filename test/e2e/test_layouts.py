@@ -12,7 +12,7 @@ import padc
 from padc import dynamo
 from padc.benchmarks.cuda_artifacts import without_data
 from padc.benchmarks.workloads import CONVS
-from padc.dynamo import parts, refusals, specialise
+from padc.dynamo import parts, specialise
 from padc.dynamo.parts import with_strides
 
 FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
@@ -54,10 +54,7 @@ def test_the_code_is_the_same_from_the_gpu_as_from_the_host(route):
 def test_torch_compile_copies_no_result_on_the_gpu(monkeypatch):
     graphs, models = [], []
     monkeypatch.setattr(dynamo, "AnySize", lambda graph: graphs.append(graph) or graph)
-    compile_part = refusals.compile
-    monkeypatch.setattr(
-        refusals, "compile", lambda *part: models.append(compile_part(*part)) or models[-1]
-    )
+    monkeypatch.setattr(parts, "log", models.append)
     monkeypatch.setattr(dynamo.placement, "unusable_gpu", lambda _: None)
     gpu = on_fake_gpu(operands())
 

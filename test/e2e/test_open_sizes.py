@@ -206,7 +206,7 @@ def test_pretrained_wav2vec2_on_clips_of_1_to_30_seconds():
     sizes = ({1: Dim("samples", min=400)},)
     model = padc.compile(network, [torch.randn(1, 80_000)], dynamic_shapes=sizes)
     compiled = torch.compile(network, backend="padc", dynamic=True)
-    with mock.patch.object(Build, "compile", autospec=True, side_effect=Build.compile) as compiles:
+    with mock.patch.object(Build, "start", autospec=True, side_effect=Build.start) as compiles:
         for samples in (80_000, 18_000):  # Torch's own guards part the sizes at 20,480.
             compiled(torch.randn(1, samples))
         first = compiles.call_count

@@ -36,6 +36,8 @@ from padc.frontends.torch.export.quiet import quietly
 from padc.frontends.torch.graph import boundary, weights
 from padc.runtime import tensors
 
+NODES_PER_LAYER = 3  # in a traced graph, which has no submodules to count
+
 
 class TorchSource:
     FRAMEWORK = "torch"
@@ -83,7 +85,8 @@ class TorchSource:
         return Arguments(self.module, inputs, {}, self.fixed)
 
     def layer_count(self) -> int:
-        return sum(1 for _ in self.module.modules())
+        nodes = self.module.graph.nodes if isinstance(self.module, torch.fx.GraphModule) else ()
+        return max(sum(1 for _ in self.module.modules()), len(nodes) // NODES_PER_LAYER)
 
     def examples(self) -> list[np.ndarray] | None:
         if self.inputs is None:
