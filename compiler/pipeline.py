@@ -25,6 +25,7 @@ from padc.passes.graph.refine_pads import refine_pads
 from padc.passes.graph.resolve_sizes import resolve_sizes
 from padc.passes.graph.shorten_concatenations import shorten_concatenations
 from padc.passes.graph.slices_to_lookups import slices_to_lookups
+from padc.passes.graph.split_edges import split_edges
 from padc.passes.graph.split_long_sums import split_long_sums
 from padc.passes.graph.split_phases import split_phases
 from padc.passes.graph.split_reductions import split_reductions
@@ -85,6 +86,7 @@ PASSES: dict[str, Pass] = {
     "conv-to-implicit-gemm": conv_to_implicit_gemm,
     "fold-quantisation": fold_quantisation,
     "fold-crops": fold_crops,
+    "split-edges": split_edges,
     "merge-groups": merge_groups,
     "widen-lone-channels": widen_lone_channels,
     "split-reductions": split_reductions,
@@ -139,7 +141,7 @@ def unwatched(name: str, options: dict[str, object]) -> AbstractContextManager[o
 def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
-    offload, loops = target.offload, target.recurrences
+    offload, loops, least_split = target.offload, target.recurrences, target.least_split_image
     parts: dict[str, object] = {"cheap_parts": target.cheap_parts} if target.cheap_parts else {}
     return {
         **({} if offload else {"expand-f64-math": {}}),
@@ -149,6 +151,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "conv-to-implicit-gemm": {},
         **({"fold-quantisation": {}} if target.dot_products else {}),
         "fold-crops": {},
+        **({"split-edges": {"least_elements": least_split}} if least_split else {}),
         **({"merge-groups": {}, "widen-lone-channels": {}} if target.sharing else {}),
         "split-reductions": asdict(target.sharing()) if target.sharing else parts,
         **({"pair-bias-gradients": {}} if target.sharing else {}),

@@ -120,6 +120,8 @@ class Target:
     packs_channels: bool = False
     # With no `sharing`, a sum with few results still takes up to so many parts, for its threads.
     cheap_parts: int = 0
+    # The fewest elements of an image that `split-edges` takes. With 0, the target lacks that step.
+    least_split_image: int = 0
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

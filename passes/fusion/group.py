@@ -15,7 +15,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg, tensor
 
 from padc.dialects.kernel import Role
-from padc.passes.fusion.dims import Dim
+from padc.passes.fusion.dims import Dim, by_axis
 from padc.passes.fusion.expression import Accumulator, Expression, operands_of
 from padc.passes.fusion.fusible import (
     MAX_OPS,
@@ -31,7 +31,7 @@ from padc.passes.fusion.kernel_body import Blueprint, recast
 from padc.passes.fusion.layout import Argument, Problem, argument
 from padc.passes.fusion.policy import FusionPolicy
 from padc.passes.fusion.producers import Shift, Trace
-from padc.passes.support import dispatch, edit, factor_sums, maps, shapes, views
+from padc.passes.support import dispatch, edit, factor_sums, maps, pads, shapes, views
 from padc.passes.support.kernel import is_reduction, is_weight_gradient
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
@@ -257,7 +257,7 @@ def with_consumer(
         return None
     larger = Group([*group.ops, op], value, placed[0])
     trace = EpilogueTrace(larger, members)
-    trace.sees_through_slices = policy.slices
+    trace.sees_through_slices, trace.reads_thin_pads = policy.slices, policy.thin_pads
     found = trace.of((value, trace.dims))
     if not found or len(operands_of(*found)) > MAX_EPILOGUE_INPUTS:
         return None
@@ -272,6 +272,7 @@ class EpilogueTrace(Trace):
     """
 
     inlines_constants = False
+    reads_thin_pads = False
 
     def __init__(self, group: Group, members: Mapping[ir.Value, Group]) -> None:
         super().__init__(group.ops[0].operation.block, [Dim(n) for n in shape_of(group.value)])
@@ -284,6 +285,14 @@ class EpilogueTrace(Trace):
         if member and shifts:
             return None
         return member.expression if member else super().express(value, at, shifts)
+
+    def through_producer(
+        self, value: ir.Value, at: Sequence[Dim], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        lows = self.reads_thin_pads and not shifts and pads.zeros_before_thin(value.owner)
+        if lows and (axes := by_axis(at, shape_of(value))):
+            return self.shifted(value.owner.operands[0], lows, axes, shifts)
+        return super().through_producer(value, at, shifts)
 
     def concatenation(
         self, op: tensor.ConcatOp, axes: list[list[Dim]], shifts: Sequence[Shift]

@@ -51,6 +51,8 @@ class FusionPolicy:
     open_lookups: bool = False
     # Whether a contraction reads a slice where it lies, and a map kernel makes any copy of one.
     slices: bool = False
+    # Whether an epilogue reads a pad that is mostly zeros from its source.
+    thin_pads: bool = False
     # The widest head of an attention that becomes one kernel. With 0, none does.
     attention_channels: int = 0
     # The most bits of its factors' elements, and the fewest queries that it may have.

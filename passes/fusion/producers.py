@@ -151,19 +151,25 @@ class Trace:
         self, op: tensor.ExtractSliceOp, axes: list[list[Dim]], shifts: Sequence[Shift]
     ) -> Expression | None:
         """The source of a slice with unit strides, shifted along each axis that is cut."""
-        shape, shifts = shape_of(op.source), list(shifts)
-        if len(shape) != len(axes) or set(op.static_strides) != {1}:
+        if op.source.type.rank != len(axes) or set(op.static_strides) != {1}:
             return None
-        for axis, (size, offset) in enumerate(zip(shape, op.static_offsets)):
+        return self.shifted(op.source, [-offset for offset in op.static_offsets], axes, shifts)
+
+    def shifted(
+        self, value: ir.Value, lows: Sequence[int], axes: list[list[Dim]], shifts: Sequence[Shift]
+    ) -> Expression | None:
+        """`value` with `lows` zeros before it, and as many after it as fill the `axes`."""
+        shifts = list(shifts)
+        for axis, (size, low) in enumerate(zip(shape_of(value), lows)):
             if size != volume(axes[axis]):
                 if len(axes[axis]) != 1 or axes[axis][0] not in self.dims:
                     return None
-                shifts.append(Shift.of(axes[axis][0], size, -offset))
+                shifts.append(Shift.of(axes[axis][0], size, low))
                 axes[axis] = [shifts[-1].inner]
         # A shifted dim cannot be split, so the walk skips the views between that would need it to.
-        source = views.views_of(op.source)[0]
+        source = views.views_of(value)[0]
         if any(axis.extent > 1 and not axis.stride for axis in source.axes):
-            source = View.whole(op.source)
+            source = View.whole(value)
         return self.express(
             source.base, [d for n in source.storage_order() for d in axes[n]], shifts
         )

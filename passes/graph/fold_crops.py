@@ -12,6 +12,7 @@ across the edges then comes from a circular pad of the convolution's image:
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from enum import Enum, auto
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
@@ -30,6 +31,14 @@ CROPS = tensor.PadOp, dma.PadOp, tensor.ExtractSliceOp
 CASTS = arith.ExtFOp, arith.TruncFOp
 
 
+class Kind(Enum):
+    """Of cuts."""
+
+    SHALLOW = auto()  # They may only take padding from the convolution's image.
+    DEEP = auto()  # They may crop the image too, if it has no interior padding.
+    WRAPPING = auto()  # They are shallow, and what is cut off at one end is added to the other.
+
+
 def fold_crops(module: ir.Operation) -> None:
     """Compute only the part of a convolution that a crop keeps, if its padding has room for that.
 
@@ -40,7 +49,8 @@ def fold_crops(module: ir.Operation) -> None:
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(build())
     for op in edit.find(module, dma.UnpadOp, host_only=True):
-        if (cuts := wrapped_cuts(op)) and (build := plan(op.operands[0], cuts, wraps=True)):
+        cuts = unpadded(op, dma.Mode.CIRCULAR)
+        if cuts and (build := plan(op.operands[0], cuts, Kind.WRAPPING)):
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(build())
     edit.erase_unused(module)
@@ -62,10 +72,10 @@ def cuts_of(op: ir.OpView | ir.Block) -> Cuts:
     return {n - len(low): (-a, -b) for n, (a, b) in enumerate(zip(low, high)) if a or b}
 
 
-def wrapped_cuts(op: dma.UnpadOp) -> Cuts:
-    """They are empty unless `op` is the backward of a circular pad that crops nothing."""
+def unpadded(op: dma.UnpadOp, mode: dma.Mode) -> Cuts:
+    """They are empty unless `op` is the backward of a pad in `mode` that crops nothing."""
     pad = pads.read_pad(op)
-    if not pad or pad.padding.mode.adjoint != dma.Mode.CIRCULAR or not views.is_static(op.result):
+    if not pad or pad.padding.mode.adjoint != mode or not views.is_static(op.result):
         return {}
     low, high = pads.static(pad.padding.low), pads.static(pad.padding.high)
     if max(low + high) > 0 or dma.DYNAMIC in low + high:
@@ -78,38 +88,36 @@ def cut_shape(value: ir.Value, cuts: Cuts) -> list[int]:
     return [size - sum(cuts.get(n - rank, ())) for n, size in enumerate(value.type.shape)]
 
 
-def plan(value: ir.Value, cuts: Cuts, *, wraps: bool = False) -> Build | None:
-    """How to build `value` with `cuts`, if it comes from a convolution that nothing else reads.
-
-    If it `wraps`, what is cut off at one end is added to the other.
-    """
+def plan(value: ir.Value, cuts: Cuts, kind: Kind = Kind.SHALLOW) -> Build | None:
+    """How to build `value` with `cuts`, if it comes from a convolution that nothing else reads."""
     op = value.owner
     if isinstance(op, ir.Block) or len(edit.users(value)) > 1 or not views.is_static(value):
         return None
-    if not wraps and (more := cuts_of(op)):
+    if kind != Kind.WRAPPING and (more := cuts_of(op)):
         ends = {n: zip(cuts.get(n, (0, 0)), more.get(n, (0, 0))) for n in {*cuts, *more}}
-        return plan(op.operands[0], {n: (sum(low), sum(high)) for n, (low, high) in ends.items()})
+        joined = {n: (sum(low), sum(high)) for n, (low, high) in ends.items()}
+        return plan(op.operands[0], joined, kind)
     if isinstance(op, tensor.ExpandShapeOp | tensor.CollapseShapeOp):
         keeps_axes = op.src.type.shape[min(cuts) :] == value.type.shape[min(cuts) :]
-        source = plan(op.src, cuts, wraps=wraps) if keeps_axes else None
+        source = plan(op.src, cuts, kind) if keeps_axes else None
         return source and (lambda: views.build_reshape(source(), cut_shape(value, cuts)))
     structured = Structured.match(op) if isinstance(op, linalg.GenericOp) else None
     if structured is None or not edit.is_scalar_code(structured.body):
         return None
     if maps.LOOPS in op.attributes:
-        return plan_convolution(structured, cuts, wraps) if is_contraction(structured) else None
+        return plan_convolution(structured, cuts, kind) if is_contraction(structured) else None
     is_cast = all(isinstance(x, CASTS) for x in list(structured.body.operations)[:-1])
-    commutes = structured.is_elementwise and (is_cast or not wraps)
-    return plan_elementwise(structured, cuts, wraps) if commutes else None
+    commutes = structured.is_elementwise and (is_cast or kind != Kind.WRAPPING)
+    return plan_elementwise(structured, cuts, kind) if commutes else None
 
 
-def plan_elementwise(op: Structured, cuts: Cuts, wraps: bool) -> Build | None:
+def plan_elementwise(op: Structured, cuts: Cuts, kind: Kind) -> Build | None:
     """The first input must be in the order of the result, and no other may vary along a cut."""
     result, axes = op.op.result, op.output[1]
     cut = {loop for axis in cuts for loop in axes[axis]}
     varying = [access for access in op.used_operands if cut & set(maps.loops_in(access[1]))]
     is_unary = len(varying) == 1 and op.inputs[:1] == varying and varying[0][1] == axes
-    source = plan(varying[0][0], cuts, wraps=wraps) if is_unary else None
+    source = plan(varying[0][0], cuts, kind) if is_unary else None
 
     def build() -> ir.Value:
         assert source
@@ -122,10 +130,10 @@ def plan_elementwise(op: Structured, cuts: Cuts, wraps: bool) -> Build | None:
     return build if source and is_rest_unchanged else None
 
 
-def plan_convolution(op: Structured, cuts: Cuts, wraps: bool) -> Build | None:
+def plan_convolution(op: Structured, cuts: Cuts, kind: Kind) -> Build | None:
     (image, along), result, start = op.inputs[0], op.op.result, edit.constant_fill(op.output[0])
     view = views.views_of(image, padded=True)[0]
-    axes, shape = list(view.axes), cut_shape(result, cuts)
+    axes, shape, wraps = list(view.axes), cut_shape(result, cuts), kind == Kind.WRAPPING
     for axis, (low, high) in cuts.items():
         pixel = next(iter(op.output[1][axis]), "")
         windows = [number for number, terms in enumerate(along) if pixel in terms]
@@ -133,7 +141,9 @@ def plan_convolution(op: Structured, cuts: Cuts, wraps: bool) -> Build | None:
             return None
         before, stride = axes[windows[0]], along[windows[0]][pixel]
         after = replace(before, low=before.low - low * stride, high=before.high - high * stride)
-        if min(after.low, after.high) < 0 or shape[axis] % (before.interior + 1):
+        is_shallow = min(after.low, after.high) >= 0 and shape[axis] % (before.interior + 1) == 0
+        leaves_elements = not before.interior and -min(after.low, after.high) < before.extent
+        if not (leaves_elements if kind == Kind.DEEP else is_shallow):
             return None
         if wraps and not (stride == 1 and is_full(before, shape[axis], low + high)):
             return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from iree.compiler import ir
 from iree.compiler.dialects import tensor
@@ -50,6 +51,20 @@ def read_pad(op: ir.OpView | ir.Block) -> Pad | None:
 def static(indices: Sequence[dma.Index]) -> list[int]:
     """`indices`, with `dma.DYNAMIC` for each that is a value."""
     return edit.split(indices)[1]
+
+
+def is_thin(part: int, whole: int) -> bool:
+    return 0 < 4 * part < whole
+
+
+def zeros_before_thin(op: ir.OpView | ir.Block) -> list[int]:
+    """For each axis, if `op` puts zeros round a tensor that is a thin part of its static result."""
+    if not (isinstance(op, tensor.PadOp) and len(op.operands) == 1):
+        return []
+    kinds, pad = (op.source.type, op.result.type), read_pad(op)
+    if not (pad and edit.is_zero(pad.padding.fill) and all(x.has_static_shape for x in kinds)):
+        return []
+    return static(pad.padding.low) if is_thin(*(prod(x.shape) for x in kinds)) else []
 
 
 def padded_type(source: ir.Value, padding: dma.Padding) -> ir.RankedTensorType:

@@ -29,6 +29,7 @@ def for_processor(cpu: str) -> Target:
             prologue_inputs=4,
             transposed_factors=True,
             second_results=True,
+            thin_pads=True,
             lookups=True,
             open_lookups=True,
             attention_channels=512,
@@ -46,6 +47,7 @@ def for_processor(cpu: str) -> Target:
         dot_products=lambda: dots.offered(cpu),
         packs_channels=True,
         cheap_parts=16,
+        least_split_image=1 << 16,
     )
 
 
