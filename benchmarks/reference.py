@@ -15,7 +15,8 @@ from padc.support.check import TOLERANCES
 
 CHUNK = 1 << 26  # elements compared at once, which bounds the temporaries
 EAGER_ERRORS = 5  # how many times eager torch's own error a whole model may have
-PIECE_BYTES = 1 << 30  # On an image of twice this, an f32 layer of cuDNN's takes tens of seconds.
+LARGE_IMAGE = 1 << 16  # in pixels
+IM2COL_ELEMENTS = 1 << 30
 
 
 class Reference:
@@ -95,7 +96,10 @@ class ModelReference(Reference):
 
 
 class ConvolvingInPieces(TorchFunctionMode):
-    """Gives a layer with large images to torch a few input and output channels at a time."""
+    """Computes a layer with a large image by im2col and products, a few input channels at a time.
+
+    With TF32 off, cuDNN takes minutes over a VAE's images of four million pixels.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None
@@ -103,15 +107,16 @@ class ConvolvingInPieces(TorchFunctionMode):
         if function not in (torch.conv1d, torch.conv2d, torch.conv3d) or len(args) < 7:
             return function(*args, **(kwargs or {}))
         x, weight, bias, *geometry, groups = args
-        channels = max(1, PIECE_BYTES // x[:, :1].nbytes)
-        if groups > 1 or channels >= max(weight.shape[:2]):
+        pixels = math.prod(x.shape[2:])
+        if groups > 1 or pixels < LARGE_IMAGE:
             return function(*args)
-        pieces = []
-        for filters in weight.split(channels):
-            operands = zip(x.split(channels, 1), filters.split(channels, 1))
-            pieces.append(sum(function(*pair, None, *geometry) for pair in operands))
-        y = torch.cat(pieces, 1)
-        return y if bias is None else y.add_(bias.view(-1, *[1] * (y.ndim - 2)))
+        channels = max(1, IM2COL_ELEMENTS // (pixels * weight[0, 0].numel()))
+        first, *others = zip(x.split(channels, 1), weight.split(channels, 1))
+        with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+            y = function(*first, bias, *geometry)
+            for operands in others:
+                y += function(*operands, None, *geometry)
+        return y
 
 
 def computing_type(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> torch.dtype:

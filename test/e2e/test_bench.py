@@ -271,10 +271,11 @@ def test_a_model_in_16_bits_may_have_five_times_the_error_of_eager_torch():
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_reference_takes_a_large_image_in_pieces(groups, monkeypatch):
     module, x = torch.nn.Conv2d(6, 8, 3, 2, 1, groups=groups), torch.randn(2, 6, 9, 9)
-    monkeypatch.setattr(reference, "PIECE_BYTES", 9 * x[:, :1].nbytes)  # 4 channels in f64
+    monkeypatch.setattr(reference, "LARGE_IMAGE", 81)
+    monkeypatch.setattr(reference, "IM2COL_ELEMENTS", 4 * 81 * 9)
     with torch.profiler.profile() as run:
         (exact,) = reference.ModelReference(module, [x]).exact
-    assert sum(event.name == "aten::conv2d" for event in run.events()) == {1: 5, 2: 2}[groups]
+    assert sum(event.name == "aten::conv2d" for event in run.events()) == {1: 3, 2: 2}[groups]
     torch.testing.assert_close(exact, module.double()(x.double()))
 
 
