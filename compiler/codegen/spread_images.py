@@ -7,11 +7,24 @@ steps from element to element, and of the unrolled products only those that meet
 from collections.abc import Callable, Mapping
 
 from padc.dialects.kernel import Role
-from padc.passes.support import gaps, maps
+from padc.passes.support import edit, gaps, maps
 from padc.passes.support.index import Int, Span
-from padc.passes.support.kernel import Sizes
+from padc.passes.support.kernel import Kernel, Sizes
 
 At = Mapping[str, Int]
+
+
+def spread_axes(kernel: Kernel) -> list[tuple[maps.Terms, int]]:
+    """The axes of the image whose zeros between elements a product skips, each with its step."""
+    image, padding = kernel.image, kernel.image.padding
+    if not (any(padding.interior) and edit.is_zero(padding.fill) and kernel.is_product):
+        return []
+    return [(terms, n + 1) for terms, n in zip(image.axes, padding.interior) if n]
+
+
+def steps_of_loops(kernel: Kernel) -> dict[str, int]:
+    """Blocks and tiles that are multiples of these all have their zeros in the same places."""
+    return {loop: step for terms, step in spread_axes(kernel) for loop in terms}
 
 
 def can_step(terms: maps.Terms, step: int, block: Sizes) -> bool:

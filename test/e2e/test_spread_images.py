@@ -1,6 +1,7 @@
 """Products by FMAs skip the zeros between an image's elements, as in a strided data gradient."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -73,6 +74,14 @@ def test_an_infinite_weight_meets_no_zero(target):
     model = padc.compile(Batch([program]), program.inputs, target)
     ((data, *_),) = model(*(x.to(target) for x in program.inputs))
     assert (int(data.isinf().sum()), int(data.isnan().sum())) == (data.numel() // 4, 0)
+
+
+@pytest.mark.parametrize("shape, stride", [((1, 32, 28, 28), 2), ((64, 192, 21, 21), 3)])
+def test_every_thread_on_cuda_has_its_zeros_in_the_same_places(shape, stride):
+    program = depthwise(shape, 3, stride)
+    lowered = padc.api.lower(Batch([program]), program.inputs, "cuda", until="choose-tiles")
+    block = re.search(r"@padc_conv_0\(.*? block = {(.*?)}", str(lowered.module))[1]
+    assert [int(n) % stride for n in re.findall(r"p\d = (\d+)", block)] == [0, 0]
 
 
 def test_a_thread_on_cuda_takes_a_quarter_of_the_products(tmp_path, monkeypatch):

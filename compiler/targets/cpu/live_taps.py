@@ -90,18 +90,10 @@ def share(kernel: Kernel) -> Callable[[Sizes], float]:
     return of_block
 
 
-def spread_axes(kernel: Kernel) -> list[tuple[maps.Terms, int]]:
-    """The axes of the image whose zeros between elements a product skips, each with its step."""
-    image, padding = kernel.image, kernel.image.padding
-    if not (any(padding.interior) and edit.is_zero(padding.fill) and kernel.is_product):
-        return []
-    return [(terms, n + 1) for terms, n in zip(image.axes, padding.interior) if n]
-
-
 def shares_between_zeros(kernel: Kernel, lanes: str, block: Sizes) -> tuple[float, float]:
     """With such zeros, which part of a block's products is emitted, and of its trips is taken."""
     emitted = taken = 1.0
-    for terms, step in spread_axes(kernel):
+    for terms, step in spread_images.spread_axes(kernel):
         if spread_images.can_step(terms, step, block):
             taken /= step
         elif lanes not in terms and all(

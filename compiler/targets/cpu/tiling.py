@@ -7,6 +7,7 @@ from math import gcd, prod
 from operator import itemgetter
 from typing import Any
 
+from padc.codegen import spread_images
 from padc.dialects import dma
 from padc.passes.support import edit
 from padc.passes.support.kernel import (
@@ -19,7 +20,7 @@ from padc.passes.support.kernel import (
     footprint,
 )
 from padc.passes.support.tiling import Tiling
-from padc.targets.cpu import cell_tiling, live_taps, rows, threads, winograd_tiling
+from padc.targets.cpu import cell_tiling, rows, threads, winograd_tiling
 from padc.targets.cpu.amx import blocks as amx_blocks
 from padc.targets.cpu.costs import (
     ELEMENT_CYCLES,
@@ -80,8 +81,7 @@ def tile_choices(kernel: Kernel, block: Block) -> dict[str, Sequence[int]]:
     # A map may read along a loop that is an outer one of its result, as an interleaving does.
     operands = [kernel.image, *kernel.epilogue_inputs] if is_map(kernel) else []
     read = [loop for loop in kernel.pixels if any(x.stride(loop) == 1 for x in operands)]
-    # Every tile of a spread image should have its zeros in the same places.
-    steps = {loop: step for terms, step in live_taps.spread_axes(kernel) for loop in terms}
+    steps = spread_images.steps_of_loops(kernel)
     for loop in [*read, *kernel.pixels[-3:], *{"g", "k"} & set(kernel.extents)]:
         most = 512 if kernel.filter else 16384
         unit = steps.get(loop, 1) if block.size(loop) == 1 else block.size(loop)

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import gcd, prod
 
+from padc.codegen import spread_images
 from padc.passes.support import edit
 from padc.passes.support.kernel import Kernel, Sizes, ceil_div
 from padc.passes.support.tiling import Tiling
 from padc.targets.gpu.machine import Gpu
-from padc.targets.search import combinations, divisors, even_split, trips, volume
+from padc.targets.search import combinations, divisors, even_split, round_up, trips, volume
 
 SCATTERED = 0.5  # the elements that are stored in a cycle, if no two are adjacent
 MOST_TAPS = 64  # the elements of a filter that a thread holds
+LONGEST_STEP = 3  # between the elements of a spread image: a block for more would not fit
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,8 @@ def fma_blocks(gpu: Gpu, kernel: Kernel, lanes: str, width: int) -> list[dict[st
     row = kernel.taps[-1:] if "c" not in kernel.extents else []
     long_row = {tap: n for tap in row if 7 < (n := kernel.extent(tap)) <= MOST_TAPS // width}
     most = 2 * gpu.accumulator_registers // max(edit.element_bytes(kernel.accumulator), 4)
-    choices = {
-        loop: sorted({even_split(kernel.extent(loop), n) for n in (1, 2, 4, 7, 8, 14)})
-        for loop in loops
-    }
+    steps = depthwise_steps(kernel)
+    choices = {loop: block_sizes(kernel.extent(loop), steps.get(loop, 1)) for loop in loops}
     # With no output channels to share a load, pixels that follow each other do.
     in_a_row = long_row and [lanes] == kernel.pixels[-1:] and "k" not in kernel.extents
     choices[lanes] = [8 if in_a_row else width]
@@ -80,6 +80,16 @@ def fma_blocks(gpu: Gpu, kernel: Kernel, lanes: str, width: int) -> list[dict[st
         return instructions(kernel, lanes, width, block) * trips(kernel, block, kernel.parallel)
 
     return [*sorted(blocks, key=cost)[:2], *blocks[:1]]
+
+
+def depthwise_steps(kernel: Kernel) -> dict[str, int]:
+    """With blocks that are multiples of these, a thread skips the zeros of a spread image."""
+    steps = {} if "c" in kernel.extents else spread_images.steps_of_loops(kernel)
+    return {loop: step for loop, step in steps.items() if step <= LONGEST_STEP}
+
+
+def block_sizes(extent: int, step: int) -> list[int]:
+    return sorted({round_up(even_split(extent, n), step) for n in (1, 2, 4, 7, 8, 14)})
 
 
 def instructions(kernel: Kernel, lanes: str, width: int, block: Sizes) -> float:
