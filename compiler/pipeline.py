@@ -141,7 +141,7 @@ def unwatched(name: str, options: dict[str, object]) -> AbstractContextManager[o
 def recipe(name: str) -> dict[str, dict[str, object]]:
     """The passes for the target `name`, in order, each with its options."""
     target = targets.get(name)
-    offload, loops, least_split = target.offload, target.recurrences, target.least_split_image
+    offload, loops = target.offload, target.recurrences
     parts: dict[str, object] = {"cheap_parts": target.cheap_parts} if target.cheap_parts else {}
     return {
         **({} if offload else {"expand-f64-math": {}}),
@@ -151,7 +151,7 @@ def recipe(name: str) -> dict[str, dict[str, object]]:
         "conv-to-implicit-gemm": {},
         **({"fold-quantisation": {}} if target.dot_products else {}),
         "fold-crops": {},
-        **({"split-edges": {"least_elements": least_split}} if least_split else {}),
+        **({"split-edges": asdict(target.edges)} if target.edges else {}),
         **({"merge-groups": {}, "widen-lone-channels": {}} if target.sharing else {}),
         "split-reductions": asdict(target.sharing()) if target.sharing else parts,
         **({"pair-bias-gradients": {}} if target.sharing else {}),

@@ -107,11 +107,11 @@ def compile_each(
                     started.append((tuple(part.ops), extract, part.device, wait))
         for ops, extract, device, wait in started:
             try:
-                models[ops] = wait()
+                model = models[ops] = wait()
             except Error as error:
                 failures.append((extract, device, error))
             else:
-                log(models[ops])
+                log(model)
     return refusals.blame(*failures[0]) if failures else None
 
 

@@ -41,6 +41,14 @@ class Recurrences:
 
 
 @dataclass(frozen=True)
+class EdgeOptions:
+    """The options of `split-edges`."""
+
+    least_elements: int
+    least_terms: int = 0
+
+
+@dataclass(frozen=True)
 class PhaseOptions:
     """The options of `split-phases`: when a transposed convolution is worth several kernels."""
 
@@ -120,8 +128,8 @@ class Target:
     packs_channels: bool = False
     # With no `sharing`, a sum with few results still takes up to so many parts, for its threads.
     cheap_parts: int = 0
-    # The fewest elements of an image that `split-edges` takes. With 0, the target lacks that step.
-    least_split_image: int = 0
+    # Without it, the gradient of a reflect or replicate pad is always a kernel of its own.
+    edges: EdgeOptions | None = None
 
 
 def record_cpu(module: ir.Operation, cpu: str) -> None:

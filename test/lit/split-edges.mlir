@@ -1,6 +1,8 @@
 // RUN: padc-opt --conv-to-implicit-gemm --split-edges %s | FileCheck %s
 // RUN: padc-opt --conv-to-implicit-gemm --split-edges="least-elements=65" %s \
 // RUN:   | FileCheck %s --check-prefix=SMALL
+// RUN: padc-opt --conv-to-implicit-gemm --split-edges="least-terms=7" %s \
+// RUN:   | FileCheck %s --check-prefix=SMALL
 
 // Each edge is one element wide, and is added to the second from its end.
 

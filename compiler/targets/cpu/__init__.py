@@ -2,7 +2,7 @@
 
 from padc.passes.fusion.policy import FusionPolicy
 from padc.targets.cpu import attention, dots, machine, tiling
-from padc.targets.target import PhaseOptions, Recurrences, Target, ranked
+from padc.targets.target import EdgeOptions, PhaseOptions, Recurrences, Target, ranked
 
 
 def for_processor(cpu: str) -> Target:
@@ -47,7 +47,7 @@ def for_processor(cpu: str) -> Target:
         dot_products=lambda: dots.offered(cpu),
         packs_channels=True,
         cheap_parts=16,
-        least_split_image=1 << 16,
+        edges=EdgeOptions(least_elements=1 << 16),
     )
 
 

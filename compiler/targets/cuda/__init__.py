@@ -4,7 +4,7 @@ from padc.passes.fusion.policy import FusionPolicy
 from padc.targets.cuda import device, local_gpu, tiling, wgmma
 from padc.targets.cuda.attention import tiling as attention_tiling
 from padc.targets.cuda.hopper import HOPPER, IREE_FLAGS
-from padc.targets.target import DotProducts, PhaseOptions, Recurrences, Sharing, Target
+from padc.targets.target import DotProducts, EdgeOptions, PhaseOptions, Recurrences, Sharing, Target
 
 TARGET = Target(
     choose_tiling=tiling.choose,
@@ -36,7 +36,8 @@ TARGET = Target(
     ),
     phases=PhaseOptions(least_cells=1 << 20, least_saved=1500, open_sizes=True),
     has_phase_loops=True,
-    least_split_image=1 << 24,
+    # Shorter sums do not hide the epilogue's loads of the edges.
+    edges=EdgeOptions(least_elements=1 << 25, least_terms=2048),
     sharing=lambda: Sharing(local_gpu.multiprocessors(), wgmma.MOST_ACCUMULATORS),
     expansions=["skip-padding"],
     after_translation=device.align_shared_memory,
