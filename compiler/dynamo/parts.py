@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +28,15 @@ class Program:
 
     function: Boxed  # It empties the list, so that each argument is freed after its last use.
     is_all_padc: bool  # Then a call has no effect, and fails for no value of its inputs.
+
+
+@dataclass(frozen=True)
+class Job:
+    """A part that has no model yet."""
+
+    ops: tuple[fx.Node, ...]
+    extract: Extract
+    device: torch.device
 
 
 def compile(module: fx.GraphModule, frozen: bool, is_backward: bool = False) -> Program:
@@ -94,25 +103,29 @@ def compile_each(
     """Add the missing `models`, as far as a part that padc refuses."""
     started, failures = [], []
     with Series() as series:
-        for part in parts:
-            if part.device and tuple(part.ops) not in models:
-                extract = partition.extract(part.ops, views)
-                # A model learns its device from its inputs, so torch computes what has none.
-                if any(value(node).device == part.device for node in extract.inputs):
-                    try:
-                        wait = refusals.start(extract, part.device, series)
-                    except Error as error:
-                        failures.append((extract, part.device, error))
-                        break
-                    started.append((tuple(part.ops), extract, part.device, wait))
-        for ops, extract, device, wait in started:
+        for job in jobs_for(parts, views, models):
             try:
-                model = models[ops] = wait()
+                started.append((job, refusals.start(job.extract, job.device, series)))
             except Error as error:
-                failures.append((extract, device, error))
+                failures.append((job.extract, job.device, error))
+                break
+        for job, wait in started:
+            try:
+                model = models[job.ops] = wait()
+            except Error as error:
+                failures.append((job.extract, job.device, error))
             else:
                 log(model)
     return refusals.blame(*failures[0]) if failures else None
+
+
+def jobs_for(parts: Sequence[Part], views: Collection[fx.Node], models: Models) -> Iterator[Job]:
+    for part in parts:
+        if part.device and tuple(part.ops) not in models:
+            extract = partition.extract(part.ops, views)
+            # A model learns its device from its inputs, so torch computes what has none.
+            if any(value(node).device == part.device for node in extract.inputs):
+                yield Job(tuple(part.ops), extract, part.device)
 
 
 def join(

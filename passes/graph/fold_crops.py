@@ -49,7 +49,7 @@ def fold_crops(module: ir.Operation) -> None:
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(build())
     for op in edit.find(module, dma.UnpadOp, host_only=True):
-        cuts = unpadded(op, dma.Mode.CIRCULAR)
+        cuts = cuts_of_unpad(op, dma.Mode.CIRCULAR)
         if cuts and (build := plan(op.operands[0], cuts, Kind.WRAPPING)):
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(build())
@@ -72,7 +72,7 @@ def cuts_of(op: ir.OpView | ir.Block) -> Cuts:
     return {n - len(low): (-a, -b) for n, (a, b) in enumerate(zip(low, high)) if a or b}
 
 
-def unpadded(op: dma.UnpadOp, mode: dma.Mode) -> Cuts:
+def cuts_of_unpad(op: dma.UnpadOp, mode: dma.Mode) -> Cuts:
     """They are empty unless `op` is the backward of a pad in `mode` that crops nothing."""
     pad = pads.read_pad(op)
     if not pad or pad.padding.mode.adjoint != mode or not views.is_static(op.result):

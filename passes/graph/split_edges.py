@@ -14,7 +14,6 @@ The sum is the epilogue of the middle, as are the ops after it. No padded image 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from math import prod
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -23,8 +22,7 @@ from padc.dialects import dma
 from padc.passes.graph import fold_crops
 from padc.passes.graph.fold_crops import Cuts, Kind
 from padc.passes.support import edit, maps, pads, shapes, views
-from padc.passes.support.kernel import is_reduction
-from padc.passes.support.symbolic import Size
+from padc.passes.support.kernel import reduction_length
 
 MODES = dma.Mode.REFLECT, dma.Mode.REPLICATE
 
@@ -44,35 +42,38 @@ def split_edges(module: ir.Operation, *, least_elements: int = 0, least_terms: i
     Its own kernel is quicker, and stays, for an image of fewer than `least_elements`, for sums of
     fewer than `least_terms`, for edges that are not thin, and after a strided layer's gradient.
     """
-    for op in edit.find(module, dma.UnpadOp, host_only=True):
-        is_float = isinstance(op.result.type.element_type, ir.FloatType)
-        for mode in MODES:
-            cuts = fold_crops.unpadded(op, mode)
-            if cuts and is_float and views.num_elements(op.result) >= least_elements:
-                split(op, cuts, mode, least_terms)
-    edit.erase_unused(module)
+    unpads = edit.find(module, dma.UnpadOp, host_only=True)
+    for op in unpads:
+        mode, kind = op.padding.mode.adjoint, op.result.type
+        is_wanted = mode in MODES and isinstance(kind.element_type, ir.FloatType)
+        cuts = fold_crops.cuts_of_unpad(op, mode)
+        if is_wanted and cuts and views.num_elements(op.result) >= least_elements:
+            split(op, cuts, mode, least_terms)
+    if unpads:
+        edit.erase_unused(module)
 
 
 def split(op: dma.UnpadOp, cuts: Cuts, mode: dma.Mode, least_terms: int) -> None:
-    source, edges = op.operands[0], list(edges_of(cuts))
+    source, shape, edges = op.operands[0], op.result.type.shape, list(edges_of(cuts))
+    if not all(pads.is_thin(edge.width + 1, shape[edge.axis]) for edge in edges):
+        return
     middle = fold_crops.plan(source, cuts)
+    if not middle or reduction_length(convolution_before(source)) < least_terms:
+        return
     bands = [fold_crops.plan(source, around(edge, cuts, source), Kind.DEEP) for edge in edges]
-    are_thin = all(pads.is_thin(edge.width + 1, op.result.type.shape[edge.axis]) for edge in edges)
-    if middle and all(bands) and are_thin and terms_of_each(source) >= least_terms:
-        with ir.InsertionPoint(op), op.location:
-            terms = [
-                folded(band(), edge, cuts, mode, op.result.type.shape)
-                for edge, band in zip(edges, filter(None, bands))
-            ]
-            op.result.replace_all_uses_with(build_sum([middle(), *terms]))
+    if not all(bands):
+        return
+    with ir.InsertionPoint(op), op.location:
+        pairs = zip(filter(None, bands), edges)
+        terms = [folded(band(), edge, cuts, mode, shape) for band, edge in pairs]
+        op.result.replace_all_uses_with(build_sum([middle(), *terms]))
 
 
-def terms_of_each(value: ir.Value) -> Size:
-    """How long the sums are in the convolution that `value` comes from."""
+def convolution_before(value: ir.Value) -> maps.Structured:
+    """The one that `fold_crops.plan` has found for `value`."""
     while maps.LOOPS not in value.owner.attributes:
         value = value.owner.operands[0]
-    extents = maps.Structured.read(value.owner).extents
-    return prod(extents[loop] for loop in filter(is_reduction, extents))
+    return maps.Structured.read(value.owner)
 
 
 def edges_of(cuts: Cuts) -> Iterator[Edge]:

@@ -12,7 +12,7 @@ from iree.compiler.dialects import linalg, tensor
 from padc.dialects import dma
 from padc.passes.graph import phase_filters
 from padc.passes.support import edit, maps, pads, shapes, views
-from padc.passes.support.kernel import is_contraction, is_reduction
+from padc.passes.support.kernel import is_contraction, reduction_length
 from padc.passes.support.maps import Structured
 from padc.passes.support.shapes import shape_of
 from padc.passes.support.symbolic import fixed, is_open
@@ -86,7 +86,7 @@ def split_phases(
             continue
         image = views.views_of(op.inputs[0][0], padded=True)[0]
         spreads = spreads_of(op, image)
-        products = prod(extent for loop, extent in op.extents.items() if is_reduction(loop))
+        products = reduction_length(op)
         saved = products - products / prod(spread.step for spread in spreads)
         cells = shapes.likely(views.num_elements(found.result))
         is_large = cells >= least_cells or 0 < ample_saved <= cells * saved

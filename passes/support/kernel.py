@@ -70,6 +70,11 @@ class Name(StrEnum):
     TAPS = "taps"  # never read: it gives a pooling's taps their extents
 
 
+def reduction_length(op: maps.Structured) -> int:
+    """How many terms each result has, of a contraction whose filter is of static size."""
+    return prod(extent for loop, extent in op.extents.items() if is_reduction(loop))
+
+
 def fused_factors(op: maps.Structured) -> list[ir.Value] | None:
     """The two factors, if the body adds their product and each comes from its own operand."""
     total = edit.yielded(op.body).owner
